@@ -1,0 +1,84 @@
+//! Bytes that many tensors share: a mapped file, or a vector.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+enum Storage {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+/// A view of immutable bytes that is cheap to clone and keeps its storage alive.
+#[derive(Clone)]
+pub struct SharedBytes {
+    storage: Arc<Storage>,
+    range: Range<usize>,
+}
+
+impl SharedBytes {
+    /// Maps a whole file. The file must not be changed or truncated while any view of it lives.
+    pub fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the mapping is read-only, and every byte pattern is valid for its readers. As
+        // in every engine that maps weights, we rely on nobody rewriting a file that is in use.
+        let mapping = unsafe { Mmap::map(file)? };
+        Ok(Self { range: 0..mapping.len(), storage: Arc::new(Storage::Mapped(mapping)) })
+    }
+
+    /// A part of this view, or `None` when `range` does not lie inside it.
+    pub fn slice(&self, range: Range<usize>) -> Option<Self> {
+        self.get(range.clone())?;
+        Some(Self {
+            storage: Arc::clone(&self.storage),
+            range: self.range.start + range.start..self.range.start + range.end,
+        })
+    }
+
+    /// The whole mapped file around this view, which starts on a page of the operating system,
+    /// and this view's offset in it. `None` for bytes that are not mapped.
+    pub fn mapping(&self) -> Option<(&[u8], usize)> {
+        match &*self.storage {
+            Storage::Mapped(mapping) => Some((mapping, self.range.start)),
+            Storage::Owned(_) => None,
+        }
+    }
+
+    /// Gives the resident pages of a mapped view back, once a device has its own copy. The view
+    /// stays valid: a later read faults the pages in again.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(mapping) = &*self.storage {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: dropped pages of a read-only shared file mapping come back from the file
+            // unchanged, so no reference observes a write. It is a hint, so failure is harmless.
+            let _ = unsafe { mapping.unchecked_advise_range(advice, self.range.start, self.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for SharedBytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
+    }
+}
+
+impl Deref for SharedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &*self.storage {
+            Storage::Mapped(mapping) => &mapping[self.range.clone()],
+            Storage::Owned(bytes) => &bytes[self.range.clone()],
+        }
+    }
+}
+
+impl fmt::Debug for SharedBytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedBytes({} bytes)", self.len())
+    }
+}

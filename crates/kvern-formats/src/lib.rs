@@ -1,0 +1,51 @@
+//! kvern's weight types and cache formats: layouts, tables and scalar codecs.
+//!
+//! Everything here is written to be read as a definition. The backends hold the fast versions,
+//! take their tables and offsets from this crate, and are tested against it.
+//!
+//! ```
+//! use kvern_formats::CacheType;
+//!
+//! let row: Vec<f32> = (0..64).map(|i| (i as f32).sin()).collect();
+//! let mut bytes = vec![0; CacheType::Tbq4_0.row_bytes(row.len()).unwrap()];
+//! CacheType::Tbq4_0.encode_row(&row, &mut bytes)?;
+//! assert_eq!(bytes.len(), 36);
+//!
+//! let mut decoded = vec![0.0; row.len()];
+//! CacheType::Tbq4_0.decode_row(&bytes, &mut decoded, false)?;
+//! assert!(row.iter().zip(&decoded).all(|(a, b)| (a - b).abs() < 0.3));
+//! # Ok::<(), kvern_formats::Error>(())
+//! ```
+
+#[cfg(target_endian = "big")]
+compile_error!("kvern reads little-endian files in place, so it needs a little-endian target");
+
+mod block;
+mod bytes;
+mod cache_type;
+mod dense;
+mod error;
+mod layout;
+mod metric;
+mod page;
+mod rope;
+mod rotation;
+mod row;
+mod seal;
+mod tensor;
+mod weights;
+
+pub use block::{BlockFormat, BlockScale, Packing, ScaleRule, qjl_signs};
+pub use bytes::SharedBytes;
+pub use cache_type::{CacheType, Encoding};
+pub use dense::{DenseType, MAX_MAGNITUDE, finite, to_f16};
+pub use error::Error;
+pub use layout::{
+    CacheLayout, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, SINK_TOKENS, STRIP_COLUMNS, Side,
+};
+pub use metric::{KeyMetric, MetricTables};
+pub use rope::{Rope, RopePairing};
+pub use rotation::{HOUSEHOLDER_SIZE, Rotation, householder_matrix};
+pub use seal::{SCALE_TRIALS, SealedFormat};
+pub use tensor::{Matrix, Norm};
+pub use weights::WeightType;

@@ -1,0 +1,78 @@
+//! Weights whose shape and size have been checked.
+
+use std::sync::Arc;
+
+use crate::{Error, SharedBytes, WeightType};
+
+/// A weight matrix as its file stores it: `rows` output features of `cols` inputs each.
+#[derive(Debug, Clone)]
+pub struct Matrix {
+    ty: WeightType,
+    rows: usize,
+    cols: usize,
+    data: SharedBytes,
+}
+
+impl Matrix {
+    /// Checks that `data` holds exactly `rows` rows of whole blocks. It needs no alignment.
+    pub fn new(ty: WeightType, rows: usize, cols: usize, data: SharedBytes) -> Result<Self, Error> {
+        let row_bytes = ty.row_bytes(cols).ok_or_else(|| {
+            let block = ty.block_values();
+            Error::Shape(format!("a row of {cols} values is not whole {ty} blocks of {block}"))
+        })?;
+        if data.is_empty() || row_bytes.checked_mul(rows) != Some(data.len()) {
+            let bytes = data.len();
+            return Err(Error::Shape(format!(
+                "{bytes} bytes are not a {rows} x {cols} {ty} matrix"
+            )));
+        }
+        Ok(Self { ty, rows, cols, data })
+    }
+
+    /// How the values are stored.
+    pub fn ty(&self) -> WeightType {
+        self.ty
+    }
+
+    /// The number of output features.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of input features.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    /// All rows, end to end. Clones of a matrix share the address, which so identifies it.
+    pub fn data(&self) -> &SharedBytes {
+        &self.data
+    }
+
+    /// The size of one row.
+    pub fn row_bytes(&self) -> usize {
+        self.data.len() / self.rows
+    }
+
+    /// The bytes of one row. Panics when there is no such row.
+    pub fn row(&self, index: usize) -> &[u8] {
+        &self.data[index * self.row_bytes()..][..self.row_bytes()]
+    }
+}
+
+/// RMS normalisation: `x / sqrt(mean(x²) + epsilon) * weight`.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Norm {
+    /// One factor for each feature.
+    pub weight: Arc<[f32]>,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+impl Norm {
+    /// A norm over `weight.len()` features.
+    pub fn new(weight: impl Into<Arc<[f32]>>, epsilon: f32) -> Self {
+        Self { weight: weight.into(), epsilon }
+    }
+}

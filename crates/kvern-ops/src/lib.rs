@@ -1,0 +1,18 @@
+//! kvern's ops: the backend trait, each op's plain reference, and the conformance cases.
+//!
+//! A [`Program`] is a list of coarse [`Op`]s over numbered buffers and caches. A [`Backend`] loads
+//! it once into an [`Executor`], which replays it for each ragged [`Batch`] of sequences.
+
+mod backend;
+mod batch;
+mod error;
+mod host;
+mod op;
+mod program;
+
+pub use backend::{Backend, Capacity, DeviceInfo, DeviceKind, Executor, MemoryUse, Region};
+pub use batch::{Batch, Segment, Span};
+pub use error::{Error, Result};
+pub use host::{HostBuffer, HostCache, HostRegions};
+pub use op::{Attention, BufferId, CacheId, Op, OpKind};
+pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};

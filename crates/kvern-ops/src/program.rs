@@ -1,0 +1,345 @@
+//! A list of ops with its buffers and caches. Shapes are checked as it is built, so kernels can
+//! rely on them.
+
+use std::collections::HashSet;
+
+use kvern_formats::{CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, PageLayout, Side};
+
+use crate::error::require;
+use crate::{Attention, BufferId, CacheId, Error, HostCache, Op, Result};
+
+/// The most that one batch may hold. Scratch is sized from this, once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Tokens, over all sequences.
+    pub tokens: usize,
+    /// Tokens whose outputs are wanted.
+    pub outputs: usize,
+}
+
+impl Limits {
+    /// Both are raised to at least 1.
+    pub fn new(tokens: usize, outputs: usize) -> Self {
+        Self { tokens: tokens.max(1), outputs: outputs.max(1) }
+    }
+}
+
+/// How many rows of a buffer a batch uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rows {
+    /// One for each token.
+    Tokens,
+    /// One for each wanted output.
+    Outputs,
+    /// Always this many.
+    Fixed(usize),
+}
+
+/// A row-major buffer in the published layout of its type, which starts as zeros.
+///
+/// A buffer of a sealed type is a run of whole pages of values with one head, with no sinks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BufferSpec {
+    /// How many rows a batch uses.
+    pub rows: Rows,
+    /// The most rows that any batch uses.
+    pub max_rows: usize,
+    /// The values in a row.
+    pub width: usize,
+    /// How they are stored.
+    pub ty: CacheType,
+    /// The size of all `max_rows` rows.
+    pub bytes: usize,
+}
+
+impl BufferSpec {
+    /// The layout of each page, for a buffer of a sealed type.
+    pub fn sealed_page(&self) -> Option<PageLayout> {
+        PageLayout::new(self.ty, Side::Value, 1, self.width).ok().filter(|_| self.ty.is_sealed())
+    }
+
+    /// The size of the first `rows` rows, which for a sealed type must be whole pages.
+    pub fn bytes_of(&self, rows: usize) -> usize {
+        match self.sealed_page() {
+            Some(page) => rows / PAGE_TOKENS * page.page_bytes(),
+            None => rows * (self.bytes / self.max_rows),
+        }
+    }
+}
+
+/// One layer's cache.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct CacheSpec {
+    /// Its types and shape.
+    pub layout: CacheLayout,
+    /// The host memory that every executor of this program must use in place. Without it, each
+    /// executor keeps the cache in its device's own memory.
+    pub host: Option<HostCache>,
+}
+
+/// A checked list of ops.
+#[derive(Debug, Clone)]
+pub struct Program {
+    limits: Limits,
+    buffers: Vec<BufferSpec>,
+    caches: Vec<CacheSpec>,
+    ops: Vec<Op>,
+}
+
+impl Program {
+    /// A program with nothing in it.
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, buffers: Vec::new(), caches: Vec::new(), ops: Vec::new() }
+    }
+
+    /// The most that one batch may hold.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// The buffers, by id.
+    pub fn buffers(&self) -> &[BufferSpec] {
+        &self.buffers
+    }
+
+    /// The caches, by id.
+    pub fn caches(&self) -> &[CacheSpec] {
+        &self.caches
+    }
+
+    /// The ops, in order.
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    /// Adds an f32 buffer.
+    pub fn add_buffer(&mut self, rows: Rows, width: usize) -> Result<BufferId> {
+        self.add_typed_buffer(rows, width, CacheType::F32)
+    }
+
+    /// Adds a buffer of any type.
+    pub fn add_typed_buffer(
+        &mut self,
+        rows: Rows,
+        width: usize,
+        ty: CacheType,
+    ) -> Result<BufferId> {
+        let max_rows = match rows {
+            Rows::Tokens => self.limits.tokens,
+            Rows::Outputs => self.limits.outputs,
+            Rows::Fixed(count) => count,
+        };
+        require!(max_rows > 0 && width > 0, "a buffer of {max_rows} x {width} values is empty");
+        let bytes = if ty.is_sealed() {
+            require!(
+                rows == Rows::Fixed(max_rows) && max_rows.is_multiple_of(PAGE_TOKENS),
+                "a {ty} buffer holds a fixed number of whole pages of {PAGE_TOKENS} rows, not {rows:?}"
+            );
+            PageLayout::new(ty, Side::Value, 1, width)?
+                .page_bytes()
+                .checked_mul(max_rows / PAGE_TOKENS)
+        } else {
+            ty.row_bytes(width).and_then(|row| row.checked_mul(max_rows))
+        };
+        let bytes = bytes.ok_or_else(|| {
+            Error::OutOfMemory(format!("a buffer of {max_rows} x {width} values is too large"))
+        })?;
+        self.buffers.push(BufferSpec { rows, max_rows, width, ty, bytes });
+        Ok(BufferId(self.buffers.len() - 1))
+    }
+
+    /// Adds a cache, with no pages until [`crate::Executor::reserve`].
+    pub fn add_cache(&mut self, layout: CacheLayout) -> CacheId {
+        self.caches.push(CacheSpec { layout, host: None });
+        CacheId(self.caches.len() - 1)
+    }
+
+    /// Puts a cache in host memory, which all executors of this program and its clones share.
+    pub fn place_on_host(&mut self, cache: CacheId) -> Result<()> {
+        let layout = self.cache(cache)?.layout;
+        self.caches[cache.0].host.get_or_insert_with(|| HostCache::new(layout));
+        Ok(())
+    }
+
+    /// Appends an op, once its operands are known to fit.
+    pub fn push(&mut self, op: Op) -> Result<()> {
+        self.check(&op).map_err(|error| Error::Invalid(format!("{}: {error}", op.kind())))?;
+        self.ops.push(op);
+        Ok(())
+    }
+
+    /// The same buffers and caches, with only the ops whose index `keep` accepts.
+    pub fn subset(&self, keep: impl Fn(usize) -> bool) -> Self {
+        let ops = self.ops.iter().enumerate().filter(|(index, _)| keep(*index));
+        Self { ops: ops.map(|(_, op)| op.clone()).collect(), ..self.clone() }
+    }
+
+    /// Whether any op touches a buffer. An executor need not allocate the others.
+    pub fn uses_buffer(&self, id: BufferId) -> bool {
+        self.ops.iter().any(|op| op.reads().contains(&id) || op.writes().contains(&id))
+    }
+
+    /// Whether any op touches a cache. An executor must not allocate the others.
+    pub fn uses_cache(&self, id: CacheId) -> bool {
+        self.ops.iter().any(|op| op.cache() == Some(id))
+    }
+
+    /// The size of the weight matrices, counting a shared one once.
+    pub fn weight_bytes(&self) -> u64 {
+        let matrices = self.ops.iter().flat_map(Op::matrices);
+        let distinct: HashSet<_> = matrices.map(|m| (m.data().as_ptr(), m.data().len())).collect();
+        distinct.iter().map(|&(_, bytes)| bytes as u64).sum()
+    }
+
+    /// Checks that a buffer exists and holds at least `bytes`.
+    pub fn check_transfer(&self, id: BufferId, bytes: usize) -> Result<()> {
+        let size = self.buffer(id)?.bytes;
+        require!(bytes <= size, "buffer {} holds {size} bytes, not {bytes}", id.0);
+        Ok(())
+    }
+
+    /// A buffer, or an error for an id of another program.
+    pub fn buffer(&self, id: BufferId) -> Result<&BufferSpec> {
+        self.buffers.get(id.0).ok_or_else(|| Error::Invalid(format!("there is no buffer {}", id.0)))
+    }
+
+    /// A cache, or an error for an id of another program.
+    pub fn cache(&self, id: CacheId) -> Result<&CacheSpec> {
+        self.caches.get(id.0).ok_or_else(|| Error::Invalid(format!("there is no cache {}", id.0)))
+    }
+
+    fn check(&self, op: &Op) -> Result<()> {
+        // Kernels write their outputs while they read their inputs, so no buffer may be both.
+        let operands = match op {
+            Op::Project { accumulate: true, .. } | Op::Append { .. } | Op::SetRows { .. } => {
+                op.reads()
+            }
+            _ => [op.reads(), op.writes()].concat(),
+        };
+        let distinct: HashSet<_> = operands.iter().collect();
+        require!(distinct.len() == operands.len(), "one buffer is used for two operands");
+
+        match op {
+            Op::Embed { table, output } => self.check_f32(*output, Rows::Tokens, table.cols()),
+            Op::Project { input, norm, targets, .. } => {
+                require!(!targets.is_empty(), "there is no matrix");
+                targets.iter().try_for_each(|(matrix, output)| {
+                    self.check_product(*input, norm, matrix, *output)
+                })
+            }
+            Op::GatedProject { input, norm, gate, up, output } => [gate, up]
+                .into_iter()
+                .try_for_each(|matrix| self.check_product(*input, norm, matrix, *output)),
+            Op::Append { attention, rope } => {
+                let head_size = self.check_attention(attention)?;
+                require!(
+                    2 * rope.pairs() <= head_size,
+                    "RoPE turns {} pairs, in a head of {head_size}",
+                    rope.pairs()
+                );
+                Ok(())
+            }
+            Op::Attend { attention, scale, output } => {
+                let head_size = self.check_attention(attention)?;
+                require!(scale.is_finite(), "the scale is {scale}");
+                self.check_f32(*output, Rows::Tokens, attention.heads * head_size)
+            }
+            Op::SelectRows { input, output } => {
+                let width = self.buffer(*input)?.width;
+                self.check_f32(*input, Rows::Tokens, width)?;
+                self.check_f32(*output, Rows::Outputs, width)
+            }
+            Op::SetRows { source, target } => {
+                let (source, target) = (self.buffer(*source)?, self.buffer(*target)?);
+                require!(is_float(source), "the source must be f32 or f16, not {}", source.ty);
+                require!(
+                    !target.ty.is_sealed(),
+                    "{} codes whole pages: use cpy, or a cache",
+                    target.ty
+                );
+                require!(
+                    source.width == target.width,
+                    "rows of {} values do not fit rows of {}",
+                    source.width,
+                    target.width
+                );
+                require!(
+                    matches!((source.rows, target.rows), (Rows::Fixed(_), Rows::Fixed(_))),
+                    "both buffers need a fixed number of rows"
+                );
+                Ok(())
+            }
+            Op::Cpy { source, target, .. } => {
+                let (source, target) = (self.buffer(*source)?, self.buffer(*target)?);
+                require!(
+                    is_float(source) || is_float(target),
+                    "{} to {} must go through f32 or f16",
+                    source.ty,
+                    target.ty
+                );
+                require!(
+                    (source.rows, source.width) == (target.rows, target.width),
+                    "{} x {} values do not fit {} x {}",
+                    source.max_rows,
+                    source.width,
+                    target.max_rows,
+                    target.width
+                );
+                Ok(())
+            }
+        }
+    }
+
+    fn check_f32(&self, id: BufferId, rows: Rows, width: usize) -> Result<()> {
+        let found = self.buffer(id)?;
+        require!(
+            (found.ty, found.rows, found.width) == (CacheType::F32, rows, width),
+            "buffer {} must be f32 [{rows:?}, {width}], but is {} [{:?}, {}]",
+            id.0,
+            found.ty,
+            found.rows,
+            found.width
+        );
+        Ok(())
+    }
+
+    fn check_product(
+        &self,
+        input: BufferId,
+        norm: &Option<Norm>,
+        matrix: &Matrix,
+        output: BufferId,
+    ) -> Result<()> {
+        let (rows, cols) = (self.buffer(input)?.rows, matrix.cols());
+        if let Some(Norm { weight, .. }) = norm {
+            require!(
+                weight.len() == cols,
+                "a norm over {} features feeds a matrix over {cols}",
+                weight.len()
+            );
+        }
+        self.check_f32(input, rows, cols)?;
+        self.check_f32(output, rows, matrix.rows())
+    }
+
+    /// Returns the head size.
+    fn check_attention(&self, attention: &Attention) -> Result<usize> {
+        let layout = &self.cache(attention.cache)?.layout;
+        let (heads, kv_heads, head_size) = (attention.heads, layout.kv_heads(), layout.head_size());
+        require!(
+            heads > 0 && heads.is_multiple_of(kv_heads),
+            "{heads} heads cannot share {kv_heads} KV heads"
+        );
+        self.check_f32(attention.query, Rows::Tokens, heads.saturating_mul(head_size))?;
+        self.check_f32(attention.key, Rows::Tokens, kv_heads * head_size)?;
+        self.check_f32(attention.value, Rows::Tokens, kv_heads * head_size)?;
+        Ok(head_size)
+    }
+}
+
+fn is_float(buffer: &BufferSpec) -> bool {
+    matches!(buffer.ty, CacheType::F32 | CacheType::F16)
+}

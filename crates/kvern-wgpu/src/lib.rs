@@ -1,0 +1,1 @@
+//! kvern's GPU backend for Metal, Vulkan and DX12.

@@ -1,0 +1,1 @@
+//! A local LLM inference engine with a compressed KV cache.
