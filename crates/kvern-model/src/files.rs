@@ -1,0 +1,103 @@
+//! The way in: works out which format a path holds.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::gguf::{self, Gguf};
+use crate::hf::{self, Folder};
+use crate::{ChatTemplate, Model, Tokenizer, disk, families};
+
+/// A model on disk. Its network, tokenizer and chat template load independently, so a file whose
+/// architecture kvern cannot run still tokenizes, and one with no vocabulary still runs.
+#[derive(Debug)]
+pub struct ModelFiles {
+    source: Source,
+}
+
+#[derive(Debug)]
+enum Source {
+    Gguf(Gguf),
+    HuggingFace(Folder),
+}
+
+impl ModelFiles {
+    /// Opens a GGUF file, any part of a split one, or a folder that holds one; or a Hugging Face
+    /// folder, or a `.safetensors` file in one. Only headers are read.
+    ///
+    /// The files are memory-mapped, so they must not change while anything loaded from them lives.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let metadata = path.metadata().map_err(|error| Error::io(path, &error))?;
+        let source = if metadata.is_dir() {
+            open_folder(path)?
+        } else if disk::has_extension(path, "safetensors") {
+            Source::HuggingFace(Folder::around(path))
+        } else {
+            Source::Gguf(Gguf::open(path)?)
+        };
+        Ok(Self { source })
+    }
+
+    /// The GGUF file (its first part, if split) or the Hugging Face folder.
+    pub fn path(&self) -> &Path {
+        match &self.source {
+            Source::Gguf(file) => file.path(),
+            Source::HuggingFace(folder) => folder.path(),
+        }
+    }
+
+    /// Describes the network. Matrices are views of the files, and their pages are not touched.
+    pub fn model(&self) -> Result<Model> {
+        match &self.source {
+            Source::Gguf(file) => families::from_gguf(file),
+            Source::HuggingFace(folder) => families::from_hf(folder),
+        }
+    }
+
+    /// Builds the tokenizer. Fails with [`ErrorKind::NoVocabulary`] if the model has none.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        match &self.source {
+            Source::Gguf(file) => gguf::tokenizer(file.metadata()),
+            Source::HuggingFace(folder) => hf::tokenizer(folder),
+        }
+    }
+
+    /// Compiles the model's own chat template. Base models have none.
+    pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
+        match &self.source {
+            Source::Gguf(file) => gguf::chat_template(file.metadata()),
+            Source::HuggingFace(folder) => hf::chat_template(folder),
+        }
+    }
+}
+
+fn open_folder(path: &Path) -> Result<Source> {
+    let has = |name| path.join(name).exists();
+    let has_safetensors = !disk::list(path, "safetensors")?.is_empty();
+    if has_safetensors && has("config.json") {
+        return Ok(Source::HuggingFace(Folder::new(path)));
+    }
+    match gguf_models(path)?.as_slice() {
+        [only] => Ok(Source::Gguf(Gguf::open(only)?)),
+        [] if has_safetensors || has("config.json") || has("tokenizer.json") => {
+            Ok(Source::HuggingFace(Folder::new(path)))
+        }
+        [] => {
+            let advice = "give a .gguf file, or a folder with config.json and .safetensors files";
+            Err(Error::new(ErrorKind::Io, path, "this folder holds no model", advice))
+        }
+        several => {
+            let names: Vec<_> = several.iter().map(|path| disk::file_name(path)).collect();
+            let cause = format!("this folder holds several models ({})", names.join(", "));
+            Err(Error::new(ErrorKind::Io, path, cause, "give the path of one of them"))
+        }
+    }
+}
+
+/// One path for each model in a folder. A vision projector (`mmproj`) is not a model.
+fn gguf_models(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut models = disk::list(folder, "gguf")?;
+    models.retain(|path| !disk::file_name(path).contains("mmproj"));
+    models.dedup_by_key(|path| gguf::first_part(path));
+    Ok(models)
+}

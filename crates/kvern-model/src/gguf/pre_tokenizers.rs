@@ -1,0 +1,62 @@
+//! GGUF stores only the name of a byte-level vocabulary's pre-tokenizer. This is what each means.
+
+use crate::tokenizer::GPT2_PATTERN;
+
+pub(super) struct PreTokenizer {
+    /// Values of `tokenizer.ggml.pre`.
+    pub names: &'static [&'static str],
+    /// Each pattern splits the pieces that the one before it made.
+    pub patterns: &'static [&'static str],
+    /// A piece that is in the vocabulary becomes that token, whatever the merges would give.
+    pub whole_words: bool,
+    /// The default for `tokenizer.ggml.add_bos_token`.
+    pub add_bos: bool,
+}
+
+const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// Cased letters as of Unicode 13, less Georgian Mkhedruli and the mathematical alphabets.
+const DEEPSEEK_LETTERS: &str = r"\s?[\p{LC}&&\p{Age=13.0}&&[^\x{10D0}-\x{10FF}\x{2D00}-\x{2D2D}\x{A790}-\x{AB6F}\x{16E40}-\x{1DFFF}]]+";
+const DEEPSEEK_PUNCTUATION: &str =
+    r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+";
+const DEEPSEEK_CJK: &str = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+";
+const DEEPSEEK3_CJK: &str = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+";
+const DEEPSEEK3: &str = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+const fn plain(names: &'static [&'static str], patterns: &'static [&'static str]) -> PreTokenizer {
+    PreTokenizer { names, patterns, whole_words: false, add_bos: false }
+}
+
+const fn like_llama3(
+    names: &'static [&'static str],
+    patterns: &'static [&'static str],
+) -> PreTokenizer {
+    PreTokenizer { names, patterns, whole_words: true, add_bos: true }
+}
+
+pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
+    like_llama3(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"], &[LLAMA3]),
+    like_llama3(&["tekken"], &[TEKKEN]),
+    plain(&["dbrx", "smaug-bpe"], &[LLAMA3]),
+    plain(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"], &[QWEN2]),
+    plain(&["qwen35"], &[QWEN35]),
+    plain(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2_PATTERN]),
+    plain(
+        &["smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"],
+        &[r"\p{N}", GPT2_PATTERN],
+    ),
+    plain(
+        &["deepseek-llm"],
+        &[r"[\r\n]", DEEPSEEK_LETTERS, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"],
+    ),
+    plain(&["deepseek-coder"], &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, r"\p{N}"]),
+    plain(&["deepseek-v3"], &[r"\p{N}{1,3}", DEEPSEEK3_CJK, DEEPSEEK3]),
+    plain(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}"]),
+    plain(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2_PATTERN, r"\p{N}+", "[0-9]{3}"]),
+];

@@ -1,0 +1,37 @@
+//! Turns model files into a description of the network, a tokenizer and a chat template.
+//!
+//! [`ModelFiles::open`] takes a GGUF file or a Hugging Face folder. Weights stay in the mapped
+//! files: nothing is copied, converted or permuted. Loading is strict, so a setting or tensor that
+//! kvern would have to ignore is an [`Error`] that names it.
+//!
+//! ```
+//! use kvern_model::{Message, ModelFiles};
+//!
+//! let files = ModelFiles::open("../../testdata/tiny-llama/hf")?;
+//! let model = files.model()?;
+//! assert_eq!(model.layers.len(), 2);
+//!
+//! let tokenizer = files.tokenizer()?;
+//! let template = files.chat_template()?.expect("this model has a template");
+//! let prompt = template.encode(&tokenizer, &[Message::new("user", "Hello")], true)?;
+//! assert_eq!(prompt.first().copied(), tokenizer.bos());
+//! # Ok::<(), kvern_model::Error>(())
+//! ```
+
+mod chat;
+mod disk;
+mod error;
+mod families;
+mod files;
+mod gguf;
+mod hf;
+mod model;
+mod settings;
+mod tensors;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Message};
+pub use error::{Error, ErrorKind, Result};
+pub use files::ModelFiles;
+pub use model::{Attention, FeedForward, Layer, Model};
+pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer};
