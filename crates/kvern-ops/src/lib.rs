@@ -5,14 +5,24 @@
 
 mod backend;
 mod batch;
+pub mod conformance;
 mod error;
 mod host;
+mod host_executor;
 mod op;
+pub mod perf;
 mod program;
+mod random;
+mod reference;
+mod routing;
+pub mod support;
 
 pub use backend::{Backend, Capacity, DeviceInfo, DeviceKind, Executor, MemoryUse, Region};
 pub use batch::{Batch, Segment, Span};
 pub use error::{Error, Result};
 pub use host::{HostBuffer, HostCache, HostRegions};
+pub use host_executor::{HostExecutor, HostKernels, HostState};
 pub use op::{Attention, BufferId, CacheId, Op, OpKind};
 pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};
+pub use reference::Reference;
+pub use routing::{CachePlacement, Fallback, Routing, RoutingOptions};

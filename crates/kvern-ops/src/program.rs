@@ -187,6 +187,17 @@ impl Program {
         self.ops.iter().any(|op| op.cache() == Some(id))
     }
 
+    /// The caches that some op touches.
+    pub fn used_caches(&self) -> impl Iterator<Item = CacheId> {
+        (0..self.caches.len()).map(CacheId).filter(|&id| self.uses_cache(id))
+    }
+
+    /// The size of the buffers that some op touches.
+    pub fn buffer_bytes(&self) -> u64 {
+        let used = (0..self.buffers.len()).filter(|&index| self.uses_buffer(BufferId(index)));
+        used.map(|index| self.buffers[index].bytes as u64).sum()
+    }
+
     /// The size of the weight matrices, counting a shared one once.
     pub fn weight_bytes(&self) -> u64 {
         let matrices = self.ops.iter().flat_map(Op::matrices);

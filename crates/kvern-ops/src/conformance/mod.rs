@@ -1,0 +1,98 @@
+//! One list of cases that every backend and instruction set must pass.
+//!
+//! Sizes lie under, on and over tile edges. Buffers start as NaN, and what a case does not use
+//! must stay as it was. A kernel's error and a format's loss are bounded apart.
+
+mod cache;
+mod check;
+mod convert;
+mod matmul;
+mod vectors;
+
+use std::fmt;
+
+pub use vectors::vector_cases;
+
+use crate::{Backend, Error, OpKind};
+
+/// How a case ended.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Outcome {
+    /// The results are within their bounds.
+    Passed,
+    /// The backend says that it cannot run the op, for this reason.
+    Unsupported(String),
+    /// A result is wrong, or the backend failed.
+    Failed(String),
+}
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<kvern_formats::Error> for Outcome {
+    fn from(error: kvern_formats::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// `Ok` while a case may go on.
+type Check<T = ()> = Result<T, Outcome>;
+type Body = dyn Fn(&dyn Backend) -> Check + Send + Sync;
+
+/// One op, with one choice of types, shapes and data.
+pub struct Case {
+    /// The op under test.
+    pub op: OpKind,
+    /// Its parameters, as `key=value` pairs with commas between.
+    pub name: String,
+    body: Box<Body>,
+}
+
+impl Case {
+    fn new(
+        op: OpKind,
+        name: String,
+        body: impl Fn(&dyn Backend) -> Check + Send + Sync + 'static,
+    ) -> Self {
+        Self { op, name, body: Box::new(body) }
+    }
+
+    /// Runs the case on a backend.
+    pub fn run(&self, backend: &dyn Backend) -> Outcome {
+        (self.body)(backend).err().unwrap_or(Outcome::Passed)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.op, self.name)
+    }
+}
+
+/// All the cases that compare a backend with [`crate::Reference`], grouped by op.
+pub fn cases() -> Vec<Case> {
+    let mut cases: Vec<_> =
+        [matmul::cases(), cache::cases(), convert::cases()].into_iter().flatten().collect();
+    cases.sort_by_key(|case| case.op);
+    cases
+}
+
+/// For a backend's own tests: panics, listing the culprits, unless there are cases and every one
+/// of them passes.
+pub fn assert_all_pass(backend: &dyn Backend, cases: impl IntoIterator<Item = Case>) {
+    let outcomes: Vec<_> = cases.into_iter().map(|case| (case.run(backend), case)).collect();
+    assert!(!outcomes.is_empty(), "no case was selected");
+    let failures = outcomes.iter().filter(|(outcome, _)| *outcome != Outcome::Passed);
+    let failures: Vec<_> = failures.map(|(outcome, case)| format!("{case}: {outcome:?}")).collect();
+    let device = &backend.info().name;
+    assert!(
+        failures.is_empty(),
+        "{} of {} cases on {device}:\n{}",
+        failures.len(),
+        outcomes.len(),
+        failures.join("\n")
+    );
+}

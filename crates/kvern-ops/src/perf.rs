@@ -1,0 +1,272 @@
+//! How long single ops take on cold data, at the shapes of Llama-3.1-8B.
+//!
+//! A case repeats its op over enough separate copies of the weights or the cache to flush the
+//! device's own caches, and reports the median time for one op.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use kvern_formats::{CacheLayout, CacheType, Matrix, PAGE_TOKENS, Rope, RopePairing, WeightType};
+
+use crate::random::Random;
+use crate::{
+    Attention, Backend, Batch, BufferId, CacheId, Capacity, DeviceKind, Executor, Limits, Op,
+    OpKind, Program, Region, Result, Rows, Span,
+};
+
+const WIDTH: usize = 4096;
+const HIDDEN: usize = 14336;
+const HEADS: usize = 32;
+const KV_HEADS: usize = 8;
+const HEAD_SIZE: usize = 128;
+const KV_WIDTH: usize = KV_HEADS * HEAD_SIZE;
+const PREFILL: usize = 512;
+/// Several times the last-level cache of any current CPU or GPU.
+const COLD_BYTES: usize = 384 << 20;
+const MOST_COPIES: usize = 256;
+const MEASURING_TIME: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Copy)]
+enum Work {
+    Product { ty: WeightType, tokens: usize, gated: bool },
+    Append { ty: CacheType },
+    Attend { ty: CacheType, tokens: usize, depth: usize },
+    Copy { from: CacheType, to: CacheType },
+}
+
+/// One op to time.
+#[derive(Debug, Clone)]
+pub struct PerfCase {
+    /// The op.
+    pub op: OpKind,
+    /// Its parameters, as `key=value` pairs with commas between.
+    pub name: String,
+    work: Work,
+}
+
+/// What one run of an op took.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The median time.
+    pub time: Duration,
+    /// The bytes of weights, cache or rows that it must read and write.
+    pub bytes: u64,
+}
+
+impl Measurement {
+    /// The rate, in 10⁹ bytes a second.
+    pub fn gigabytes_per_second(&self) -> f64 {
+        self.bytes as f64 / self.time.as_secs_f64() / 1e9
+    }
+}
+
+/// All the cases, grouped by op.
+pub fn cases() -> Vec<PerfCase> {
+    let mut cases = Vec::new();
+    let mut add = |op, name, work| cases.push(PerfCase { op, name, work });
+    for &ty in WeightType::ALL {
+        for (op, tokens) in
+            [(OpKind::Matmul, 1), (OpKind::Matmul, PREFILL), (OpKind::GatedMatmul, 1)]
+        {
+            add(
+                op,
+                format!("type={ty},tokens={tokens}"),
+                Work::Product { ty, tokens, gated: op == OpKind::GatedMatmul },
+            );
+        }
+    }
+    for &ty in CacheType::ALL {
+        add(OpKind::SetRows, format!("type={ty},tokens={PREFILL}"), Work::Append { ty });
+        for (tokens, depth) in [(1, 8192), (1, 32768), (1, 131_072), (PREFILL, 4096)] {
+            add(
+                OpKind::Attention,
+                format!("type={ty},tokens={tokens},depth={depth}"),
+                Work::Attend { ty, tokens, depth },
+            );
+        }
+        for (from, to) in
+            [(CacheType::F32, ty), (ty, CacheType::F32)].into_iter().filter(|(from, to)| from != to)
+        {
+            add(OpKind::Cpy, format!("from={from},to={to}"), Work::Copy { from, to });
+        }
+    }
+    cases.sort_by_key(|case| case.op);
+    cases
+}
+
+impl fmt::Display for PerfCase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}({})", self.op, self.name)
+    }
+}
+
+/// A loaded program whose last `copies` ops each do the case's work on their own data.
+struct Prepared {
+    executor: Box<dyn Executor>,
+    batch: Batch,
+    first_op: usize,
+    copies: usize,
+    bytes: usize,
+}
+
+impl PerfCase {
+    /// Times the op. [`crate::Error::Unsupported`] says that the backend cannot run it.
+    pub fn measure(&self, backend: &dyn Backend) -> Result<Measurement> {
+        let Prepared { mut executor, batch, first_op, copies, bytes } = match self.work {
+            Work::Product { ty, tokens, gated } => product(backend, ty, tokens, gated)?,
+            Work::Append { ty } => append(backend, ty)?,
+            Work::Attend { ty, tokens, depth } => attend(backend, ty, tokens, depth)?,
+            Work::Copy { from, to } => copy(backend, from, to)?,
+        };
+        // A GPU needs many ops in a submission to hide the wait. The processor is slow enough to
+        // take one at a time, which keeps a case short.
+        let is_gpu =
+            matches!(backend.info().kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu);
+        let (at_once, rounds) = if is_gpu { (copies, 8) } else { (1, 1) };
+        let mut starts = (first_op..first_op + copies).step_by(at_once).cycle();
+        let mut sample = || -> Result<Vec<Duration>> {
+            let (mut times, began) = (Vec::new(), Instant::now());
+            while times.is_empty() || began.elapsed() < MEASURING_TIME {
+                let started = Instant::now();
+                for start in starts.by_ref().take(rounds) {
+                    executor.run(&batch, start..start + at_once)?;
+                }
+                executor.finish()?;
+                times.push(started.elapsed() / (at_once * rounds) as u32);
+            }
+            Ok(times)
+        };
+        let _warm_up = sample()?;
+        let mut times = sample()?;
+        times.sort();
+        Ok(Measurement { time: times[times.len() / 2], bytes: bytes as u64 })
+    }
+}
+
+fn copies_of(bytes: usize) -> usize {
+    COLD_BYTES.div_ceil(bytes).clamp(2, MOST_COPIES)
+}
+
+/// Loads a program, with random values in its first `inputs` buffers.
+fn load(backend: &dyn Backend, program: &Program, inputs: usize) -> Result<Box<dyn Executor>> {
+    program.ops().iter().try_for_each(|op| backend.supports(program, op))?;
+    let mut executor = backend.load(program)?;
+    for (index, spec) in program.buffers().iter().enumerate().take(inputs) {
+        executor.write(
+            BufferId(index),
+            bytemuck::cast_slice(&Random::new(index as u64).normal(spec.bytes / 4, 1.0)),
+        )?;
+    }
+    Ok(executor)
+}
+
+/// One sequence of `tokens` from `position`, on consecutive pages.
+fn batch_at(position: usize, tokens: usize) -> Result<Batch> {
+    let pages: Vec<u32> = (0..(position + tokens).div_ceil(PAGE_TOKENS) as u32).collect();
+    let mut batch = Batch::default();
+    batch.push(Span { tokens: &vec![0; tokens], position, slot: 0, pages: &pages, outputs: 0 })?;
+    Ok(batch)
+}
+
+fn product(backend: &dyn Backend, ty: WeightType, tokens: usize, gated: bool) -> Result<Prepared> {
+    let (rows, cols) = if gated { (HIDDEN, WIDTH) } else { (WIDTH, HIDDEN) };
+    let some_rows = Random::new(0).weights(ty, 64, cols);
+    let matrix = || Matrix::new(ty, rows, cols, some_rows.repeat(rows / 64).into());
+    let bytes = some_rows.len() * rows / 64 * if gated { 2 } else { 1 };
+    let mut program = Program::new(Limits::new(tokens, 1));
+    let (input, output) =
+        (program.add_buffer(Rows::Tokens, cols)?, program.add_buffer(Rows::Tokens, rows)?);
+    for _ in 0..copies_of(bytes) {
+        program.push(if gated {
+            Op::GatedProject { input, norm: None, gate: matrix()?, up: matrix()?, output }
+        } else {
+            Op::Project { input, norm: None, targets: vec![(matrix()?, output)], accumulate: false }
+        })?;
+    }
+    Ok(Prepared {
+        executor: load(backend, &program, 1)?,
+        batch: batch_at(0, tokens)?,
+        first_op: 0,
+        copies: copies_of(bytes),
+        bytes,
+    })
+}
+
+/// `copies` caches: an append to each, then attention over each.
+fn attention_program(layout: CacheLayout, copies: usize) -> Result<Program> {
+    let mut program = Program::new(Limits::new(PREFILL, 1));
+    let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
+    let (operands, output) =
+        ([buffer(WIDTH)?, buffer(KV_WIDTH)?, buffer(KV_WIDTH)?], buffer(WIDTH)?);
+    let layers: Vec<_> =
+        (0..copies).map(|_| Attention::new(operands, program.add_cache(layout), HEADS)).collect();
+    let frequencies = (0..HEAD_SIZE / 2).map(|i| 5e5f64.powf(-2.0 * i as f64 / HEAD_SIZE as f64));
+    let rope = Rope::new(RopePairing::Adjacent, frequencies.collect());
+    for attention in layers.clone() {
+        program.push(Op::Append { attention, rope: rope.clone() })?;
+    }
+    for attention in layers {
+        program.push(Op::Attend { attention, scale: (HEAD_SIZE as f32).sqrt().recip(), output })?;
+    }
+    Ok(program)
+}
+
+fn append(backend: &dyn Backend, ty: CacheType) -> Result<Prepared> {
+    let layout = CacheLayout::new(ty, ty, KV_HEADS, HEAD_SIZE)?;
+    let pages = PREFILL / PAGE_TOKENS;
+    let bytes = layout.bytes(pages, 0) as usize + PREFILL * 2 * KV_WIDTH * 4;
+    let copies = copies_of(bytes);
+    let mut executor = load(backend, &attention_program(layout, copies)?, 3)?;
+    executor.reserve(Capacity { pages, slots: 1 })?;
+    Ok(Prepared { executor, batch: batch_at(0, PREFILL)?, first_op: 0, copies, bytes })
+}
+
+/// Attention of the last `tokens` of `depth` positions, over pages that the backend encoded.
+fn attend(backend: &dyn Backend, ty: CacheType, tokens: usize, depth: usize) -> Result<Prepared> {
+    let layout = CacheLayout::new(ty, ty, KV_HEADS, HEAD_SIZE)?;
+    let capacity = Capacity { pages: depth / PAGE_TOKENS, slots: 1 };
+    let bytes = layout.bytes(capacity.pages, 0) as usize;
+    let copies = copies_of(bytes);
+    let mut executor = load(backend, &attention_program(layout, copies)?, 3)?;
+    executor.reserve(capacity)?;
+    executor.run(&batch_at(0, PREFILL - 1)?, 0..1)?;
+    for region in Region::ALL {
+        let mut sample = vec![0; region.bytes(&layout, Capacity { pages: 2, slots: 1 })];
+        executor.read_cache(CacheId(0), region, 0, &mut sample)?;
+        let contents = sample.repeat(region.bytes(&layout, capacity) / sample.len().max(1));
+        (0..copies)
+            .try_for_each(|cache| executor.write_cache(CacheId(cache), region, 0, &contents))?;
+    }
+    Ok(Prepared {
+        executor,
+        batch: batch_at(depth - tokens, tokens)?,
+        first_op: copies,
+        copies,
+        bytes,
+    })
+}
+
+/// Both directions start from real rows, so one op first encodes the source of each timed one.
+fn copy(backend: &dyn Backend, from: CacheType, to: CacheType) -> Result<Prepared> {
+    let (rows, width) = (Rows::Fixed(8192), 256);
+    let mut program = Program::new(Limits::new(1, 1));
+    let input = program.add_buffer(rows, width)?;
+    let copies = copies_of(program.buffer(input)?.bytes);
+    let mut pairs = Vec::new();
+    for _ in 0..copies {
+        let (source, target) = (
+            program.add_typed_buffer(rows, width, from)?,
+            program.add_typed_buffer(rows, width, to)?,
+        );
+        program.push(Op::Cpy { source: input, target: source, qjl: false })?;
+        pairs.push((source, target));
+    }
+    let bytes = program.buffer(pairs[0].0)?.bytes + program.buffer(pairs[0].1)?.bytes;
+    for (source, target) in pairs {
+        program.push(Op::Cpy { source, target, qjl: false })?;
+    }
+    let (mut executor, batch) = (load(backend, &program, 1)?, Batch::default());
+    executor.run(&batch, 0..copies)?;
+    Ok(Prepared { executor, batch, first_op: copies, copies, bytes })
+}

@@ -1,0 +1,172 @@
+//! Storing keys and values in a paged cache, and attending over them.
+
+use kvern_formats::{
+    CacheLayout, DenseType, KeyMetric, MetricTables, PAGE_TOKENS, Rope, SINK_TOKENS, Side, to_f16,
+};
+
+use super::{Step, Table, dot};
+use crate::{Attention, BufferId, Segment};
+
+const F16: DenseType = DenseType::F16;
+
+impl Step<'_> {
+    pub(super) fn append(&mut self, attention: &Attention, rope: &Rope) {
+        let layout = &self.program.caches()[attention.cache.0].layout;
+        for buffer in [attention.query, attention.key] {
+            let mut rows = self.load(buffer);
+            for (row, position) in rows.iter_mut().zip(self.batch.positions()) {
+                let turns: Vec<_> = rope.turns(position).collect();
+                row.chunks_mut(layout.head_size()).for_each(|head| rope.apply(&turns, head));
+            }
+            self.store(buffer, rows);
+        }
+
+        let queries = self.load(attention.query);
+        let mut cache = self.state.caches[attention.cache.0].lock();
+        let [keys, values, slots] = cache.regions_mut();
+        for (side, buffer, pages) in
+            [(Side::Key, attention.key, keys), (Side::Value, attention.value, values)]
+        {
+            let (rows, page_layout) = (self.load(buffer), layout.page(side));
+            for segment in self.batch.segments() {
+                let page = &mut pages[self.batch.own_page(segment) * page_layout.page_bytes()..];
+                let rows = &rows[segment.tokens()];
+                if page_layout.ty().is_sealed() {
+                    let slot = &mut slots[segment.slot * layout.slot_bytes()..];
+                    let queries = &queries[segment.tokens()];
+                    SealedAppend { layout, side, segment, rope, rows, queries }.run(page, slot);
+                } else {
+                    segment
+                        .rows()
+                        .zip(rows)
+                        .for_each(|(row, values)| page_layout.write_row(page, row, values));
+                }
+            }
+        }
+    }
+
+    pub(super) fn attend(&mut self, attention: &Attention, scale: f32, output: BufferId) {
+        let layout = &self.program.caches()[attention.cache.0].layout;
+        let (head_size, group) = (layout.head_size(), attention.heads / layout.kv_heads());
+        let queries = self.load(attention.query);
+        let mut outputs = Table::new();
+        for segment in self.batch.segments() {
+            let keys = self.visible_rows(attention, Side::Key, segment);
+            let values = self.visible_rows(attention, Side::Value, segment);
+            for (position, query) in (segment.position..).zip(&queries[segment.tokens()]) {
+                let heads = query.chunks(head_size).enumerate().flat_map(|(head, query)| {
+                    let start = head / group * head_size;
+                    let score = |key: &Vec<f32>| dot(query, &key[start..]) * f64::from(scale);
+                    let scores: Vec<f64> = keys[..=position].iter().map(score).collect();
+                    let highest = scores.iter().copied().fold(f64::MIN, f64::max);
+                    let (mut sums, mut total) = (vec![0.0; head_size], 0.0);
+                    for (score, value) in scores.iter().zip(&values) {
+                        let weight = (score - highest).exp();
+                        sums.iter_mut()
+                            .zip(&value[start..])
+                            .for_each(|(sum, &v)| *sum += weight * f64::from(v));
+                        total += weight;
+                    }
+                    sums.into_iter().map(move |sum| (sum / total) as f32)
+                });
+                outputs.push(heads.collect());
+            }
+        }
+        self.store(output, outputs);
+    }
+
+    /// The `[kv_heads, head_size]` row of each position, as the queries of a segment see it.
+    fn visible_rows(&self, attention: &Attention, side: Side, segment: &Segment) -> Table {
+        let layout = &self.program.caches()[attention.cache.0].layout;
+        let page_layout = layout.page(side);
+        let mut cache = self.state.caches[attention.cache.0].lock();
+        let [keys, values, slots] = cache.regions_mut();
+        let (pages, fresh) = match side {
+            Side::Key => (keys, self.load(attention.key)),
+            Side::Value => (values, self.load(attention.value)),
+        };
+        let slot = &slots[segment.slot * layout.slot_bytes()..];
+        let mut rows =
+            vec![vec![0.0; layout.kv_heads() * layout.head_size()]; segment.position + segment.len];
+        for (position, values) in rows.iter_mut().enumerate() {
+            let (page_index, row) = (position / PAGE_TOKENS, position % PAGE_TOKENS);
+            let is_own_page = page_index == segment.page_index();
+            if !page_layout.ty().is_sealed() || !(is_own_page || position < SINK_TOKENS) {
+                let page = self.batch.pages(segment)[page_index] as usize;
+                page_layout.read_row(&pages[page * page_layout.page_bytes()..], row, values);
+            } else if is_own_page && segment.is_whole_page() {
+                *values =
+                    fresh[segment.first_token + row].iter().map(|&v| to_f16(v).to_f32()).collect();
+            } else {
+                for (head, values) in values.chunks_mut(layout.head_size()).enumerate() {
+                    let sink = layout.sinks_offset(side, head) + 2 * row * page_layout.stride();
+                    let offset =
+                        if is_own_page { layout.open_offset(side, head, row) } else { sink };
+                    F16.decode(&slot[offset..], values);
+                }
+            }
+        }
+        rows
+    }
+}
+
+/// One segment's rows on their way into a sealed side of a cache.
+struct SealedAppend<'a> {
+    layout: &'a CacheLayout,
+    side: Side,
+    segment: &'a Segment,
+    rope: &'a Rope,
+    rows: &'a [Vec<f32>],    // [segment.len][kv_heads, head_size]
+    queries: &'a [Vec<f32>], // [segment.len][heads, head_size]
+}
+
+impl SealedAppend<'_> {
+    fn run(&self, page: &mut [u8], slot: &mut [u8]) {
+        let Self { layout, side, segment, .. } = *self;
+        let page_layout = layout.page(side);
+        let (head_size, stride) = (layout.head_size(), page_layout.stride());
+        let group = self.queries[0].len() / self.rows[0].len();
+        // A whole page must leave the open page alone, so it goes through a slot of its own.
+        let mut spare = vec![0; layout.slot_bytes()];
+        let put = |slot: &mut [u8], offset: usize, head: &[f32]| {
+            slot[offset..][..2 * stride].fill(0);
+            F16.encode(&head[..head_size], &mut slot[offset..]);
+        };
+        for head in 0..layout.kv_heads() {
+            for (position, values) in (segment.position..SINK_TOKENS).zip(self.rows) {
+                put(
+                    slot,
+                    layout.sinks_offset(side, head) + 2 * position * stride,
+                    &values[head * head_size..],
+                );
+            }
+            let open = if segment.is_whole_page() { &mut spare[..] } else { &mut *slot };
+            for (index, row) in segment.rows().enumerate() {
+                put(
+                    open,
+                    layout.open_offset(side, head, row),
+                    &self.rows[index][head * head_size..],
+                );
+                if side == Side::Key {
+                    let kept = head * group + (segment.position + index) % group;
+                    put(
+                        open,
+                        layout.query_offset(head, row),
+                        &self.queries[index][kept * head_size..],
+                    );
+                }
+            }
+            if segment.completes_page() {
+                let mut rows = vec![0.0; PAGE_TOKENS * stride];
+                let mut metric = KeyMetric::identity(stride);
+                if side == Side::Key {
+                    F16.decode(&open[layout.query_offset(head, 0)..], &mut rows);
+                    MetricTables::new(page_layout, self.rope).fit(&mut rows, &mut metric);
+                }
+                F16.decode(&open[layout.open_offset(side, head, 0)..], &mut rows);
+                let sinks = if segment.page_index() == 0 { SINK_TOKENS } else { 0 };
+                page_layout.seal(page, head, &rows, sinks, &metric);
+            }
+        }
+    }
+}
