@@ -60,3 +60,34 @@ pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
     plain(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}"]),
     plain(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2_PATTERN, r"\p{N}+", "[0-9]{3}"]),
 ];
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::path::Path;
+
+    use proptest::prelude::*;
+
+    use super::PRE_TOKENIZERS;
+    use crate::tokenizer::Pattern;
+
+    #[test]
+    fn every_pattern_matches_as_it_does_with_real_lookahead() {
+        let sources: BTreeSet<_> = PRE_TOKENIZERS.iter().flat_map(|known| known.patterns).collect();
+        let engines: Vec<_> = sources
+            .into_iter()
+            .map(|source| {
+                (
+                    Pattern::new(Path::new("test"), source).unwrap(),
+                    fancy_regex::Regex::new(source).unwrap(),
+                )
+            })
+            .collect();
+        proptest!(|(text in "([ \t\r\n\u{a0}\u{3000}]|[aB1'/.é石\u{301}]|'S|'ll|  ){0,30}")| {
+            for (ours, backtracking) in &engines {
+                let expected: Vec<_> = backtracking.find_iter(&text).map(|found| found.unwrap().range()).collect();
+                prop_assert_eq!(ours.matches(&text).collect::<Vec<_>>(), expected, "{}", backtracking);
+            }
+        });
+    }
+}

@@ -184,7 +184,11 @@ fn read_post_processor(file: &Json, definition: &mut Definition) -> Result<()> {
             "ByteLevel" => continue,
             "TemplateProcessing" => {}
             other => {
-                return Err(processor.unsupported("type", other, "ByteLevel or TemplateProcessing"));
+                return Err(processor.unsupported(
+                    "type",
+                    other,
+                    "ByteLevel or TemplateProcessing",
+                ));
             }
         }
         let known = processor

@@ -50,7 +50,7 @@ impl Pattern {
     }
 
     /// The non-empty matches in `text`, in order.
-    pub(super) fn matches(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
+    pub fn matches(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
         let mut position = 0;
         std::iter::from_fn(move || {
             while position < text.len() {

@@ -101,3 +101,37 @@ fn split(pattern: &Pattern, behavior: Matches, text: &str, mut emit: impl FnMut(
     }
     cut(text.len());
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    fn pieces(step: Step, text: &str) -> String {
+        let mut pieces = Vec::new();
+        run(&[step], text, true, &mut |piece| pieces.push(piece.to_owned()));
+        pieces.join("|")
+    }
+
+    #[test]
+    fn each_split_behavior_places_the_matches() {
+        let cases = [
+            (Matches::Isolated, "-|a|-|-|b"),
+            (Matches::Grouped, "-|a|--|b"),
+            (Matches::Only, "-|-|-"),
+            (Matches::StartPieces, "-a|-|-b"),
+            (Matches::EndPieces, "-|a-|-|b"),
+        ];
+        for (behavior, expected) in cases {
+            let dash = Pattern::new(Path::new("test"), "-").unwrap();
+            assert_eq!(pieces(Step::Split(dash, behavior), "-a--b"), expected);
+        }
+    }
+
+    #[test]
+    fn normal_forms_compose() {
+        assert_eq!(pieces(Step::Nfc, "e\u{301}²"), "é²");
+        assert_eq!(pieces(Step::Nfkc, "e\u{301}²"), "é2");
+    }
+}

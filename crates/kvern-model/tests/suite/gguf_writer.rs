@@ -1,0 +1,135 @@
+//! Writes small GGUF files, including wrong ones.
+
+use std::collections::BTreeMap;
+
+use kvern_model::{Model, ModelFiles, Result, Tokenizer};
+use tempfile::TempDir;
+
+pub const WIDTH: u64 = 64;
+
+/// A metadata value: its type id and its bytes.
+pub struct Field(u32, Vec<u8>);
+
+impl From<u32> for Field {
+    fn from(value: u32) -> Self {
+        Self(4, value.to_le_bytes().into())
+    }
+}
+
+impl From<f32> for Field {
+    fn from(value: f32) -> Self {
+        Self(6, value.to_le_bytes().into())
+    }
+}
+
+impl From<bool> for Field {
+    fn from(value: bool) -> Self {
+        Self(7, vec![value.into()])
+    }
+}
+
+impl From<&str> for Field {
+    fn from(value: &str) -> Self {
+        Self(8, string(value))
+    }
+}
+
+impl<T: Into<Field>> From<Vec<T>> for Field {
+    fn from(items: Vec<T>) -> Self {
+        let items: Vec<Field> = items.into_iter().map(Into::into).collect();
+        let mut bytes = items[0].0.to_le_bytes().to_vec();
+        bytes.extend((items.len() as u64).to_le_bytes());
+        bytes.extend(items.into_iter().flat_map(|item| item.1));
+        Self(9, bytes)
+    }
+}
+
+fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+#[derive(Default)]
+pub struct GgufWriter {
+    fields: BTreeMap<String, Field>,
+    /// Shape (outermost first), type id and data length.
+    tensors: BTreeMap<String, (Vec<u64>, u32, usize)>,
+}
+
+impl GgufWriter {
+    /// One layer with two heads of 32, a tied output, zero weights and no vocabulary.
+    pub fn llama() -> Self {
+        let mut writer = Self::default()
+            .set("general.architecture", "llama")
+            .set("tokenizer.ggml.model", "none")
+            .set("llama.block_count", 1)
+            .set("llama.context_length", 128)
+            .set("llama.embedding_length", WIDTH as u32)
+            .set("llama.feed_forward_length", WIDTH as u32)
+            .set("llama.attention.head_count", 2)
+            .set("llama.attention.layer_norm_rms_epsilon", 1e-5)
+            .f32_tensor("token_embd.weight", &[10, WIDTH]);
+        for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"] {
+            writer = writer.f32_tensor(&format!("{name}.weight"), &[WIDTH]);
+        }
+        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+        {
+            writer = writer.f32_tensor(&format!("blk.0.{name}.weight"), &[WIDTH, WIDTH]);
+        }
+        writer
+    }
+
+    pub fn set(mut self, key: &str, value: impl Into<Field>) -> Self {
+        self.fields.insert(key.to_owned(), value.into());
+        self
+    }
+
+    pub fn without(mut self, name: &str) -> Self {
+        assert!(self.fields.remove(name).is_some() || self.tensors.remove(name).is_some());
+        self
+    }
+
+    pub fn f32_tensor(self, name: &str, shape: &[u64]) -> Self {
+        self.tensor(name, shape, 0, 4 * shape.iter().product::<u64>() as usize)
+    }
+
+    pub fn tensor(mut self, name: &str, shape: &[u64], type_id: u32, data_len: usize) -> Self {
+        self.tensors.insert(name.to_owned(), (shape.to_vec(), type_id, data_len));
+        self
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let mut bytes = b"GGUF\x03\0\0\0".to_vec();
+        bytes.extend((self.tensors.len() as u64).to_le_bytes());
+        bytes.extend((self.fields.len() as u64).to_le_bytes());
+        for (key, Field(type_id, value)) in &self.fields {
+            bytes.extend([&string(key)[..], &type_id.to_le_bytes(), value].concat());
+        }
+        let mut offset = 0;
+        for (name, (shape, type_id, data_len)) in &self.tensors {
+            bytes.extend(string(name));
+            bytes.extend((shape.len() as u32).to_le_bytes());
+            bytes.extend(shape.iter().rev().flat_map(|size| size.to_le_bytes()));
+            bytes.extend(type_id.to_le_bytes());
+            bytes.extend((offset as u64).to_le_bytes());
+            offset += data_len.next_multiple_of(32);
+        }
+        bytes.resize(bytes.len().next_multiple_of(32) + offset, 0);
+        bytes
+    }
+
+    pub fn model(&self) -> Result<Model> {
+        open_bytes(&self.bytes())?.model()
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        open_bytes(&self.bytes())?.tokenizer()
+    }
+}
+
+/// Opens `bytes` as a file named `test.gguf`. The mapping outlives the file.
+pub fn open_bytes(bytes: &[u8]) -> Result<ModelFiles> {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("test.gguf");
+    std::fs::write(&path, bytes).unwrap();
+    ModelFiles::open(path)
+}

@@ -1,0 +1,168 @@
+//! Hugging Face folders as different tools write them, and as failed downloads leave them.
+
+use std::fs;
+
+use kvern_model::ErrorKind::{Invalid, Io, NoVocabulary, Unsupported};
+use kvern_model::{Model, Result};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+
+use crate::support::{HfCopy, assert_refused, tiny_llama};
+
+const INDEX: &str = "model.safetensors.index.json";
+const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+
+fn with_config(fields: Value) -> Result<Model> {
+    HfCopy::new().set("config.json", fields).open().model()
+}
+
+/// The model in one file, less the tensor named `without` and with a four-byte `extra` one.
+fn single_file(without: &str, extra: Option<(&str, Dtype)>) -> HfCopy {
+    let files = SHARDS.map(|name| fs::read(tiny_llama("hf").join(name)).unwrap());
+    let mut tensors: Vec<_> =
+        files.iter().flat_map(|file| SafeTensors::deserialize(file).unwrap().tensors()).collect();
+    tensors.retain(|(name, _)| name != without);
+    tensors.extend(extra.map(|(name, dtype)| {
+        (name.to_owned(), TensorView::new(dtype, vec![32 / dtype.bitsize()], &[0; 4]).unwrap())
+    }));
+    let copy = HfCopy::new().remove(INDEX).remove(SHARDS[0]).remove(SHARDS[1]);
+    copy.write("model.safetensors", safetensors::serialize(tensors, None).unwrap())
+}
+
+#[test]
+fn older_and_newer_rope_settings_agree() {
+    let frequencies = |fields| {
+        with_config(fields).unwrap().layers[0].attention.rope.inverse_frequencies().to_vec()
+    };
+    let mut llama3 = json!({
+        "rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 8192,
+    });
+    let older =
+        frequencies(json!({ "rope_parameters": null, "rope_theta": 5e5, "rope_scaling": llama3 }));
+    llama3["rope_theta"] = json!(5e5);
+    assert_eq!(older, frequencies(json!({ "rope_parameters": llama3 })));
+    assert_eq!(older[31], 5e5f64.powf(-31.0 / 32.0) / 32.0);
+
+    let linear = frequencies(
+        json!({ "rope_parameters": null, "rope_scaling": { "type": "linear", "factor": 4.0 } }),
+    );
+    assert_eq!((linear[0], linear[16]), (0.25, 0.0025));
+}
+
+#[test]
+fn settings_that_would_change_the_maths_are_refused_by_name() {
+    let cases = [
+        (json!({ "model_type": "gpt2" }), "architecture gpt2"),
+        (json!({ "hidden_act": "gelu" }), "hidden_act = gelu"),
+        (json!({ "attention_bias": true }), "attention_bias"),
+        (json!({ "mlp_bias": true }), "mlp_bias"),
+        (json!({ "rope_interleaved": true }), "rope_interleaved"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
+        (json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }), "dynamic"),
+        (json!({ "rope_parameters": { "rope_type": "yarn" } }), "rope_parameters.rope_type = yarn"),
+        (json!({ "quantization_config": { "quant_method": "awq" } }), "awq"),
+        (json!({ "head_dim": 2_000_000_000 }), "head size"),
+    ];
+    for (fields, name) in cases {
+        assert_refused(with_config(fields), Unsupported, &["config.json", name]);
+    }
+}
+
+#[test]
+fn a_config_that_disagrees_with_the_weights_is_refused() {
+    assert_refused(
+        with_config(json!({ "num_key_value_heads": 4 })),
+        Invalid,
+        &["k_proj", "[128, 96]", "[256, 96]"],
+    );
+    assert_refused(
+        with_config(json!({ "num_hidden_layers": 1 })),
+        Unsupported,
+        &["model.layers.1."],
+    );
+    assert_refused(
+        with_config(json!({ "hidden_size": "96" })),
+        Invalid,
+        &["config.json", "hidden_size"],
+    );
+}
+
+#[test]
+fn a_tied_matrix_may_be_stored_under_either_name_or_both() {
+    for without in ["", "lm_head.weight", "model.embed_tokens.weight"] {
+        let copy =
+            single_file(without, None).set("config.json", json!({ "tie_word_embeddings": true }));
+        let model = copy.open().model().unwrap();
+        assert!(model.tied_output);
+        assert_eq!(model.output.data().as_ptr(), model.embedding.data().as_ptr());
+    }
+    assert_refused(
+        single_file("lm_head.weight", None).open().model(),
+        Invalid,
+        &["lm_head.weight is missing"],
+    );
+}
+
+#[test]
+fn only_known_buffers_may_be_left_over() {
+    let with = |name, dtype| single_file("", Some((name, dtype))).open().model();
+    assert!(with("model.layers.0.self_attn.rotary_emb.inv_freq", Dtype::F32).is_ok());
+    assert_refused(
+        with("model.layers.0.self_attn.q_proj.bias", Dtype::F32),
+        Unsupported,
+        &["q_proj.bias"],
+    );
+    assert_refused(with("qweight", Dtype::I32), Unsupported, &["qweight", "I32"]);
+}
+
+#[test]
+fn an_incomplete_download_names_the_file() {
+    let model = |copy: HfCopy| copy.open().model();
+    assert_refused(model(HfCopy::new().remove(SHARDS[1])), Io, &[SHARDS[1], "missing"]);
+    assert_refused(model(HfCopy::new().remove(INDEX)), Io, &[INDEX]);
+    assert_refused(model(HfCopy::new().remove("config.json")), Io, &["config.json"]);
+    assert_refused(
+        model(HfCopy::new().write("config.json", "{\"model_")),
+        Invalid,
+        &["config.json", "truncated"],
+    );
+    let pointer = "version https://git-lfs.github.com/spec/v1\n";
+    assert_refused(
+        model(HfCopy::new().write(SHARDS[0], pointer)),
+        Invalid,
+        &[SHARDS[0], "Git LFS"],
+    );
+    let shard = fs::read(tiny_llama("hf").join(SHARDS[0])).unwrap();
+    for len in [0, 5, 100, shard.len() - 1] {
+        assert_refused(
+            model(HfCopy::new().write(SHARDS[0], &shard[..len])),
+            Invalid,
+            &[SHARDS[0], "truncated"],
+        );
+    }
+
+    let copy = HfCopy::new().remove("tokenizer.json");
+    assert_refused(copy.open().tokenizer(), NoVocabulary, &["tokenizer.json"]);
+    assert!(copy.open().model().is_ok());
+}
+
+#[test]
+fn an_index_cannot_point_outside_its_folder() {
+    let copy = HfCopy::new().set(INDEX, json!({ "weight_map": { "x": "../other.safetensors" } }));
+    assert_refused(copy.open().model(), Invalid, &[INDEX, "../other.safetensors"]);
+}
+
+#[test]
+fn a_config_may_have_a_byte_order_mark_but_must_be_utf8() {
+    let config = fs::read_to_string(tiny_llama("hf/config.json")).unwrap();
+    let from_windows = format!("\u{feff}{}", config.replace('\n', "\r\n"));
+    assert!(HfCopy::new().write("config.json", &from_windows).open().model().is_ok());
+    let utf16: Vec<_> = from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_refused(
+        HfCopy::new().write("config.json", utf16).open().model(),
+        Invalid,
+        &["config.json", "UTF-8"],
+    );
+}

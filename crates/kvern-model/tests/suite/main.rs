@@ -1,0 +1,10 @@
+//! Tests through the public API. They are one binary, so that the crate is linked once.
+
+mod chat;
+mod gguf_files;
+mod gguf_writer;
+mod hf_files;
+mod llama_cpp_vocabularies;
+mod support;
+mod tiny_llama;
+mod tokenizer;
