@@ -16,8 +16,21 @@ import gguf
 import numpy as np
 import torch
 from safetensors.numpy import save_file
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from tokenizers import (
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+from transformers import (
+    GenerationConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 OUT = Path(__file__).resolve().parent.parent / "testdata" / "tiny-llama"
 
@@ -32,7 +45,12 @@ ROPE_SCALING = {
     "original_max_position_embeddings": 128,
 }
 
-BOS, EOS, START_OF_TURN, END_OF_TURN = SPECIAL = ["<|begin|>", "<|finish|>", "<|turn|>", "<|over|>"]
+BOS, EOS, START_OF_TURN, END_OF_TURN = SPECIAL = [
+    "<|begin|>",
+    "<|finish|>",
+    "<|turn|>",
+    "<|over|>",
+]
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -87,7 +105,10 @@ def make_tokenizer() -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+        vocab_size=VOCAB,
+        special_tokens=SPECIAL,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -159,13 +180,19 @@ def write_gguf(model: LlamaForCausalLM, tokenizer: Tokenizer) -> None:
     writer.add_rope_freq_base(ROPE_BASE)
     writer.add_rope_dimension_count(HEAD_SIZE)
 
-    spellings = [tokenizer.id_to_token(index) for index in range(VOCAB)]
-    kinds = [gguf.TokenType.CONTROL if token in SPECIAL else gguf.TokenType.NORMAL for token in spellings]
+    ids = tokenizer.get_vocab()
+    spellings = sorted(ids, key=lambda token: ids[token])
+    kinds = [
+        gguf.TokenType.CONTROL if token in SPECIAL else gguf.TokenType.NORMAL
+        for token in spellings
+    ]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("llama-bpe")
     writer.add_token_list(spellings)
     writer.add_token_types(kinds)
-    writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]])
+    writer.add_token_merges(
+        [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+    )
     writer.add_bos_token_id(SPECIAL.index(BOS))
     writer.add_eos_token_id(SPECIAL.index(EOS))
     writer.add_eot_token_id(SPECIAL.index(END_OF_TURN))
@@ -179,11 +206,17 @@ def write_gguf(model: LlamaForCausalLM, tokenizer: Tokenizer) -> None:
         values = parameter.detach().numpy()
         if "q_proj" in name or "k_proj" in name:
             # transformers pairs value i of a head with i + HEAD_SIZE / 2, and GGUF pairs neighbours.
-            values = values.reshape(-1, 2, HEAD_SIZE // 2, WIDTH).swapaxes(1, 2).reshape(-1, WIDTH)
+            values = (
+                values.reshape(-1, 2, HEAD_SIZE // 2, WIDTH)
+                .swapaxes(1, 2)
+                .reshape(-1, WIDTH)
+            )
         gguf_name = name
         for old, new in GGUF_NAMES.items():
             gguf_name = gguf_name.replace(old, new)
-        writer.add_tensor(gguf_name, values.astype(np.float32 if values.ndim == 1 else np.float16))
+        writer.add_tensor(
+            gguf_name, values.astype(np.float32 if values.ndim == 1 else np.float16)
+        )
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -192,9 +225,13 @@ def write_gguf(model: LlamaForCausalLM, tokenizer: Tokenizer) -> None:
 
 
 def write_hf(model: LlamaForCausalLM, tokenizer: Tokenizer) -> None:
-    halved = {name: parameter.detach().half() for name, parameter in model.named_parameters()}
+    halved = {
+        name: parameter.detach().half() for name, parameter in model.named_parameters()
+    }
     model.save_pretrained(OUT / "hf", state_dict=halved, max_shard_size="350KB")
-    wrapper = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS)
+    wrapper = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS
+    )  # type: ignore[no-untyped-call]
     wrapper.chat_template = CHAT_TEMPLATE
     wrapper.save_pretrained(OUT / "hf")
 

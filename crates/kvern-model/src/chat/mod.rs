@@ -34,8 +34,11 @@ impl Message {
     }
 }
 
-/// A model's chat template, compiled. It has no access to files, and its time and memory are
-/// bounded. Clones share it.
+/// A model's chat template, compiled. Clones share it.
+///
+/// A template has no access to files, and a budget stops endless loops, recursion and growing
+/// strings. The budget does not cover lists nested inside themselves many times over, so a template
+/// written to do harm can still hang or abort the process.
 #[derive(Clone)]
 pub struct ChatTemplate {
     path: PathBuf,
@@ -105,7 +108,7 @@ impl ChatTemplate {
     ///
     /// Only the template writes control tokens. A control token's name inside a message, such as a
     /// typed `<|im_end|>`, is tokenized as ordinary text, so a message cannot forge a turn by
-    /// quoting one.
+    /// quoting one. Added tokens that are not control tokens, such as `<think>`, count as text.
     pub fn encode(
         &self,
         tokenizer: &Tokenizer,

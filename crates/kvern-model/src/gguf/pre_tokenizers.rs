@@ -21,8 +21,11 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
-/// Cased letters as of Unicode 13, less Georgian Mkhedruli and the mathematical alphabets.
-const DEEPSEEK_LETTERS: &str = r"\s?[\p{LC}&&\p{Age=13.0}&&[^\x{10D0}-\x{10FF}\x{2D00}-\x{2D2D}\x{A790}-\x{AB6F}\x{16E40}-\x{1DFFF}]]+";
+/// The cased letters of Unicode 13, less a few ranges such as lower-case Armenian and Georgian.
+const DEEPSEEK_LETTERS: &str = concat!(
+    r"\s?[\p{LC}&&\p{Age=13.0}&&[^\x{0560}-\x{0588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C88}",
+    r"\x{2D00}-\x{2D2D}\x{A790}-\x{AB6F}\x{16E40}-\x{1DFFF}]]+",
+);
 const DEEPSEEK_PUNCTUATION: &str =
     r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+";
 const DEEPSEEK_CJK: &str = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+";

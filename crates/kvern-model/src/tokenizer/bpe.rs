@@ -7,8 +7,9 @@ use std::path::Path;
 
 use foldhash::{HashMap, HashSet};
 
+use super::definition::Merge;
 use super::spelling::lone_byte;
-use super::{Definition, Merges, SPACE_MARK, Spelling, TokenKind};
+use super::{Definition, Merges, SPACE_MARK, Spelling, Token};
 use crate::error::{Error, Result};
 
 pub(super) struct Bpe {
@@ -68,41 +69,15 @@ impl Bpe {
             if let Some(byte) = lone_byte(spelling).filter(|_| definition.byte_fallback) {
                 byte_tokens[usize::from(byte)] = Some(id);
             }
-            if matches!(token.kind, TokenKind::Normal | TokenKind::Added) {
+            if token.kind.is_text() {
                 ids.insert(spelling.into(), id);
                 let marks = spelling.match_indices(SPACE_MARK);
                 joins_space.extend(marks.filter_map(|(at, _)| spelling[..at].chars().next_back()));
             }
         }
         let ranks = match &definition.merges {
-            Merges::Scored(scores) => Ranks::OfTokens(rank_scores(scores)),
-            Merges::Listed(merges) => {
-                let known: HashSet<&str> = definition
-                    .tokens
-                    .iter()
-                    .filter(|token| token.kind != TokenKind::Normal)
-                    .map(|token| &*token.spelling)
-                    .collect();
-                let mut pairs = HashMap::default();
-                pairs.reserve(merges.len());
-                let mut joined = String::new();
-                for (rank, (left, right)) in (0..).zip(merges) {
-                    joined.clear();
-                    joined.extend([&**left, right]);
-                    let parts = [&**left, right, &joined];
-                    if let [Some(&left), Some(&right), Some(&merged)] =
-                        parts.map(|part| ids.get(part))
-                    {
-                        pairs.entry((left, right)).or_insert((rank, merged));
-                    } else if !parts.iter().any(|part| known.contains(part)) {
-                        let cause = format!(
-                            "the merge of {left:?} and {right:?} uses a token that is not in the vocabulary"
-                        );
-                        return Err(Error::invalid(path, cause));
-                    }
-                }
-                Ranks::OfPairs(pairs)
-            }
+            Merges::Scored(scores) => rank_scores(scores),
+            Merges::Listed(merges) => rank_pairs(path, merges, &ids, &definition.tokens)?,
         };
         // A byte-level vocabulary's "unknown" token is only its end-of-text token by another name.
         let unknown = definition.unknown.filter(|_| definition.spelling == Spelling::SentencePiece);
@@ -199,9 +174,36 @@ impl Bpe {
     }
 }
 
-/// For each score, how many are higher. Equal scores get equal ranks.
-fn rank_scores(scores: &[f64]) -> Vec<u32> {
+fn rank_pairs(
+    path: &Path,
+    merges: &[Merge],
+    ids: &HashMap<Box<str>, u32>,
+    tokens: &[Token],
+) -> Result<Ranks> {
+    // A merge may name a token that text must not become. That merge never applies.
+    let unmergeable: HashSet<&str> =
+        tokens.iter().filter(|token| !token.kind.is_text()).map(|token| &*token.spelling).collect();
+    let mut pairs = HashMap::default();
+    pairs.reserve(merges.len());
+    let mut joined = String::new();
+    for (rank, (left, right)) in (0..).zip(merges) {
+        joined.clear();
+        joined.extend([&**left, right]);
+        let parts = [&**left, right, &joined];
+        if let [Some(&left), Some(&right), Some(&merged)] = parts.map(|part| ids.get(part)) {
+            pairs.entry((left, right)).or_insert((rank, merged));
+        } else if !parts.iter().any(|part| unmergeable.contains(part)) {
+            let cause = format!("merge {left:?} + {right:?} uses a token not in the vocabulary");
+            return Err(Error::invalid(path, cause));
+        }
+    }
+    Ok(Ranks::OfPairs(pairs))
+}
+
+/// A token's rank is the number of higher scores. Equal scores tie.
+fn rank_scores(scores: &[f64]) -> Ranks {
     let mut descending = scores.to_vec();
     descending.sort_by(|a, b| b.total_cmp(a));
-    scores.iter().map(|score| descending.partition_point(|other| other > score) as u32).collect()
+    let rank = |score| descending.partition_point(|other| other > score) as u32;
+    Ranks::OfTokens(scores.iter().map(rank).collect())
 }

@@ -53,9 +53,12 @@ pub(crate) struct Edges {
     pub whole_word: bool,
 }
 
+/// The spellings of a left and a right token.
+pub(crate) type Merge<'a> = (Cow<'a, str>, Cow<'a, str>);
+
 pub(crate) enum Merges<'a> {
     /// The pairs that may merge, best first.
-    Listed(Vec<(Cow<'a, str>, Cow<'a, str>)>),
+    Listed(Vec<Merge<'a>>),
     /// A score for each token: any pair that spells a token may merge, highest score first.
     Scored(Vec<f64>),
 }
@@ -80,6 +83,12 @@ impl<'a> Definition<'a> {
     /// The id of a token, by a linear search.
     pub fn find(&self, spelling: &str) -> Option<u32> {
         self.tokens.iter().rposition(|token| token.spelling == spelling).map(|id| id as u32)
+    }
+}
+
+impl TokenKind {
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Normal | Self::Added)
     }
 }
 

@@ -104,6 +104,7 @@ fn the_dialect_is_that_of_transformers() {
         ("{{ messages[0].content.split(' ')[0].upper() }}{{ eos_token }}", "HI<|finish|>"),
         ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
         ("a {%- generation %}\r\nb{% endgeneration -%} c", "abc"),
+        ("{% if tools is iterable %}tools{% elif messages is iterable %}none{% endif %}", "none"),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
     ];
     for (source, expected) in cases {
@@ -112,7 +113,7 @@ fn the_dialect_is_that_of_transformers() {
 }
 
 #[test]
-fn a_template_cannot_run_or_grow_without_bound() {
+fn runaway_and_malformed_templates_are_errors() {
     let doubling = |start, step| {
         format!(
             "{{% set ns = namespace(x={start}) %}}{{% for _ in range(60) %}}{{% set ns.x = {step} %}}{{% endfor %}}"
