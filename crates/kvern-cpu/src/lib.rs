@@ -1,1 +1,23 @@
 //! kvern's CPU backend: AVX-512 VNNI, AVX2 and NEON kernels on a thread pool.
+//!
+//! Each kernel is written once, over vectors of any width, and compiled for every instruction
+//! set. [`Level`] picks among them at run time.
+
+// Kernels index several fixed-size arrays of registers by one counter, which reads best as is.
+#![allow(clippy::needless_range_loop)]
+
+mod arena;
+mod backend;
+mod cache;
+mod convert;
+mod isa;
+mod level;
+mod matmul;
+mod pool;
+mod rotate;
+mod step;
+mod tile;
+mod vector;
+
+pub use backend::{CpuBackend, default_threads};
+pub use level::Level;

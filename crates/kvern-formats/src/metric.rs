@@ -25,6 +25,11 @@ impl KeyMetric {
         Self { size, factor, moments: vec![0.0; size * size] }
     }
 
+    /// The number of columns that it measures.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// Row `index` of `G`, up to and including the diagonal.
     #[inline]
     pub fn row(&self, index: usize) -> &[f32] {

@@ -1,0 +1,95 @@
+//! The CPU as a [`Backend`].
+
+use std::sync::{Arc, Mutex};
+
+use kvern_ops::{
+    Backend, DeviceInfo, DeviceKind, Error, Executor, HostExecutor, Op, Program, Result,
+};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use crate::isa::Isa;
+use crate::level::{Level, Token};
+use crate::pool::Pool;
+use crate::step::{Kernels, Needs};
+
+/// One thread for each physical core that this process may use. Two threads of one core would
+/// only compete for its vector units.
+pub fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    System::physical_core_count()
+        .map_or(allowed, |cores| cores.clamp(1, allowed))
+        .min(Pool::MAX_THREADS)
+}
+
+/// The processor, with a pool of threads that all its executors share.
+pub struct CpuBackend {
+    info: DeviceInfo,
+    level: Level,
+    threads: usize,
+    pool: Arc<Mutex<Pool>>,
+}
+
+impl CpuBackend {
+    /// The device `CPU`: the best instruction set that this processor has.
+    pub fn new(threads: usize) -> Result<Self> {
+        let mut backend = Self::with_level(Level::available()[0], threads)?;
+        backend.info.name = "CPU".into();
+        Ok(backend)
+    }
+
+    /// The device `CPU-<level>`, for testing and comparing instruction sets.
+    pub fn with_level(level: Level, threads: usize) -> Result<Self> {
+        if !(1..=Pool::MAX_THREADS).contains(&threads) {
+            return Err(Error::Invalid(format!(
+                "the CPU takes 1 to {} threads, not {threads}",
+                Pool::MAX_THREADS
+            )));
+        }
+        let wanted = RefreshKind::nothing()
+            .with_cpu(CpuRefreshKind::nothing())
+            .with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system = System::new_with_specifics(wanted);
+        let brand =
+            system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+        let description = format!("{} ({})", brand.unwrap_or(std::env::consts::ARCH), level.name());
+        let mut info =
+            DeviceInfo::new(format!("CPU-{}", level.name()), description, DeviceKind::Cpu);
+        let memory =
+            system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+        info.memory_bytes = Some(memory).filter(|&bytes| bytes > 0);
+        info.shares_host_memory = true;
+        Ok(Self { info, level, threads, pool: Arc::new(Mutex::new(Pool::new(threads)?)) })
+    }
+
+    fn load_for<S: Isa>(&self, simd: S, program: &Program) -> Result<Box<dyn Executor>> {
+        let kernels =
+            |program: &Program| Kernels::new(simd, Arc::clone(&self.pool), self.threads, program);
+        Ok(Box::new(HostExecutor::new(program, kernels)?))
+    }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn supports(&self, _: &Program, _: &Op) -> Result<()> {
+        Ok(())
+    }
+
+    fn scratch_bytes(&self, program: &Program) -> u64 {
+        program.buffer_bytes() + Needs::of(program, self.threads).bytes(self.threads)
+    }
+
+    fn load(&self, program: &Program) -> Result<Box<dyn Executor>> {
+        match self.level.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => self.load_for(simd, program),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => self.load_for(simd, program),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(simd) => self.load_for(simd, program),
+            Token::Portable(simd) => self.load_for(simd, program),
+        }
+    }
+}

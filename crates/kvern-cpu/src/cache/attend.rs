@@ -1,0 +1,250 @@
+//! Attention over a paged cache: how the work is cut up, and what each page looks like.
+//!
+//! An item takes a few tokens' queries of one KV head through a range of pages, so that each page
+//! is expanded once for all of them. A lone token's pages are split between items, then merged.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use kvern_formats::{DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
+use kvern_ops::{Attention, Batch, Program, Segment};
+
+use super::queries::{PageView, QueryBlock};
+use super::{CacheOps, LayerPlan};
+use crate::arena::{Arena, Disjoint};
+use crate::isa::{Isa, vectorized};
+use crate::step::{Needs, Team};
+use crate::vector::encode_dense;
+
+/// The queries of an item, unless one token alone has more. Their scores and sums, and an
+/// expanded page, then about fill the nearest cache.
+const BLOCK_QUERIES: usize = 36;
+/// Splitting stops at this many items for each thread, or at this many pages for each item.
+const ITEMS_PER_THREAD: usize = 4;
+const PAGES_PER_SPLIT: usize = 4;
+
+pub struct Item {
+    segment: Segment,
+    head: usize,
+    /// Indices into the segment.
+    tokens: Range<usize>,
+    pages: Range<usize>,
+    /// Where its result waits to be merged, when it has only some of the pages.
+    partial: Option<usize>,
+}
+
+fn block_tokens(layer: &LayerPlan) -> usize {
+    (BLOCK_QUERIES / layer.group()).max(1)
+}
+
+/// The query block, and a whole-page segment's own rows in f16.
+fn carve<'a>(
+    arena: &mut Arena<'a>,
+    layer: &'a LayerPlan,
+    head: usize,
+    queries: usize,
+) -> (QueryBlock<'a>, &'a mut [u8]) {
+    (QueryBlock::new(arena, layer, head, queries), arena.take(2 * PAGE_TOKENS * layer.width))
+}
+
+/// For each query of a split item: its output, its highest score and its total weight.
+fn partial_len(layer: &LayerPlan) -> usize {
+    layer.group() * (layer.layout.head_size() + 2)
+}
+
+pub fn attend_needs(program: &Program, attention: &Attention, threads: usize) -> Needs {
+    let layer = LayerPlan::new(program, attention, 0);
+    Needs {
+        // Rounding the number of splits up less than doubles the items.
+        shared: 2 * ITEMS_PER_THREAD * threads * partial_len(&layer) * size_of::<f32>(),
+        each_thread: Arena::measure(|arena| {
+            carve(arena, &layer, 0, block_tokens(&layer) * layer.group())
+        }),
+    }
+}
+
+fn plan_items(layer: &LayerPlan, batch: &Batch, threads: usize, items: &mut Vec<Item>) {
+    let (kv_heads, step) = (layer.layout.kv_heads(), block_tokens(layer));
+    let unsplit: usize =
+        batch.segments().iter().map(|segment| kv_heads * segment.len.div_ceil(step)).sum();
+    let most_splits =
+        if threads == 1 { 1 } else { (ITEMS_PER_THREAD * threads).div_ceil(unsplit.max(1)) };
+    let mut partials = 0..;
+    items.clear();
+    // Heads come first, so that a thread's neighbouring items read the same bytes.
+    for head in 0..kv_heads {
+        for &segment in batch.segments() {
+            let pages = segment.page_index() + 1;
+            let splits =
+                if segment.len == 1 { (pages / PAGES_PER_SPLIT).clamp(1, most_splits) } else { 1 };
+            for first in (0..segment.len).step_by(step) {
+                items.extend((0..splits).map(|split| Item {
+                    segment,
+                    head,
+                    tokens: first..(first + step).min(segment.len),
+                    pages: pages * split / splits..pages * (split + 1) / splits,
+                    partial: if splits > 1 { partials.next() } else { None },
+                }));
+            }
+        }
+    }
+}
+
+impl CacheOps {
+    /// Runs the [`kvern_ops::Op::Attend`] at `index`.
+    pub fn attend<S: Isa>(
+        &mut self,
+        team: &mut Team<'_, S>,
+        shared: &mut [u8],
+        (index, scale): (usize, f32),
+        batch: &Batch,
+        [queries, keys, values, output]: [&mut [f32]; 4],
+        [key_pages, value_pages, slots]: [&mut [u8]; 3],
+    ) {
+        let layer = self.layers[index].as_deref().expect("every cache op has a plan");
+        plan_items(layer, batch, team.threads(), &mut self.items);
+        let (simd, items, group, head_size) =
+            (team.simd, &self.items, layer.group(), layer.layout.head_size());
+        let cache = CacheReader {
+            layer,
+            batch,
+            rows: [keys, values],
+            pages: [key_pages, value_pages],
+            slots,
+        };
+        // Where a token's heads of one group start, in the queries and in the output.
+        let group_start = |item: &Item, token: usize| {
+            ((item.segment.first_token + token) * layer.heads + item.head * group) * head_size
+        };
+
+        let partials: &mut [f32] = bytemuck::cast_slice_mut(shared);
+        let (outputs, partial_outputs) = (Disjoint::new(output), Disjoint::new(partials));
+        team.for_each(items.len(), |worker, item| {
+            let item = &items[item];
+            let (mut block, own_rows) =
+                carve(&mut worker.arena(), layer, item.head, item.tokens.len() * group);
+            let heads = item.tokens.clone().flat_map(|token| {
+                queries[group_start(item, token)..].chunks_exact(head_size).take(group)
+            });
+            block.begin(simd, heads, scale * LOG2_E);
+            for page in item.pages.clone() {
+                // On its own page, the first token sees the rows up to its own.
+                let first_sees = (page == item.segment.page_index())
+                    .then(|| item.segment.rows().start + item.tokens.start + 1);
+                let rows = first_sees.map_or(PAGE_TOKENS, |seen| seen + item.tokens.len() - 1);
+                block.score(simd, cache.view(simd, Side::Key, item, page, rows, own_rows), rows);
+                block.weigh(simd, first_sees, rows);
+                block.gather(simd, cache.view(simd, Side::Value, item, page, rows, own_rows), rows);
+            }
+            block.finish(simd, |query, sums, highest, total| match item.partial {
+                Some(partial) => {
+                    // SAFETY: each split item has a place of its own.
+                    let kept = unsafe {
+                        partial_outputs
+                            .part((partial * group + query) * (head_size + 2), head_size + 2)
+                    };
+                    kept[..head_size].copy_from_slice(sums);
+                    kept[head_size..].copy_from_slice(&[highest, total]);
+                }
+                None => {
+                    let start = group_start(item, item.tokens.start + query / group)
+                        + query % group * head_size;
+                    // SAFETY: only this item has these tokens' heads of this group.
+                    let output = unsafe { outputs.part(start, head_size) };
+                    let factor = total.recip();
+                    output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum * factor);
+                }
+            });
+        });
+
+        for splits in items.chunk_by(|_, next| next.pages.start > 0) {
+            if let Some(first) = splits[0].partial {
+                let partials =
+                    &partials[first * partial_len(layer)..][..splits.len() * partial_len(layer)];
+                merge(
+                    partials,
+                    head_size,
+                    &mut output[group_start(&splits[0], 0)..][..group * head_size],
+                );
+            }
+        }
+    }
+}
+
+/// Puts `[splits, group, head_size + 2]` partial results under one softmax.
+fn merge(partials: &[f32], head_size: usize, output: &mut [f32]) {
+    let group = output.len() / head_size;
+    for (head, output) in output.chunks_exact_mut(head_size).enumerate() {
+        let splits = partials.chunks_exact(head_size + 2).skip(head).step_by(group);
+        let highest = splits.clone().map(|split| split[head_size]).fold(f32::MIN, f32::max);
+        let factor = |split: &[f32]| (split[head_size] - highest).exp2();
+        let total: f32 = splits.clone().map(|split| factor(split) * split[head_size + 1]).sum();
+        output.fill(0.0);
+        for split in splits {
+            let factor = factor(split) / total;
+            output.iter_mut().zip(split).for_each(|(output, sum)| *output += factor * sum);
+        }
+    }
+}
+
+/// One layer's cache, as one batch sees it.
+struct CacheReader<'a> {
+    layer: &'a LayerPlan,
+    batch: &'a Batch,
+    /// By side: the batch's own `[tokens, kv_heads, head_size]`.
+    rows: [&'a [f32]; 2],
+    pages: [&'a [u8]; 2],
+    slots: &'a [u8],
+}
+
+impl CacheReader<'_> {
+    /// Where an item finds the first `rows` rows of the page at `index` of its sequence.
+    fn view<'v, S: Isa>(
+        &'v self,
+        simd: S,
+        side: Side,
+        item: &Item,
+        index: usize,
+        rows: usize,
+        own_rows: &'v mut [u8],
+    ) -> PageView<'v> {
+        let (layout, plan) = (&self.layer.layout, self.layer.side(side));
+        let (segment, head, table) = (&item.segment, item.head, self.batch.pages(&item.segment));
+        let page_at = |index: usize| {
+            &self.pages[side as usize][table[index] as usize * plan.page_bytes..][..plan.page_bytes]
+        };
+        let (page, next) = (page_at(index), page_at((index + 1).min(item.pages.end - 1)));
+        let slot = || &self.slots[segment.slot * layout.slot_bytes()..];
+        let row_bytes = 2 * plan.layout.stride();
+        let halves =
+            |bytes: &'v [u8]| PageView::Dense { ty: DenseType::F16, bytes, ahead: bytes.as_ptr() };
+        match plan.layout.ty().encoding() {
+            Encoding::Dense(ty) => {
+                let start = plan.layout.dense_offset(head, 0);
+                PageView::Dense { ty, bytes: &page[start..], ahead: next[start..].as_ptr() }
+            }
+            Encoding::Sealed(_) if index == segment.page_index() && segment.is_whole_page() => {
+                let fresh = self.rows[side as usize].chunks_exact(layout.head_size());
+                let fresh = fresh
+                    .skip(segment.first_token * layout.kv_heads() + head)
+                    .step_by(layout.kv_heads());
+                vectorized!(simd, {
+                    for (values, row) in fresh.zip(own_rows.chunks_exact_mut(row_bytes)).take(rows)
+                    {
+                        encode_dense(simd, DenseType::F16, values, row);
+                    }
+                });
+                halves(own_rows)
+            }
+            Encoding::Sealed(_) if index == segment.page_index() => {
+                halves(&slot()[layout.open_offset(side, head, 0)..])
+            }
+            Encoding::Sealed(_) if index == 0 => PageView::Coded {
+                page,
+                next,
+                sinks: &slot()[layout.sinks_offset(side, head)..][..SINK_TOKENS * row_bytes],
+            },
+            Encoding::Sealed(_) | Encoding::Blocks(_) => PageView::Coded { page, next, sinks: &[] },
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Strips of codes: packing them, and expanding them to bytes for the dot products.
+
+use fearless_simd::prelude::*;
+use fearless_simd::u8x16;
+use kvern_formats::{CacheType, Encoding, PAGE_TOKENS, STRIP_COLUMNS, Side};
+
+use crate::isa::{Isa, vectorized};
+use crate::vector::load_words;
+
+/// A format's levels as biased bytes: code `c` stands for `step * (bytes[c] - bias)`.
+pub struct ByteTable {
+    bytes: [u8; 16],
+    bits: usize,
+    pub step: f32,
+}
+
+impl ByteTable {
+    pub fn new(ty: CacheType, bias: u8) -> Self {
+        let (levels, step): (Vec<i8>, f32) = match ty.encoding() {
+            Encoding::Sealed(format) => {
+                ((0..1 << format.bits).map(|code| format.level(code)).collect(), 1.0)
+            }
+            Encoding::Blocks(format) if !format.levels.is_empty() => {
+                // Some way of spreading the levels over the bytes rounds them least, and for a
+                // uniform grid not at all.
+                let largest = format.levels.iter().fold(0.0f32, |a, b| a.max(b.abs()));
+                let error = |step: &f32| {
+                    format
+                        .levels
+                        .iter()
+                        .map(|level| (level - (level / step).round() * step).powi(2))
+                        .sum::<f32>()
+                };
+                let steps = (96..=127u8).map(|top| largest / f32::from(top));
+                let step = steps.min_by(|a, b| error(a).total_cmp(&error(b))).unwrap_or(1.0);
+                (
+                    format.levels.iter().map(|level| (level / step).round() as i8).collect(),
+                    step * format.gain,
+                )
+            }
+            Encoding::Blocks(_) | Encoding::Dense(_) => (Vec::new(), 1.0),
+        };
+        let mut bytes = [0; 16];
+        bytes.iter_mut().zip(levels).for_each(|(byte, level)| *byte = level as u8 ^ bias);
+        Self { bytes, bits: ty.bits(), step }
+    }
+
+    /// How many times the other operand is rounded to bytes, each time what the last left over.
+    /// Once would cost eight-bit codes more than their own rounding does.
+    pub fn passes(&self) -> usize {
+        if self.bits == 8 { 2 } else { 1 }
+    }
+
+    /// Expands the first `rows` rows, a multiple of 32, of some strips to quads of biased bytes:
+    /// `[columns / 4, PAGE_TOKENS]` for keys, and `[rows / 4, columns]` for values.
+    ///
+    /// As it goes it prefetches the same bytes from `ahead`.
+    #[inline(never)]
+    pub fn expand<S: Isa>(
+        &self,
+        simd: S,
+        side: Side,
+        strips: &[u8],
+        rows: usize,
+        ahead: *const u8,
+        tile: &mut [u32],
+    ) {
+        vectorized!(
+            simd,
+            match self.bits {
+                2 => self.expand_bits::<S, 2>(simd, side, strips, rows, ahead, tile),
+                3 => self.expand_bits::<S, 3>(simd, side, strips, rows, ahead, tile),
+                4 => self.expand_bits::<S, 4>(simd, side, strips, rows, ahead, tile),
+                _ => self.expand_bits::<S, 8>(simd, side, strips, rows, ahead, tile),
+            }
+        );
+    }
+
+    #[inline(always)]
+    fn expand_bits<S: Isa, const BITS: usize>(
+        &self,
+        simd: S,
+        side: Side,
+        strips: &[u8],
+        rows: usize,
+        ahead: *const u8,
+        tile: &mut [u32],
+    ) {
+        let table = S::u8s::block_splat(u8x16::from_slice(simd, &self.bytes));
+        let strip_bytes = 4 * PAGE_TOKENS * BITS;
+        let columns = strips.len() / strip_bytes * STRIP_COLUMNS;
+        for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
+            for lane in (0..rows).step_by(S::LANES) {
+                for line in (0..4 * S::LANES * BITS).step_by(64) {
+                    simd.prefetch(ahead.wrapping_add(index * strip_bytes + 4 * lane * BITS + line));
+                }
+                match side {
+                    Side::Key => {
+                        let quads = &mut tile[8 * index * PAGE_TOKENS + lane..];
+                        expand_runs::<S, BITS>(
+                            simd,
+                            table,
+                            &strip[4 * lane..],
+                            PAGE_TOKENS,
+                            quads,
+                            PAGE_TOKENS,
+                        );
+                    }
+                    Side::Value => {
+                        let (run, column) = (lane / STRIP_COLUMNS, lane % STRIP_COLUMNS);
+                        let words = &strip[4 * (run * BITS * STRIP_COLUMNS + column)..];
+                        let quads = &mut tile[8 * run * columns + index * STRIP_COLUMNS + column..];
+                        expand_runs::<S, BITS>(simd, table, words, STRIP_COLUMNS, quads, columns);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Expands one run in each lane. Its words are `word_stride` words apart.
+#[inline(always)]
+fn expand_runs<S: Isa, const BITS: usize>(
+    simd: S,
+    table: S::u8s,
+    words: &[u8],
+    word_stride: usize,
+    quads: &mut [u32],
+    quad_stride: usize,
+) {
+    let (words, quads) = (
+        &words[..4 * ((BITS - 1) * word_stride + S::LANES)],
+        &mut quads[..7 * quad_stride + S::LANES],
+    );
+    for quad in 0..8 {
+        let (word, shift, mask) = low_field(BITS, quad);
+        let mut codes = (load_words(simd, &words[4 * word * word_stride..]) >> shift) & mask;
+        if BITS == 3 {
+            codes |=
+                ((load_words(simd, &words[8 * word_stride..]) >> quad as u32) & 0x0101_0101) << 2;
+        }
+        let bytes = match BITS {
+            8 => codes ^ u32::from_le_bytes([S::BIAS; 4]),
+            _ => table.swizzle_dyn_within_blocks(codes.to_bytes()).bitcast(),
+        };
+        bytes.store_slice(&mut quads[quad * quad_stride..][..S::LANES]);
+    }
+}
+
+/// The word, shift and mask of a quad's codes; for three bits, of their low two.
+#[inline(always)]
+fn low_field(bits: usize, quad: usize) -> (usize, u32, u32) {
+    let width = if bits == 3 { 2 } else { bits };
+    (quad * width / 8, (quad * width % 8) as u32, 0x0101_0101 * ((1 << width) - 1))
+}
+
+/// The first `bits` words hold a run of 32 codes.
+#[inline(always)]
+pub fn pack_run(bits: usize, codes: &[u8; 32]) -> [u32; 8] {
+    let mut words = [0; 8];
+    for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
+        let (codes, (word, shift, mask)) = (u32::from_le_bytes(*codes), low_field(bits, quad));
+        words[word] |= (codes & mask) << shift;
+        if bits == 3 {
+            words[2] |= (codes >> 2 & 0x0101_0101) << quad;
+        }
+    }
+    words
+}
+
+/// Replaces the 32 codes that one row has in a strip.
+#[inline(always)]
+pub fn write_row(side: Side, bits: usize, strip: &mut [u32], row: usize, codes: &[u8; 32]) {
+    if side == Side::Key {
+        let words = pack_run(bits, codes);
+        return (0..bits).for_each(|word| strip[word * PAGE_TOKENS + row] = words[word]);
+    }
+    // A row of values has the same few bits in each of 32 neighbouring words.
+    let run = &mut strip[row / 32 * bits * STRIP_COLUMNS..];
+    let (quad, byte) = (row % 32 / 4, row as u32 % 4);
+    let mut replace = |word: usize, shift: u32, mask: u32, dropped: u32| {
+        let shift = 8 * byte + shift;
+        for (word, &code) in run[word * STRIP_COLUMNS..][..STRIP_COLUMNS].iter_mut().zip(codes) {
+            *word = *word & !(mask << shift) | (u32::from(code) >> dropped & mask) << shift;
+        }
+    };
+    let (word, shift, mask) = low_field(bits, quad);
+    replace(word, shift, mask & 0xff, 0);
+    if bits == 3 {
+        replace(2, quad as u32, 1, 2);
+    }
+}

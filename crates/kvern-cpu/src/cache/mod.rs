@@ -1,0 +1,167 @@
+//! The ops on a paged cache, and what they prepare when a program loads.
+
+mod append;
+mod attend;
+mod codes;
+mod queries;
+mod seal;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvern_formats::{CacheLayout, Encoding, MetricTables, PageLayout, Rope, Side, finite};
+use kvern_ops::{Attention, Op, Program};
+
+pub use self::append::append_needs;
+use self::attend::Item;
+pub use self::attend::attend_needs;
+use self::codes::ByteTable;
+pub use self::seal::Sealer;
+use crate::isa::Isa;
+use crate::rotate::Rotator;
+
+/// The keys or the values of a layer.
+struct SidePlan {
+    layout: PageLayout,
+    page_bytes: usize,
+    rotator: Rotator,
+    table: ByteTable,
+    /// By KV head.
+    windows: Vec<Range<usize>>,
+}
+
+impl SidePlan {
+    fn new(layout: PageLayout, bias: u8) -> Self {
+        Self {
+            layout,
+            page_bytes: layout.page_bytes(),
+            rotator: Rotator::new(layout.rotation()),
+            table: ByteTable::new(layout.ty(), bias),
+            windows: (0..layout.kv_heads()).map(|head| layout.window(head)).collect(),
+        }
+    }
+
+    /// The parts of a head's window that have one scale for each row, with the index of those
+    /// scales in the page.
+    #[inline(always)]
+    fn scale_groups(&self, head: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let window = self.windows[head].clone();
+        let size = match self.layout.ty().encoding() {
+            Encoding::Blocks(format) => format.values,
+            Encoding::Dense(_) | Encoding::Sealed(_) => self.layout.stride(),
+        };
+        (window.start / size..window.end.div_ceil(size)).map(move |index| {
+            (
+                index,
+                (index * size).saturating_sub(window.start)
+                    ..((index + 1) * size).min(window.end) - window.start,
+            )
+        })
+    }
+}
+
+/// What the cache ops of all layers with one shape share.
+struct LayerPlan {
+    layout: CacheLayout,
+    heads: usize,
+    /// By [`Side`].
+    sides: [SidePlan; 2],
+    /// The most columns that any head's window or padded row takes, on either side.
+    width: usize,
+}
+
+impl LayerPlan {
+    fn new(program: &Program, attention: &Attention, bias: u8) -> Self {
+        let layout = program.caches()[attention.cache.0].layout;
+        let sides = [Side::Key, Side::Value].map(|side| SidePlan::new(*layout.page(side), bias));
+        let widest = sides.iter().flat_map(|side| &side.windows).map(Range::len).max().unwrap_or(0);
+        Self { layout, heads: attention.heads, sides, width: widest.next_multiple_of(32) }
+    }
+
+    fn side(&self, side: Side) -> &SidePlan {
+        &self.sides[side as usize]
+    }
+
+    /// The query heads that share each KV head.
+    fn group(&self) -> usize {
+        self.heads / self.layout.kv_heads()
+    }
+}
+
+/// A RoPE on one shape, with its turns for the current batch.
+struct RopePlan {
+    rope: Rope,
+    layer: Arc<LayerPlan>,
+    /// For sealed keys.
+    metric: Option<MetricTables>,
+    /// `[tokens, pairs]`; empty until a batch's first use.
+    turns: Vec<[f32; 2]>,
+}
+
+/// A program's cache ops.
+pub struct CacheOps {
+    /// By op.
+    layers: Vec<Option<Arc<LayerPlan>>>,
+    /// By op: an index into `ropes`, for those that append.
+    rope_of: Vec<usize>,
+    ropes: Vec<RopePlan>,
+    items: Vec<Item>,
+}
+
+impl CacheOps {
+    pub fn new<S: Isa>(program: &Program) -> Self {
+        let count = program.ops().len();
+        let mut ops = Self {
+            layers: vec![None; count],
+            rope_of: vec![0; count],
+            ropes: Vec::new(),
+            items: Vec::new(),
+        };
+        for (index, op) in program.ops().iter().enumerate() {
+            let (Op::Append { attention, .. } | Op::Attend { attention, .. }) = op else {
+                continue;
+            };
+            let shape = (program.caches()[attention.cache.0].layout, attention.heads);
+            let known = ops
+                .layers
+                .iter()
+                .flatten()
+                .find(|layer| (layer.layout, layer.heads) == shape)
+                .cloned();
+            let layer =
+                known.unwrap_or_else(|| Arc::new(LayerPlan::new(program, attention, S::BIAS)));
+            if let Op::Append { rope, .. } = op {
+                let known = ops
+                    .ropes
+                    .iter()
+                    .position(|plan| plan.rope == *rope && Arc::ptr_eq(&plan.layer, &layer));
+                ops.rope_of[index] = known.unwrap_or_else(|| {
+                    let keys = layer.layout.page(Side::Key);
+                    let metric = keys.ty().is_sealed().then(|| MetricTables::new(keys, rope));
+                    ops.ropes.push(RopePlan {
+                        rope: rope.clone(),
+                        layer: Arc::clone(&layer),
+                        metric,
+                        turns: Vec::new(),
+                    });
+                    ops.ropes.len() - 1
+                });
+            }
+            ops.layers[index] = Some(layer);
+        }
+        ops
+    }
+
+    /// Forgets what was worked out for the last batch.
+    pub fn begin_batch(&mut self) {
+        self.ropes.iter_mut().for_each(|plan| plan.turns.clear());
+    }
+}
+
+/// Copies values as an encoder takes them in, and pads them with zeros.
+#[inline(always)]
+pub fn copy_finite(values: &[f32], padded: &mut [f32]) {
+    let (copy, padding) = padded.split_at_mut(values.len());
+    copy.iter_mut().zip(values).for_each(|(copy, &value)| *copy = finite(value));
+    padding.fill(0.0);
+}

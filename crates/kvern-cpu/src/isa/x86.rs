@@ -1,0 +1,162 @@
+//! AVX-512 with VNNI, and AVX2.
+//!
+//! Holding an `Avx512` or an `Avx2` proves that the processor has those instructions, which is
+//! all that the intrinsics that touch no memory ask for.
+
+use std::arch::x86_64::*;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Avx2, Avx512};
+
+use super::Isa;
+
+impl Isa for Avx512 {
+    const ROW_BLOCK: usize = 6;
+    const BIAS: u8 = 128;
+
+    #[inline(always)]
+    fn dot_small(self, sums: Self::i32s, small: Self::u32s, signed: Self::u32s) -> Self::i32s {
+        // SAFETY: the token proves VNNI.
+        unsafe { _mm512_dpbusd_epi32(sums.into(), small.into(), signed.into()) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn load_halves(self, bytes: &[u8]) -> Self::f32s {
+        // SAFETY: the token proves AVX-512, and the slice has the 32 bytes that are read.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast())) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn store_halves(self, values: Self::f32s, bytes: &mut [u8]) {
+        // SAFETY: the token proves AVX-512, and the slice has the 32 bytes that are written.
+        unsafe {
+            let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into());
+            _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), halves);
+        }
+    }
+
+    #[inline(always)]
+    fn low_halves(self, words: Self::u32s) -> Self::f32s {
+        // SAFETY: the token proves AVX-512.
+        unsafe { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words.into())) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    unsafe fn transposed_words(self, first: *const u8, stride: usize) -> [Self::u32s; 4] {
+        // SAFETY: the token proves AVX-512, and the caller that rows 0 to 15 are readable.
+        unsafe {
+            // Vector `i` takes rows i, i + 4, i + 8 and i + 12, one in each 128-bit lane.
+            let mut rows = [_mm512_setzero_si512(); 4];
+            for (i, vector) in rows.iter_mut().enumerate() {
+                let row = first.add(i * stride);
+                *vector = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
+                *vector =
+                    _mm512_inserti32x4::<1>(*vector, _mm_loadu_si128(row.add(4 * stride).cast()));
+                *vector =
+                    _mm512_inserti32x4::<2>(*vector, _mm_loadu_si128(row.add(8 * stride).cast()));
+                *vector =
+                    _mm512_inserti32x4::<3>(*vector, _mm_loadu_si128(row.add(12 * stride).cast()));
+            }
+            let [a, b, c, d] = rows;
+            let (low_ab, high_ab) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (low_cd, high_cd) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(low_ab, low_cd).simd_into(self),
+                _mm512_unpackhi_epi64(low_ab, low_cd).simd_into(self),
+                _mm512_unpacklo_epi64(high_ab, high_cd).simd_into(self),
+                _mm512_unpackhi_epi64(high_ab, high_cd).simd_into(self),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        prefetch(address);
+    }
+}
+
+impl Isa for Avx2 {
+    const ROW_BLOCK: usize = 4;
+    const BIAS: u8 = 0;
+
+    #[inline(always)]
+    fn dot_small(self, sums: Self::i32s, small: Self::u32s, signed: Self::u32s) -> Self::i32s {
+        // SAFETY: the token proves AVX2.
+        unsafe {
+            // Two products of at most 128 · 127 cannot saturate their 16-bit sum.
+            let pairs = _mm256_maddubs_epi16(small.into(), signed.into());
+            _mm256_add_epi32(sums.into(), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                .simd_into(self)
+        }
+    }
+
+    #[inline(always)]
+    fn dot_wide(self, sums: Self::i32s, biased: Self::u32s, signed: Self::u32s) -> Self::i32s {
+        // SAFETY: the token proves AVX2.
+        let (magnitudes, signed) = unsafe {
+            (_mm256_abs_epi8(biased.into()), _mm256_sign_epi8(signed.into(), biased.into()))
+        };
+        self.dot_small(sums, magnitudes.simd_into(self), signed.simd_into(self))
+    }
+
+    #[inline(always)]
+    fn load_halves(self, bytes: &[u8]) -> Self::f32s {
+        // SAFETY: the token proves F16C, and the slice has the 16 bytes that are read.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn store_halves(self, values: Self::f32s, bytes: &mut [u8]) {
+        // SAFETY: the token proves F16C, and the slice has the 16 bytes that are written.
+        unsafe {
+            let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into());
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), halves);
+        }
+    }
+
+    #[inline(always)]
+    fn low_halves(self, words: Self::u32s) -> Self::f32s {
+        let low: __m256i = (words & 0xffff).into();
+        // SAFETY: the token proves AVX2 and F16C.
+        unsafe {
+            let halves =
+                _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
+            _mm256_cvtph_ps(halves).simd_into(self)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transposed_words(self, first: *const u8, stride: usize) -> [Self::u32s; 4] {
+        // SAFETY: the token proves AVX2, and the caller that rows 0 to 7 are readable.
+        unsafe {
+            // Vector `i` takes rows i and i + 4, one in each 128-bit lane.
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for (i, vector) in rows.iter_mut().enumerate() {
+                *vector = _mm256_loadu2_m128i(
+                    first.add((i + 4) * stride).cast(),
+                    first.add(i * stride).cast(),
+                );
+            }
+            let [a, b, c, d] = rows;
+            let (low_ab, high_ab) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (low_cd, high_cd) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(low_ab, low_cd).simd_into(self),
+                _mm256_unpackhi_epi64(low_ab, low_cd).simd_into(self),
+                _mm256_unpacklo_epi64(high_ab, high_cd).simd_into(self),
+                _mm256_unpackhi_epi64(high_ab, high_cd).simd_into(self),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        prefetch(address);
+    }
+}
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 processor has the instruction, and it cannot fault.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}

@@ -1,0 +1,245 @@
+//! Products of quantised weights and activations rounded to bytes.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+use fearless_simd::prelude::*;
+
+use super::unpack::{Codes, RUN, Run, Sink, Unpack};
+use super::{PANEL_DEPTH, WeightTile};
+use crate::isa::{Isa, LaneRows, vectorized};
+use crate::tile::for_row_blocks;
+use crate::vector::{byte_step, load, peak, prefetch, round_to_bytes, splat, store};
+
+/// The vectors that one unpacked run takes in a panel: its quads, scales and offsets.
+pub const RUN_VECTORS: usize = 12;
+
+/// [`RUN`] activations, each `step * byte`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct ActivationRun {
+    quads: [u32; 8],
+    step: f32,
+    /// The sums of the rounded values, which the weights' offsets multiply.
+    sum: f32,
+    half_sums: [f32; 2],
+}
+
+/// Rounds one row of activations.
+#[inline(always)]
+pub fn quantise<S: Isa>(simd: S, values: &[f32], runs: &mut [ActivationRun]) {
+    for (values, run) in values.as_chunks::<RUN>().0.iter().zip(runs) {
+        let (step, inverse) = byte_step(peak(simd, values));
+        let bytes: &mut [u8; RUN] = bytemuck::cast_mut(&mut run.quads);
+        for half in 0..2 {
+            let mut sums = splat(simd, 0.0);
+            for start in (half * RUN / 2..(half + 1) * RUN / 2).step_by(S::LANES) {
+                sums +=
+                    round_to_bytes::<S>(load(simd, &values[start..]), inverse, &mut bytes[start..]);
+            }
+            run.half_sums[half] = sums.reduce_sum() * step;
+        }
+        (run.step, run.sum) = (step, run.half_sums[0] + run.half_sums[1]);
+    }
+}
+
+/// Adds the products of `WIDE` runs of weights and one run of each of `TOKENS` tokens to `sums`.
+#[inline(always)]
+fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
+    simd: S,
+    codes: Codes,
+    weights: [Run<S>; WIDE],
+    tokens: [&ActivationRun; TOKENS],
+    sums: &mut [[S::f32s; WIDE]; TOKENS],
+) {
+    let parts = if codes == Codes::Halved { 2 } else { 1 };
+    for part in 0..parts {
+        let mut dots = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
+        for quad in part * 8 / parts..(part + 1) * 8 / parts {
+            for token in 0..TOKENS {
+                let activations = S::u32s::splat(simd, tokens[token].quads[quad]);
+                for w in 0..WIDE {
+                    dots[token][w] = match codes {
+                        Codes::Wide => {
+                            simd.dot_wide(dots[token][w], weights[w].quads[quad], activations)
+                        }
+                        _ => simd.dot_small(dots[token][w], weights[w].quads[quad], activations),
+                    };
+                }
+            }
+        }
+        for token in 0..TOKENS {
+            let ActivationRun { step, sum, half_sums, .. } = *tokens[token];
+            for w in 0..WIDE {
+                let total = &mut sums[token][w];
+                *total = dots[token][w]
+                    .to_float::<S::f32s>()
+                    .mul_add(weights[w].scales[part] * step, *total);
+                if codes != Codes::Wide || S::BIAS != 0 {
+                    *total = weights[w].offsets[part]
+                        .mul_add(if parts == 2 { half_sums[part] } else { sum }, *total);
+                }
+            }
+        }
+    }
+}
+
+/// Multiplies each run by one token's activations as soon as it is unpacked.
+struct Multiply<'a, S: Isa, U> {
+    simd: S,
+    activations: &'a [ActivationRun],
+    sums: [[S::f32s; 1]; 1],
+    ty: PhantomData<U>,
+}
+
+impl<S: Isa, U: Unpack> Sink<S> for Multiply<'_, S, U> {
+    #[inline(always)]
+    fn take(&mut self, index: usize, run: Run<S>) {
+        add_run(self.simd, U::CODES, [run], [&self.activations[index]], &mut self.sums);
+    }
+}
+
+/// The products of a tile and one token, into `sums[2 * LANES]`.
+pub fn matvec<S: Isa, U: Unpack>(
+    simd: S,
+    tile: WeightTile<'_>,
+    activations: &[ActivationRun],
+    sums: &mut [f32],
+) {
+    let (block_bytes, block_runs) = (U::TYPE.block_bytes(), U::TYPE.block_values() / RUN);
+    vectorized!(simd, {
+        for half in 0..2 {
+            let bytes = &tile.bytes[half * S::LANES * tile.stride..];
+            let rows = LaneRows::new(simd, bytes, tile.stride);
+            let mut sink =
+                Multiply::<S, U> { simd, activations, sums: [[splat(simd, 0.0)]], ty: PhantomData };
+            // Reading across rows defeats the hardware's prefetcher, so fetch the next rows in
+            // address order, at the pace at which these are used.
+            let mut ahead = bytes.as_ptr().wrapping_add(S::LANES * tile.stride);
+            for (block, activations) in activations.chunks_exact(block_runs).enumerate() {
+                prefetch(simd, ahead, S::LANES * block_bytes);
+                ahead = ahead.wrapping_add(S::LANES * block_bytes);
+                sink.activations = activations;
+                U::block(simd, rows.part(block * block_bytes, block_bytes), &mut sink);
+            }
+            store::<S>(sink.sums[0][0], &mut sums[half * S::LANES..]);
+        }
+    });
+}
+
+/// Stores runs in a panel: `[runs][2 halves of the tile][RUN_VECTORS][LANES]`.
+struct Keep<'a, U> {
+    panel: &'a mut [u32],
+    ty: PhantomData<U>,
+}
+
+impl<S: Isa, U: Unpack> Sink<S> for Keep<'_, U> {
+    #[inline(always)]
+    fn take(&mut self, index: usize, run: Run<S>) {
+        let kept = &mut self.panel[2 * index * RUN_VECTORS * S::LANES..][..RUN_VECTORS * S::LANES];
+        for i in 0..8 {
+            run.quads[i].store_slice(&mut kept[i * S::LANES..][..S::LANES]);
+        }
+        for part in 0..if U::CODES == Codes::Halved { 2 } else { 1 } {
+            run.scales[part]
+                .to_bits()
+                .store_slice(&mut kept[(8 + 2 * part) * S::LANES..][..S::LANES]);
+            run.offsets[part]
+                .to_bits()
+                .store_slice(&mut kept[(9 + 2 * part) * S::LANES..][..S::LANES]);
+        }
+    }
+}
+
+#[inline(always)]
+fn kept_run<S: Isa>(simd: S, kept: &[u32]) -> Run<S> {
+    let mut vectors = [S::u32s::splat(simd, 0); RUN_VECTORS];
+    for i in 0..RUN_VECTORS {
+        vectors[i] = S::u32s::from_slice(simd, &kept[i * S::LANES..][..S::LANES]);
+    }
+    let [quads @ .., scale, offset, second_scale, second_offset] = vectors;
+    Run {
+        quads,
+        scales: [scale.bitcast(), second_scale.bitcast()],
+        offsets: [offset.bitcast(), second_offset.bitcast()],
+    }
+}
+
+/// Adds the products of a tile and several tokens of `[tokens, runs]` to `sums[tokens, 2 * LANES]`.
+///
+/// A panel of the tile is unpacked once, stays in the nearest cache, and meets every token.
+pub fn matmul<S: Isa, U: Unpack>(
+    simd: S,
+    tile: WeightTile<'_>,
+    activations: &[ActivationRun],
+    panel: &mut [u32],
+    sums: &mut [f32],
+) {
+    let (block_bytes, block_runs) = (U::TYPE.block_bytes(), U::TYPE.block_values() / RUN);
+    let runs = tile.stride / block_bytes * block_runs;
+    let mut ahead = tile.bytes.as_ptr().wrapping_add(tile.bytes.len());
+    for first in (0..runs).step_by(PANEL_DEPTH / RUN) {
+        let depth = (runs - first).min(PANEL_DEPTH / RUN);
+        vectorized!(simd, {
+            for half in 0..2 {
+                let rows =
+                    LaneRows::new(simd, &tile.bytes[half * S::LANES * tile.stride..], tile.stride);
+                for run in (0..depth).step_by(block_runs) {
+                    prefetch(simd, ahead, S::LANES * block_bytes);
+                    ahead = ahead.wrapping_add(S::LANES * block_bytes);
+                    let panel = &mut panel[(2 * run + half) * RUN_VECTORS * S::LANES..];
+                    let block = rows.part((first + run) / block_runs * block_bytes, block_bytes);
+                    U::block(simd, block, &mut Keep::<U> { panel, ty: PhantomData });
+                }
+            }
+        });
+        let (panel, activations) =
+            (&panel[..2 * depth * RUN_VECTORS * S::LANES], &activations[first..]);
+        match U::CODES {
+            Codes::Small => add_panel::<S, 0>(simd, panel, activations, runs, sums),
+            Codes::Halved => add_panel::<S, 1>(simd, panel, activations, runs, sums),
+            Codes::Wide => add_panel::<S, 2>(simd, panel, activations, runs, sums),
+        }
+    }
+}
+
+/// `CODES` is a [`Codes`] by its position, so that the types of one kind share this code.
+#[inline(never)]
+fn add_panel<S: Isa, const CODES: usize>(
+    simd: S,
+    panel: &[u32],
+    activations: &[ActivationRun],
+    stride: usize,
+    sums: &mut [f32],
+) {
+    let (width, run_words) = (2 * S::LANES, RUN_VECTORS * S::LANES);
+    let (tokens, depth) = (sums.len() / width, panel.len() / (2 * run_words));
+    vectorized!(simd, {
+        let codes = [Codes::Small, Codes::Halved, Codes::Wide][CODES];
+        for_row_blocks!(S, tokens, |first, TOKENS| {
+            let sums = &mut sums[first * width..][..TOKENS * width];
+            let mut block = [[splat(simd, 0.0); 2]; TOKENS];
+            let mut rows = [activations; TOKENS];
+            for token in 0..TOKENS {
+                block[token] = [
+                    load(simd, &sums[token * width..]),
+                    load(simd, &sums[token * width + S::LANES..]),
+                ];
+                rows[token] = &activations[(first + token) * stride..][..depth];
+            }
+            for (run, kept) in (0..depth).zip(panel.chunks_exact(2 * RUN_VECTORS * S::LANES)) {
+                let mut runs = [&rows[0][run]; TOKENS];
+                for token in 0..TOKENS {
+                    runs[token] = &rows[token][run];
+                }
+                let weights =
+                    [kept_run(simd, kept), kept_run(simd, &kept[RUN_VECTORS * S::LANES..])];
+                add_run(simd, codes, weights, runs, &mut block);
+            }
+            for token in 0..TOKENS {
+                store::<S>(block[token][0], &mut sums[token * width..]);
+                store::<S>(block[token][1], &mut sums[token * width + S::LANES..]);
+            }
+        });
+    });
+}

@@ -1,0 +1,242 @@
+//! One unpack routine for each quantised weight type.
+//!
+//! Weights are read where the file has them. Each lane takes one row, so a routine reads like
+//! scalar code on 32-bit words, and its result suits the matvec and the matmul alike.
+
+use fearless_simd::prelude::*;
+use kvern_formats::WeightType;
+
+use crate::isa::{Isa, LaneRows};
+use crate::vector::to_float;
+
+/// The number of values that share a scale in the activations.
+pub const RUN: usize = 32;
+
+const NIBBLES: u32 = 0x0f0f_0f0f;
+
+/// What kind of codes a type has. A weight is `scale * code + offset`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Codes {
+    /// Below 128, with one scale for the run.
+    Small,
+    /// Below 128, with a scale for each half of the run.
+    Halved,
+    /// Signed bytes plus [`Isa::BIAS`], with one scale for the run.
+    Wide,
+}
+
+/// [`RUN`] weights of each of `LANES` rows.
+#[derive(Clone, Copy)]
+pub struct Run<S: Isa> {
+    pub quads: [S::u32s; 8],
+    /// The second of each is used only by [`Codes::Halved`].
+    pub scales: [S::f32s; 2],
+    pub offsets: [S::f32s; 2],
+}
+
+impl<S: Isa> Run<S> {
+    #[inline(always)]
+    fn new(quads: [S::u32s; 8], scale: S::f32s, offset: S::f32s) -> Self {
+        Self { quads, scales: [scale; 2], offsets: [offset; 2] }
+    }
+}
+
+/// Takes runs as they are unpacked.
+pub trait Sink<S: Isa> {
+    /// `index` counts runs from the start of the block.
+    fn take(&mut self, index: usize, run: Run<S>);
+}
+
+pub trait Unpack {
+    const TYPE: WeightType;
+    const CODES: Codes = Codes::Small;
+
+    /// Gives each run of one block to `sink`.
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>);
+}
+
+#[inline(always)]
+fn joined<V: Copy>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
+    [a, b, c, d, e, f, g, h]
+}
+
+/// The words of 32 bytes.
+#[inline(always)]
+fn eight_words<S: Isa>(block: LaneRows<'_, S>, offset: usize) -> [S::u32s; 8] {
+    joined(block.words(offset), block.words(offset + 16))
+}
+
+/// 16 bytes that hold values 0 to 15 in their low nibbles, and 16 to 31 in their high ones.
+#[inline(always)]
+fn split_nibbles<S: Isa>(words: [S::u32s; 4]) -> [S::u32s; 8] {
+    let mut quads = joined(words, words);
+    for i in 0..8 {
+        quads[i] = (quads[i] >> (i as u32 / 4 * 4)) & NIBBLES;
+    }
+    quads
+}
+
+/// Adds 16 to value `i` where bit `i` of `bits` is set.
+#[inline(always)]
+fn with_fifth_bits<S: Isa>(simd: S, mut quads: [S::u32s; 8], bits: S::u32s) -> [S::u32s; 8] {
+    let mut own_first_byte = S::u32s::splat(simd, 0);
+    for lane in 0..S::LANES {
+        own_first_byte[lane] = 0x0404_0404 * (lane as u32 % 4);
+    }
+    for i in 0..8 {
+        let byte = bits
+            .to_bytes()
+            .swizzle_dyn_within_blocks((own_first_byte + 0x0101_0101 * (i as u32 / 2)).to_bytes());
+        let wanted = S::u32s::splat(simd, 0x0804_0201 << (i % 2 * 4)).to_bytes();
+        let codes = quads[i].to_bytes();
+        quads[i] = (byte & wanted).simd_eq(0).select(codes, codes + 16).bitcast();
+    }
+    quads
+}
+
+pub struct Q8_0;
+
+impl Unpack for Q8_0 {
+    const TYPE: WeightType = WeightType::Q8_0;
+    const CODES: Codes = Codes::Wide;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let d = simd.low_halves(block.words(0)[0]);
+        let mut quads = eight_words(block, 2);
+        for quad in &mut quads {
+            *quad ^= u32::from_le_bytes([S::BIAS; 4]);
+        }
+        sink.take(0, Run::new(quads, d, d * -f32::from(S::BIAS)));
+    }
+}
+
+pub struct Q4_0;
+
+impl Unpack for Q4_0 {
+    const TYPE: WeightType = WeightType::Q4_0;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let d = simd.low_halves(block.words(0)[0]);
+        sink.take(0, Run::new(split_nibbles::<S>(block.words(2)), d, d * -8.0));
+    }
+}
+
+pub struct Q4_1;
+
+impl Unpack for Q4_1 {
+    const TYPE: WeightType = WeightType::Q4_1;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let halves = block.words(0)[0];
+        let quads = split_nibbles::<S>(block.words(4));
+        sink.take(0, Run::new(quads, simd.low_halves(halves), simd.low_halves(halves >> 16)));
+    }
+}
+
+pub struct Q5_0;
+
+impl Unpack for Q5_0 {
+    const TYPE: WeightType = WeightType::Q5_0;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let [first, second, ..] = block.words(0);
+        let d = simd.low_halves(first);
+        let quads = with_fifth_bits(
+            simd,
+            split_nibbles::<S>(block.words(6)),
+            (first >> 16) | (second << 16),
+        );
+        sink.take(0, Run::new(quads, d, d * -16.0));
+    }
+}
+
+pub struct Q5_1;
+
+impl Unpack for Q5_1 {
+    const TYPE: WeightType = WeightType::Q5_1;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let [halves, bits, ..] = block.words(0);
+        let quads = with_fifth_bits(simd, split_nibbles::<S>(block.words(8)), bits);
+        sink.take(0, Run::new(quads, simd.low_halves(halves), simd.low_halves(halves >> 16)));
+    }
+}
+
+/// `Q4_K`, or with `FIFTH` bits `Q5_K`.
+pub struct KQuant<const FIFTH: bool>;
+
+impl<const FIFTH: bool> Unpack for KQuant<FIFTH> {
+    const TYPE: WeightType = if FIFTH { WeightType::Q5K } else { WeightType::Q4K };
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let [halves, first_scales, first_minimums, nibbles] = block.words(0);
+        let (d, negated_dmin) = (simd.low_halves(halves), -simd.low_halves(halves >> 16));
+        // Six-bit values, a byte for each of four runs. The later runs' top bits ride on the
+        // earlier runs' bytes.
+        let scales =
+            [first_scales & 0x3f3f_3f3f, (nibbles & NIBBLES) | ((first_scales >> 2) & 0x3030_3030)];
+        let minimums = [
+            first_minimums & 0x3f3f_3f3f,
+            ((nibbles >> 4) & NIBBLES) | ((first_minimums >> 2) & 0x3030_3030),
+        ];
+        let fifth_bits = eight_words(block, 16);
+        for pair in 0..4 {
+            let words = eight_words(block, if FIFTH { 48 } else { 16 } + 32 * pair);
+            for high in 0..2 {
+                let index = 2 * pair + high;
+                let mut quads = words;
+                for i in 0..8 {
+                    quads[i] = (words[i] >> (4 * high as u32)) & NIBBLES;
+                    if FIFTH {
+                        quads[i] |= ((fifth_bits[i] >> index as u32) & 0x0101_0101) << 4;
+                    }
+                }
+                let shift = 8 * (index as u32 % 4);
+                let scale = to_float::<S>((scales[index / 4] >> shift) & 0xff);
+                let minimum = to_float::<S>((minimums[index / 4] >> shift) & 0xff);
+                sink.take(index, Run::new(quads, d * scale, negated_dmin * minimum));
+            }
+        }
+    }
+}
+
+pub struct Q6K;
+
+impl Unpack for Q6K {
+    const TYPE: WeightType = WeightType::Q6K;
+    const CODES: Codes = Codes::Halved;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let d = simd.low_halves(block.words(194)[3] >> 16);
+        let scale_bytes = block.words(192);
+        // Each half of the block has four runs. Runs 0 and 2 share bytes, as do 1 and 3.
+        for part in 0..2 {
+            let bit_pairs = eight_words(block, 128 + 32 * part);
+            for odd in 0..2 {
+                let words = eight_words(block, 64 * part + 32 * odd);
+                for high in 0..2 {
+                    let mut run = Run::new(words, d, d);
+                    for i in 0..8 {
+                        let upper = (bit_pairs[i] >> (4 * high + 2 * odd) as u32) & 0x0303_0303;
+                        run.quads[i] = ((words[i] >> (4 * high as u32)) & NIBBLES) | (upper << 4);
+                    }
+                    for half in 0..2 {
+                        let on_top =
+                            scale_bytes[2 * part + high] << (24 - 16 * odd - 8 * half) as u32;
+                        run.scales[half] =
+                            d * (on_top.bitcast::<S::i32s>() >> 24).to_float::<S::f32s>();
+                        run.offsets[half] = run.scales[half] * -32.0;
+                    }
+                    sink.take(4 * part + 2 * high + odd, run);
+                }
+            }
+        }
+    }
+}

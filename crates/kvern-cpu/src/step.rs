@@ -1,0 +1,251 @@
+//! Running a program's ops in order, each spread over the pool.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use kvern_formats::KeyMetric;
+use kvern_ops::{Batch, BufferId, HostBuffer, HostKernels, HostState, Op, Program, Result};
+
+use crate::arena::{Arena, Disjoint};
+use crate::cache::{self, CacheOps};
+use crate::convert::Conversion;
+use crate::isa::{Isa, vectorized};
+use crate::matmul::{self, Activations};
+use crate::pool::Pool;
+use crate::vector::decode_dense;
+
+/// Bytes of working memory.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// What the threads of an op share.
+    pub shared: usize,
+    pub each_thread: usize,
+}
+
+impl Needs {
+    /// The most that any op of a program needs.
+    pub fn of(program: &Program, threads: usize) -> Self {
+        let needs = program.ops().iter().map(|op| match op {
+            Op::Project { input, norm, .. } | Op::GatedProject { input, norm, .. } => {
+                matmul::needs(&op.matrices(), program.buffers()[input.0].max_rows, norm.is_some())
+            }
+            Op::Append { attention, .. } => cache::append_needs(program, attention),
+            Op::Attend { attention, .. } => cache::attend_needs(program, attention, threads),
+            Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
+                Conversion::new(program, *source, *target).needs()
+            }
+            Op::Embed { .. } | Op::SelectRows { .. } => Self::default(),
+        });
+        needs.fold(Self::default(), |a, b| Self {
+            shared: a.shared.max(b.shared),
+            each_thread: a.each_thread.max(b.each_thread),
+        })
+    }
+
+    pub fn bytes(self, threads: usize) -> u64 {
+        (self.shared + threads * self.each_thread) as u64
+    }
+}
+
+/// What one thread keeps between items.
+pub struct Worker {
+    memory: HostBuffer,
+    metric: KeyMetric,
+}
+
+impl Worker {
+    pub fn arena(&mut self) -> Arena<'_> {
+        Arena::new(self.memory.as_mut_slice())
+    }
+
+    /// The arena, and room for the metric of a head of `size` columns.
+    pub fn arena_and_metric(&mut self, size: usize) -> (Arena<'_>, &mut KeyMetric) {
+        if self.metric.size() != size {
+            self.metric = KeyMetric::identity(size);
+        }
+        (Arena::new(self.memory.as_mut_slice()), &mut self.metric)
+    }
+}
+
+/// The threads that run an op, with their instruction set.
+pub struct Team<'a, S> {
+    pub simd: S,
+    pool: &'a mut Pool,
+    workers: &'a mut [Worker],
+}
+
+impl<S: Isa> Team<'_, S> {
+    pub fn threads(&self) -> usize {
+        self.workers.len()
+    }
+
+    pub fn for_each(&mut self, items: usize, work: impl Fn(&mut Worker, usize) + Sync) {
+        self.pool.for_each(self.workers, items, work);
+    }
+
+    /// As `for_each`, but work that is over in a moment stays on this thread.
+    pub fn for_each_if(
+        &mut self,
+        is_worth_sharing: bool,
+        items: usize,
+        work: impl Fn(&mut Worker, usize) + Sync,
+    ) {
+        if is_worth_sharing {
+            self.for_each(items, work);
+        } else {
+            (0..items).for_each(|item| work(&mut self.workers[0], item));
+        }
+    }
+}
+
+/// A program's kernels for one instruction set.
+pub struct Kernels<S> {
+    simd: S,
+    pool: Arc<Mutex<Pool>>,
+    workers: Vec<Worker>,
+    shared: HostBuffer,
+    needs: Needs,
+    cache_ops: CacheOps,
+}
+
+impl<S: Isa> Kernels<S> {
+    pub fn new(simd: S, pool: Arc<Mutex<Pool>>, threads: usize, program: &Program) -> Result<Self> {
+        let needs = Needs::of(program, threads);
+        let worker = |_| {
+            Ok(Worker {
+                memory: HostBuffer::new(needs.each_thread)?,
+                metric: KeyMetric::identity(0),
+            })
+        };
+        Ok(Self {
+            simd,
+            pool,
+            workers: (0..threads).map(worker).collect::<Result<_>>()?,
+            shared: HostBuffer::new(needs.shared)?,
+            needs,
+            cache_ops: CacheOps::new::<S>(program),
+        })
+    }
+}
+
+/// The rows of a program's f32 buffers that a batch uses.
+struct Buffers<'a> {
+    program: &'a Program,
+    batch: &'a Batch,
+    buffers: &'a mut [HostBuffer],
+}
+
+impl Buffers<'_> {
+    /// The program has checked that an op's operands are distinct.
+    fn bytes<const N: usize>(&mut self, ids: [BufferId; N]) -> [&mut [u8]; N] {
+        let buffers = self.buffers.get_disjoint_mut(ids.map(|id| id.0)).expect("distinct operands");
+        let mut specs = ids.into_iter().map(|id| &self.program.buffers()[id.0]);
+        buffers.map(|buffer| {
+            let used = specs.next().map_or(0, |spec| spec.bytes_of(self.batch.rows(spec.rows)));
+            &mut buffer.as_mut_slice()[..used]
+        })
+    }
+
+    fn floats<const N: usize>(&mut self, ids: [BufferId; N]) -> [&mut [f32]; N] {
+        self.bytes(ids).map(bytemuck::cast_slice_mut)
+    }
+}
+
+impl<S: Isa> HostKernels for Kernels<S> {
+    unsafe fn run(
+        &mut self,
+        program: &Program,
+        state: &mut HostState,
+        batch: &Batch,
+        ops: Range<usize>,
+    ) -> Result<()> {
+        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let team = &mut Team { simd: self.simd, pool: &mut pool, workers: &mut self.workers };
+        let mut buffers = Buffers { program, batch, buffers: &mut state.buffers };
+        self.cache_ops.begin_batch();
+        for index in ops {
+            let (op, shared) = (&program.ops()[index], self.shared.as_mut_slice());
+            match op {
+                Op::Project { input, .. } | Op::GatedProject { input, .. }
+                    if batch.rows(program.buffers()[input.0].rows) == 0 => {}
+                Op::Embed { table, output } => {
+                    let [output] = buffers.floats([*output]);
+                    let (simd, output) = (team.simd, Disjoint::new(output));
+                    team.for_each(batch.tokens().len(), |_, index| {
+                        let row = table.row(batch.tokens()[index] as usize);
+                        // SAFETY: each item takes its own token's row.
+                        let output = unsafe { output.part(index * table.cols(), table.cols()) };
+                        match table.ty().dense() {
+                            Some(ty) => vectorized!(simd, decode_dense(simd, ty, row, output)),
+                            None => table.ty().decode(row, output),
+                        }
+                    });
+                }
+                Op::Project { input, norm, targets, accumulate } => {
+                    let matrices = targets.iter().map(|(matrix, _)| matrix);
+                    let prepared = Activations::prepare(
+                        team,
+                        shared,
+                        buffers.floats([*input])[0],
+                        norm.as_ref(),
+                        matrices,
+                    );
+                    for (matrix, output) in targets {
+                        let [input, output] = buffers.floats([*input, *output]);
+                        prepared.over(input).project(team, matrix, output, *accumulate);
+                    }
+                }
+                Op::GatedProject { input, norm, gate, up, output } => {
+                    let [input, output] = buffers.floats([*input, *output]);
+                    let prepared =
+                        Activations::prepare(team, shared, input, norm.as_ref(), [gate, up]);
+                    prepared.over(input).project_gated(team, gate, up, output);
+                }
+                Op::Append { attention, .. } => {
+                    let operands =
+                        buffers.floats([attention.query, attention.key, attention.value]);
+                    let mut cache = state.caches[attention.cache.0].lock();
+                    self.cache_ops.append(team, index, batch, operands, cache.regions_mut());
+                }
+                Op::Attend { attention, scale, output } => {
+                    let operands =
+                        buffers.floats([attention.query, attention.key, attention.value, *output]);
+                    let mut cache = state.caches[attention.cache.0].lock();
+                    self.cache_ops.attend(
+                        team,
+                        shared,
+                        (index, *scale),
+                        batch,
+                        operands,
+                        cache.regions_mut(),
+                    );
+                }
+                Op::SelectRows { input, output } => {
+                    let width = program.buffers()[input.0].width;
+                    let [input, output] = buffers.floats([*input, *output]);
+                    for (output, &token) in output.chunks_exact_mut(width).zip(batch.outputs()) {
+                        output.copy_from_slice(&input[token as usize * width..][..width]);
+                    }
+                }
+                Op::SetRows { source, target } => {
+                    let [from, to] = buffers.bytes([*source, *target]);
+                    Conversion::new(program, *source, *target).scatter(
+                        team,
+                        from,
+                        batch.row_indices(),
+                        to,
+                    );
+                }
+                Op::Cpy { source, target, qjl } => {
+                    let [from, to] = buffers.bytes([*source, *target]);
+                    Conversion::new(program, *source, *target).copy(team, from, *qjl, to);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn scratch_bytes(&self) -> u64 {
+        self.needs.bytes(self.workers.len())
+    }
+}

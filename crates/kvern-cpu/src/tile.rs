@@ -1,0 +1,175 @@
+//! The two small matrix products that attention, rotations and dense weights are built from.
+//!
+//! Both add `left · right` to `sums`. They hold a few rows of two vectors of sums in registers,
+//! and broadcast the left operand against vectors of the right one.
+
+use bytemuck::{Pod, Zeroable};
+use fearless_simd::prelude::*;
+
+use crate::isa::{Isa, vectorized};
+use crate::vector::{load, splat, store};
+
+/// A row-major table whose rows are `stride` elements apart.
+#[derive(Clone, Copy)]
+pub struct Table<'a, T> {
+    pub values: &'a [T],
+    pub stride: usize,
+}
+
+impl<T> Table<'_, T> {
+    #[inline(always)]
+    fn holds(&self, rows: usize, columns: usize) -> bool {
+        rows == 0 || (rows - 1) * self.stride + columns <= self.values.len()
+    }
+
+    /// # Safety
+    ///
+    /// The table must hold this row, and `len` elements from this column.
+    #[inline(always)]
+    unsafe fn at(&self, row: usize, column: usize, len: usize) -> &[T] {
+        let start = row * self.stride + column;
+        // SAFETY: that is what the caller promises.
+        unsafe { self.values.get_unchecked(start..start + len) }
+    }
+}
+
+/// The `[rows, columns]` sums of a product. `columns` is a multiple of two vectors.
+pub struct Sums<'a> {
+    pub values: &'a mut [f32],
+    pub stride: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+/// How a row of bytes stands for values: each is `step * byte`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ByteScale {
+    pub step: f32,
+    /// The sum of the bytes, which undoes the bias of the other operand.
+    pub sum: i32,
+}
+
+/// Runs `$body` for each block of `$rows`, with `$first` its first row and `$size` a constant.
+macro_rules! for_row_blocks {
+    ($isa:ty, $rows:expr, |$first:ident, $size:ident| $body:expr) => {{
+        let mut $first = 0;
+        while $first < $rows {
+            $first += match $rows - $first {
+                6.. if <$isa>::ROW_BLOCK == 6 && $rows - $first != 8 => for_row_blocks!(@ $size = 6, $body),
+                4.. => for_row_blocks!(@ $size = 4, $body),
+                3 => for_row_blocks!(@ $size = 3, $body),
+                2 => for_row_blocks!(@ $size = 2, $body),
+                _ => for_row_blocks!(@ $size = 1, $body),
+            };
+        }
+    }};
+    (@ $size:ident = $value:literal, $body:expr) => {{
+        const $size: usize = $value;
+        $body;
+        $size
+    }};
+}
+pub(crate) use for_row_blocks;
+
+/// `sums += left · right`, for `left` of `[rows, depth]` and `right` of `[depth, columns]`.
+#[inline(never)]
+pub fn add_float_product<S: Isa>(
+    simd: S,
+    left: Table<'_, f32>,
+    right: Table<'_, f32>,
+    depth: usize,
+    mut sums: Sums<'_>,
+) {
+    assert!(left.holds(sums.rows, depth) && right.holds(depth, sums.columns));
+    assert!(sums.columns.is_multiple_of(2 * S::LANES));
+    vectorized!(simd, {
+        for column in (0..sums.columns).step_by(2 * S::LANES) {
+            for_row_blocks!(S, sums.rows, |first, ROWS| {
+                let mut block = [[splat(simd, 0.0); 2]; ROWS];
+                for k in 0..depth {
+                    // SAFETY: the assertions above cover these rows and columns.
+                    let pair = unsafe { right.at(k, column, 2 * S::LANES) };
+                    let pair = [load(simd, pair), load(simd, &pair[S::LANES..])];
+                    for row in 0..ROWS {
+                        // SAFETY: likewise.
+                        let factor = splat(simd, unsafe { left.at(first + row, k, 1) }[0]);
+                        for half in 0..2 {
+                            block[row][half] = pair[half].mul_add(factor, block[row][half]);
+                        }
+                    }
+                }
+                for row in 0..ROWS {
+                    for half in 0..2 {
+                        let held = sums.vector::<S>(first + row, column, half);
+                        store::<S>(load(simd, held) + block[row][half], held);
+                    }
+                }
+            });
+        }
+    });
+}
+
+/// The operands of [`add_byte_product`], in quads of bytes along the axis that is summed.
+pub struct ByteProduct<'a> {
+    /// `[rows, quads]` of signed bytes.
+    pub left: Table<'a, u32>,
+    /// One for each row, `stride` apart.
+    pub left_scales: Table<'a, ByteScale>,
+    /// `[quads, columns]` of biased bytes.
+    pub right: Table<'a, u32>,
+    /// One for each column.
+    pub right_steps: &'a [f32],
+    pub quads: usize,
+}
+
+/// `sums += left · right`, each scaled by its steps.
+#[inline(never)]
+pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, mut sums: Sums<'_>) {
+    let ByteProduct { left, left_scales, right, right_steps, quads } = product;
+    assert!(left.holds(sums.rows, quads) && right.holds(quads, sums.columns));
+    assert!(sums.columns.is_multiple_of(2 * S::LANES));
+    vectorized!(simd, {
+        for_row_blocks!(S, sums.rows, |first, ROWS| {
+            let mut scales = [ByteScale::default(); ROWS];
+            for row in 0..ROWS {
+                scales[row] = left_scales.values[(first + row) * left_scales.stride];
+            }
+            for column in (0..sums.columns).step_by(2 * S::LANES) {
+                let mut block = [[S::i32s::splat(simd, 0); 2]; ROWS];
+                for row in 0..ROWS {
+                    block[row] = [S::i32s::splat(simd, -i32::from(S::BIAS) * scales[row].sum); 2];
+                }
+                for quad in 0..quads {
+                    // SAFETY: the assertions above cover these rows and columns.
+                    let (a, b) = unsafe { right.at(quad, column, 2 * S::LANES) }.split_at(S::LANES);
+                    let pair = [S::u32s::from_slice(simd, a), S::u32s::from_slice(simd, b)];
+                    for row in 0..ROWS {
+                        // SAFETY: likewise.
+                        let factor =
+                            S::u32s::splat(simd, unsafe { left.at(first + row, quad, 1) }[0]);
+                        for half in 0..2 {
+                            block[row][half] = simd.dot_wide(block[row][half], pair[half], factor);
+                        }
+                    }
+                }
+                for half in 0..2 {
+                    let steps = load(simd, &right_steps[column + half * S::LANES..]);
+                    for row in 0..ROWS {
+                        let held = sums.vector::<S>(first + row, column, half);
+                        let scaled = block[row][half].to_float::<S::f32s>() * steps;
+                        store::<S>(scaled.mul_add(scales[row].step, load(simd, held)), held);
+                    }
+                }
+            }
+        });
+    });
+}
+
+impl Sums<'_> {
+    #[inline(always)]
+    fn vector<S: Isa>(&mut self, row: usize, column: usize, half: usize) -> &mut [f32] {
+        let start = row * self.stride + column + half * S::LANES;
+        &mut self.values[start..start + S::LANES]
+    }
+}
