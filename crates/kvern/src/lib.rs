@@ -1,1 +1,61 @@
 //! A local LLM inference engine with a compressed KV cache.
+//!
+//! [`ModelFiles`] maps a model and [`Device`] opens what it runs on. A [`Session`] joins the two:
+//! it holds sequences of tokens in a paged cache, and computes their logits. A [`Generator`] turns
+//! a session into a stream of text.
+//!
+//! ```
+//! use kvern::{Device, DeviceChoice, Generator, Message, ModelFiles};
+//! use kvern::{Sampler, SamplerOptions, Session, SessionOptions};
+//!
+//! let files = ModelFiles::open("../../testdata/tiny-llama/hf")?;
+//! let device = Device::open(&DeviceChoice::Auto, None)?;
+//! let session = Session::new(&files.model()?, &device, &SessionOptions::default())?;
+//!
+//! let tokenizer = files.tokenizer()?;
+//! let template = files.chat_template()?.expect("this is a chat model");
+//! let prompt = template.encode(&tokenizer, &[Message::new("user", "Hello")], true)?;
+//!
+//! let mut generator = Generator::new(session, tokenizer, Sampler::new(SamplerOptions::default())?)?;
+//! let mut reply = generator.reply(&prompt, Some(16))?;
+//! while let Some(text) = reply.next_text()? {
+//!     print!("{text}");
+//! }
+//! assert!(reply.summary().generated_tokens <= 16);
+//! # Ok::<(), kvern::Error>(())
+//! ```
+//!
+//! Another engine can use the codecs and kernels without the models: [`formats`] encodes and
+//! decodes rows, and [`Device::backend`] runs any program of [`ops`].
+
+mod device;
+mod error;
+mod forward;
+mod generator;
+mod options;
+mod placement;
+mod plan;
+mod pool;
+mod sampler;
+mod scorer;
+mod session;
+mod text_file;
+
+pub use kvern_formats::{self as formats, CacheType};
+pub use kvern_model::{
+    self as model, ChatTemplate, EncodeOptions, Message, Model, ModelFiles, Tokenizer,
+};
+pub use kvern_ops::{
+    self as ops, CachePlacement, DeviceInfo, DeviceKind, Fallback, MemoryUse, OpKind,
+};
+
+pub use device::{Device, DeviceChoice};
+pub use error::{Error, Result};
+pub use generator::{Generation, Generator, Stop, Summary};
+pub use options::SessionOptions;
+pub use placement::Placement;
+pub use plan::{Plan, plan};
+pub use sampler::{Sampler, SamplerOptions};
+pub use scorer::{Comparison, Scorer, Scores};
+pub use session::{Input, SequenceId, Session};
+pub use text_file::read_text_file;

@@ -1,0 +1,10 @@
+//! One file for each command: its flags, and what it prints.
+
+pub mod bench;
+pub mod chat;
+pub mod devices;
+pub mod ops;
+pub mod perplexity;
+pub mod plan;
+pub mod run;
+pub mod tokenize;

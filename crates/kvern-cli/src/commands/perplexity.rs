@@ -1,0 +1,116 @@
+//! `kvern perplexity`: how well a model predicts a text, by llama-perplexity's method.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use kvern::{EncodeOptions, Scorer};
+use serde::Serialize;
+
+use crate::flags::{Count, Format, ModelFlags, SessionFlags, read_without_last_newline};
+use crate::output::{Table, note, print_json};
+use crate::start_up::log_session;
+
+/// llama-perplexity's, so that the two programs' figures can be compared.
+const DEFAULT_CONTEXT: usize = 512;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The text. It is cut into chunks of -c tokens, and the second half of each is scored
+    #[arg(short, long, value_name = "FILE")]
+    file: PathBuf,
+    /// The most chunks to score
+    #[arg(long, value_name = "N", default_value = "all")]
+    chunks: Count,
+    /// Also run an f16 cache, and report how far the predictions lie from its
+    #[arg(long)]
+    kld: bool,
+    /// How to print the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+}
+
+#[derive(Serialize)]
+struct Report {
+    type_k: &'static str,
+    type_v: &'static str,
+    n_ctx: usize,
+    chunks: usize,
+    scored_tokens: usize,
+    ppl: f64,
+    ppl_stderr: f64,
+    ppl_f16: Option<f64>,
+    kld_mean: Option<f64>,
+    kld_p99: Option<f64>,
+    top1: Option<f64>,
+    bits_per_value: f64,
+    page_bits_per_value: f64,
+}
+
+pub fn execute(args: &Args) -> Result<()> {
+    let text = read_without_last_newline(&args.file)?;
+    let files = args.model.open()?;
+    let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+    let options = args.session.options(DEFAULT_CONTEXT);
+    let context = options.context.unwrap_or(DEFAULT_CONTEXT);
+    ensure!(context >= 3, "a chunk of {context} tokens has none to score: raise -c");
+    let mut tokens = tokenizer.encode(&text, EncodeOptions::default().add_special(true));
+    let (file, length) = (args.file.display(), tokens.len());
+    ensure!(
+        length >= context,
+        "{file} has {length} tokens, less than one chunk of {context}: lower -c, or use a longer text"
+    );
+    let chunks = (length / context).min(args.chunks.positive().unwrap_or(usize::MAX));
+
+    let device = args.session.device()?;
+    let mut scorer = Scorer::new(&model, &device, &options, args.kld)?;
+    log_session(&model, &device, &options, scorer.session());
+    let mut last_scores = None;
+    for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
+        if let Some(bos) = tokenizer.bos().filter(|_| tokenizer.adds_bos()) {
+            chunk[0] = bos;
+        }
+        let scores = last_scores.insert(scorer.score(chunk)?);
+        note!("chunk {} of {chunks}: perplexity {:.4} so far", index + 1, scores.perplexity);
+    }
+    let Some(scores) = last_scores else { bail!("no chunk was scored: raise --chunks") };
+
+    let plan = kvern::plan(&model, &device, &options)?;
+    let report = Report {
+        type_k: options.key_type.name(),
+        type_v: options.value_type.name(),
+        n_ctx: context,
+        chunks,
+        scored_tokens: scores.tokens,
+        ppl: scores.perplexity,
+        ppl_stderr: scores.perplexity_error,
+        ppl_f16: scores.comparison.map(|found| found.f16_perplexity),
+        kld_mean: scores.comparison.map(|found| found.mean_divergence),
+        kld_p99: scores.comparison.map(|found| found.p99_divergence),
+        top1: scores.comparison.map(|found| found.same_top_token),
+        bits_per_value: plan.bits_per_value,
+        page_bits_per_value: plan.page_bits_per_value,
+    };
+    match args.output {
+        Format::Json => print_json(&report),
+        Format::Md => print_table(&report),
+    }
+}
+
+fn print_table(report: &Report) -> Result<()> {
+    let rows = [
+        ("perplexity", Some(format!("{:.4} ± {:.4}", report.ppl, report.ppl_stderr))),
+        ("perplexity with an f16 cache", report.ppl_f16.map(|ppl| format!("{ppl:.4}"))),
+        ("KL divergence, mean", report.kld_mean.map(|kld| format!("{kld:.6}"))),
+        ("KL divergence, 99th percentile", report.kld_p99.map(|kld| format!("{kld:.6}"))),
+        ("same likeliest token", report.top1.map(|share| format!("{:.2}%", 100.0 * share))),
+        ("bits a value, all counted", Some(format!("{:.2}", report.bits_per_value))),
+        ("bits a value, pages alone", Some(format!("{:.2}", report.page_bits_per_value))),
+    ];
+    let table = Table::start([("measure", -30), ("value", 20)])?;
+    let mut known = rows.iter().filter_map(|(name, value)| Some([*name, value.as_deref()?]));
+    known.try_for_each(|row| table.row(row))
+}

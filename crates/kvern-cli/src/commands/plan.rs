@@ -1,0 +1,100 @@
+//! `kvern plan`: what a model and each cache type will take, before anything is loaded.
+
+use anyhow::Result;
+use kvern::CacheType;
+use serde::Serialize;
+
+use crate::flags::{Format, ModelFlags, SessionFlags};
+use crate::output::{Table, mebibytes, note, print_json};
+
+#[derive(clap::Args)]
+#[command(after_help = "Whichever of -ctk and -ctv is left out goes through every type.")]
+pub struct Args {
+    /// How to print the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+}
+
+#[derive(Serialize)]
+struct Row {
+    device: String,
+    type_k: &'static str,
+    type_v: &'static str,
+    n_ctx: usize,
+    weights_bytes: u64,
+    cache_bytes: u64,
+    scratch_bytes: u64,
+    total_bytes: u64,
+    bits_per_value: f64,
+    longest_context: Option<usize>,
+}
+
+pub fn execute(args: &Args) -> Result<()> {
+    let model = args.model.open()?.model()?;
+    let device = args.session.device()?;
+    let mut options = args.session.options(model.trained_context);
+    let (keys, values) = (args.session.cache_type_k, args.session.cache_type_v);
+    let mut pairs: Vec<_> =
+        CacheType::ALL.iter().map(|&ty| (keys.unwrap_or(ty), values.unwrap_or(ty))).collect();
+    pairs.dedup();
+
+    let mut rows = Vec::new();
+    for pair in pairs {
+        (options.key_type, options.value_type) = pair;
+        let plan = kvern::plan(&model, &device, &options)?;
+        rows.push(Row {
+            device: device.info().name.clone(),
+            type_k: options.key_type.name(),
+            type_v: options.value_type.name(),
+            n_ctx: plan.context,
+            weights_bytes: plan.memory.weights,
+            cache_bytes: plan.memory.cache,
+            scratch_bytes: plan.memory.scratch,
+            total_bytes: plan.memory.weights + plan.memory.cache + plan.memory.scratch,
+            bits_per_value: plan.bits_per_value,
+            longest_context: plan.longest_context,
+        });
+    }
+    match (args.output, rows.as_slice()) {
+        (Format::Json, [only]) => print_json(only),
+        (Format::Json, _) => print_json(&rows),
+        (Format::Md, _) => {
+            let (info, trained) = (device.info(), model.trained_context);
+            let memory = info.memory_bytes.map_or("memory of unknown size".to_owned(), mebibytes);
+            note!("model: {}, trained for {trained} tokens", model.name);
+            note!("device: {} ({}), {memory}", info.name, info.description);
+            print_table(&rows)
+        }
+    }
+}
+
+fn print_table(rows: &[Row]) -> Result<()> {
+    let table = Table::start([
+        ("type_k", -8),
+        ("type_v", -8),
+        ("context", 0),
+        ("bits", 5),
+        ("weights", 11),
+        ("cache", 11),
+        ("scratch", 10),
+        ("total", 11),
+        ("longest context", 0),
+    ])?;
+    rows.iter().try_for_each(|row| {
+        table.row([
+            row.type_k.to_owned(),
+            row.type_v.to_owned(),
+            row.n_ctx.to_string(),
+            format!("{:.2}", row.bits_per_value),
+            mebibytes(row.weights_bytes),
+            mebibytes(row.cache_bytes),
+            mebibytes(row.scratch_bytes),
+            mebibytes(row.total_bytes),
+            row.longest_context.map_or("unknown".to_owned(), |tokens| tokens.to_string()),
+        ])
+    })
+}

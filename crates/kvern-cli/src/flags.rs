@@ -1,0 +1,292 @@
+//! The groups of flags that several commands share.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum};
+use kvern::{
+    CachePlacement, CacheType, Device, DeviceChoice, Model, ModelFiles, OpKind, Sampler,
+    SamplerOptions, SessionOptions, Tokenizer,
+};
+
+use crate::hub::{self, Repository};
+use crate::output::note;
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A GGUF file, or a Hugging Face folder
+    #[arg(short, long, value_name = "PATH")]
+    model: Option<PathBuf>,
+    /// A Hugging Face repository, downloaded on first use
+    #[arg(long, value_name = "REPO[:QUANT]", conflicts_with = "model")]
+    hf_repo: Option<Repository>,
+    /// Use only what is already downloaded
+    #[arg(long)]
+    offline: bool,
+}
+
+pub const NO_MODEL: &str = "no model was given: pass -m PATH, or -hf OWNER/NAME[:QUANT]";
+
+impl ModelFlags {
+    pub fn open(&self) -> Result<ModelFiles> {
+        Ok(match (&self.model, &self.hf_repo) {
+            (Some(path), _) => ModelFiles::open(path)?,
+            (None, Some(repository)) => ModelFiles::open(hub::fetch(repository, self.offline)?)?,
+            (None, None) => bail!(NO_MODEL),
+        })
+    }
+}
+
+/// A count where llama.cpp takes a negative number, and sometimes a word, for "no particular one".
+#[derive(Clone, Copy, PartialEq)]
+pub struct Count(pub Option<usize>);
+
+impl std::str::FromStr for Count {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if matches!(text, "auto" | "all") {
+            return Ok(Self(None));
+        }
+        let number: i64 = text.parse().map_err(|_| "expected a whole number")?;
+        Ok(Self(number.try_into().ok()))
+    }
+}
+
+impl Count {
+    /// For the flags where zero too asks for the default.
+    pub fn positive(self) -> Option<usize> {
+        self.0.filter(|&count| count > 0)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    #[value(alias = "1", alias = "true", alias = "enabled")]
+    On,
+    #[value(alias = "0", alias = "false", alias = "disabled")]
+    Off,
+    Auto,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvBuffer {
+    Auto,
+    Device,
+    Host,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub struct PlacementFlags {
+    /// auto, cpu, gpu (which accepts a software adapter), or a name from `kvern devices`
+    #[arg(long, value_name = "DEVICE", default_value = "auto")]
+    device: DeviceChoice,
+    /// How many of the last layers run on the GPU; the output counts as one
+    #[arg(long, alias = "gpu-layers", value_name = "N", default_value = "all")]
+    n_gpu_layers: Count,
+    /// Which memory holds the cache of the GPU's layers
+    #[arg(long, value_name = "WHERE", default_value = "auto")]
+    kv_buffer: KvBuffer,
+    /// Ops to run on the CPU whatever the GPU supports, such as set_rows
+    #[arg(long, value_name = "OP,...", value_delimiter = ',')]
+    cpu_ops: Vec<OpKind>,
+    /// Accepted for llama.cpp's sake: attention is always fused
+    #[arg(long, value_name = "MODE", num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_delimiter = ',')]
+    flash_attn: Vec<Switch>,
+}
+
+impl PlacementFlags {
+    pub fn open(&self, threads: Count) -> Result<Device> {
+        if self.flash_attn.contains(&Switch::Off) {
+            note!("note: -fa off changes nothing, since attention is always fused");
+        }
+        let needs_no_gpu = self.device == DeviceChoice::Auto && self.n_gpu_layers.0 == Some(0);
+        let choice = if needs_no_gpu { &DeviceChoice::Cpu } else { &self.device };
+        Ok(Device::open(choice, threads.positive())?)
+    }
+
+    /// Options with this placement, and steps as large as `-b` and `-ub` allow and `context` needs.
+    pub fn options(&self, context: usize, batch_sizes: [NonZeroUsize; 2]) -> SessionOptions {
+        let mut options = SessionOptions::default();
+        options.context = Some(context);
+        options.step_tokens = batch_sizes[0].min(batch_sizes[1]).get().min(context);
+        options.gpu_layers = self.n_gpu_layers.0;
+        options.cpu_ops.clone_from(&self.cpu_ops);
+        options.cache_placement = match self.kv_buffer {
+            KvBuffer::Auto => CachePlacement::Auto,
+            KvBuffer::Device => CachePlacement::Device,
+            KvBuffer::Host => CachePlacement::Host,
+        };
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cache and batches")]
+pub struct SessionFlags {
+    /// The most tokens that the cache holds [default: what the model was trained for; 512 for
+    /// perplexity]
+    #[arg(short, long, value_name = "N")]
+    pub ctx_size: Option<usize>,
+    #[arg(long, value_name = "TYPE", help = cache_type_help("keys"))]
+    pub cache_type_k: Option<CacheType>,
+    #[arg(long, value_name = "TYPE", help = cache_type_help("values"))]
+    pub cache_type_v: Option<CacheType>,
+    /// An upper limit on -ub
+    #[arg(short, long, value_name = "N", default_value = "2048")]
+    batch_size: NonZeroUsize,
+    /// The most tokens in one pass through the model
+    #[arg(long, value_name = "N", default_value = "512")]
+    ubatch_size: NonZeroUsize,
+    /// CPU threads; auto is one for each core
+    #[arg(short, long, value_name = "N", default_value = "auto")]
+    threads: Count,
+    #[command(flatten)]
+    placement: PlacementFlags,
+}
+
+pub fn cache_type_help(side: &str) -> String {
+    let names: Vec<_> = CacheType::ALL.iter().map(|ty| ty.name()).collect();
+    format!("How {side} are stored [default: {}]\n{}", CacheType::default(), names.join(", "))
+}
+
+impl SessionFlags {
+    pub fn device(&self) -> Result<Device> {
+        self.placement.open(self.threads)
+    }
+
+    /// `default_context` stands in for a `-c` that is absent or 0.
+    pub fn options(&self, default_context: usize) -> SessionOptions {
+        let context = Count(self.ctx_size).positive().unwrap_or(default_context);
+        let mut options = self.placement.options(context, [self.batch_size, self.ubatch_size]);
+        options.key_type = self.cache_type_k.unwrap_or_default();
+        options.value_type = self.cache_type_v.unwrap_or_default();
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingFlags {
+    /// The most tokens to generate; -1 is until the model stops or the context is full
+    #[arg(short, long, alias = "predict", value_name = "N", default_value = "-1")]
+    pub n_predict: Count,
+    /// The seed; -1 takes a random one
+    #[arg(short, long, value_name = "N", default_value = "-1")]
+    seed: Count,
+    /// The temperature; 0 always takes the likeliest token
+    #[arg(long, alias = "temperature", value_name = "X")]
+    #[arg(default_value_t = SamplerOptions::default().temperature)]
+    temp: f32,
+    /// Keep the N likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N", default_value_t = SamplerOptions::default().top_k as i64)]
+    top_k: i64,
+    /// Keep the fewest tokens whose probabilities add up to X; 1 keeps all
+    #[arg(long, value_name = "X", default_value_t = SamplerOptions::default().top_p)]
+    top_p: f32,
+    /// Drop tokens less likely than X times the likeliest; 0 keeps all
+    #[arg(long, value_name = "X", default_value_t = SamplerOptions::default().min_p)]
+    min_p: f32,
+    /// Make recent tokens less likely; 1 is no penalty
+    #[arg(long, value_name = "X", default_value_t = SamplerOptions::default().repeat_penalty)]
+    repeat_penalty: f32,
+    /// How many tokens count as recent; -1 is all
+    #[arg(long, value_name = "N", default_value_t = SamplerOptions::default().repeat_last_n as i64)]
+    repeat_last_n: i64,
+    /// Never choose a token that ends the text
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl SamplingFlags {
+    pub fn sampler(&self, model: &Model, tokenizer: &Tokenizer) -> Result<Sampler> {
+        let mut options = SamplerOptions::default();
+        options.seed = self.seed.0.map(|seed| seed as u64);
+        options.temperature = self.temp;
+        options.top_k = self.top_k.try_into().unwrap_or(0);
+        options.top_p = self.top_p;
+        options.min_p = self.min_p;
+        options.repeat_penalty = self.repeat_penalty;
+        options.repeat_last_n = self.repeat_last_n.try_into().unwrap_or(usize::MAX);
+        if self.ignore_eos {
+            let tokens = 0..model.vocab_size as u32;
+            options.banned = tokens.filter(|&id| tokenizer.is_end_of_generation(id)).collect();
+        }
+        Ok(Sampler::new(options)?)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct PromptFlags {
+    /// The prompt
+    #[arg(short, long, value_name = "TEXT")]
+    prompt: Option<String>,
+    /// A file that holds the prompt
+    #[arg(short, long, value_name = "FILE", conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// The system prompt
+    #[arg(long, value_name = "TEXT")]
+    system_prompt: Option<String>,
+    /// A file that holds the system prompt
+    #[arg(long, value_name = "FILE", conflicts_with = "system_prompt")]
+    system_prompt_file: Option<PathBuf>,
+    /// Take \n, \t and the like in -p and -sys as they are written
+    #[arg(long)]
+    no_escape: bool,
+    /// llama.cpp's name for the default.
+    #[arg(short, long, hide = true, overrides_with = "no_escape")]
+    escape: bool,
+}
+
+impl PromptFlags {
+    pub fn prompt(&self) -> Result<Option<String>> {
+        self.text(self.prompt.as_deref(), self.file.as_deref())
+    }
+
+    pub fn system_prompt(&self) -> Result<Option<String>> {
+        self.text(self.system_prompt.as_deref(), self.system_prompt_file.as_deref())
+    }
+
+    fn text(&self, given: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
+        match given {
+            Some(text) => Ok(Some(if self.no_escape { text.to_owned() } else { unescape(text) })),
+            None => file.map(read_without_last_newline).transpose(),
+        }
+    }
+}
+
+/// Editors end a file with a newline that its writer did not mean, and llama.cpp drops it too.
+pub fn read_without_last_newline(path: &Path) -> Result<String> {
+    let mut text = kvern::read_text_file(path)?;
+    let kept = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).len();
+    text.truncate(kept);
+    Ok(text)
+}
+
+/// Shells make a newline hard to type. A backslash before any other character stays.
+pub fn unescape(text: &str) -> String {
+    let mut result = String::with_capacity(text.len());
+    let mut chars = text.chars().peekable();
+    while let Some(character) = chars.next() {
+        let escaped = chars.next_if(|next| character == '\\' && "nrt'\"\\".contains(*next));
+        result.push(match escaped {
+            Some('n') => '\n',
+            Some('r') => '\r',
+            Some('t') => '\t',
+            other => other.unwrap_or(character),
+        });
+    }
+    result
+}
+
+/// How a command that measures prints its results.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Md,
+    Json,
+}

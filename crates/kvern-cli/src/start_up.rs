@@ -1,0 +1,97 @@
+//! What `run`, `chat` and the measuring commands say on standard error, around their real output.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kvern::{
+    Device, DeviceKind, Generator, Model, Session, SessionOptions, Stop, Summary, Tokenizer,
+};
+
+use crate::flags::{SamplingFlags, SessionFlags};
+use crate::output::{mebibytes, note};
+
+/// Opens the device and loads the model on it.
+pub fn generator(
+    model: &Model,
+    tokenizer: &Tokenizer,
+    session_flags: &SessionFlags,
+    sampling_flags: &SamplingFlags,
+    prompt: &[u32],
+) -> Result<Generator> {
+    let sampler = sampling_flags.sampler(model, tokenizer)?;
+    let options = session_flags.options(model.trained_context);
+    // Loading can take long, so a prompt that cannot fit is refused first.
+    options.check_length(model, prompt.len())?;
+    let device = session_flags.device()?;
+    let session = Session::new(model, &device, &options)?;
+    log_session(model, &device, &options, &session);
+    note!("seed: {}", sampler.seed());
+    Ok(Generator::new(session, tokenizer.clone(), sampler)?)
+}
+
+/// Says what runs where: the device, the cache, and every op that left the GPU.
+pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, session: &Session) {
+    let (info, placement, context) = (device.info(), session.placement(), session.context());
+    let (parameters, weights) = (model.parameters() as f64 / 1e6, mebibytes(model.weight_bytes()));
+    note!("model: {} ({}, {parameters:.0}M parameters, {weights})", model.name, model.architecture);
+
+    let threads = format!("{} threads", device.threads());
+    let (on_gpu, layers) = (placement.gpu_layers, placement.layers);
+    let share = match info.kind {
+        DeviceKind::Cpu => threads,
+        _ if on_gpu == layers => format!("all {layers} layers"),
+        _ => format!("{on_gpu} of {layers} layers, and the rest on the CPU with {threads}"),
+    };
+    note!("device: {} ({}), {share}", info.name, info.description);
+
+    let mut places = vec![
+        (placement.cpu_caches, "in host memory".to_owned()),
+        (placement.shared_caches, format!("in host memory shared with {}", info.name)),
+        (placement.device_caches, format!("in the memory of {}", info.name)),
+    ];
+    places.retain(|(count, _)| *count > 0);
+    let describe = |(count, place): &(usize, String)| match (places.len(), count) {
+        (1, _) => place.clone(),
+        (_, 1) => format!("1 layer {place}"),
+        _ => format!("{count} layers {place}"),
+    };
+    let places: Vec<_> = places.iter().map(describe).collect();
+    let SessionOptions { key_type, value_type, .. } = options;
+    note!(
+        "cache: {key_type} keys, {value_type} values, up to {context} tokens, {}",
+        places.join(", ")
+    );
+
+    for fallback in &placement.fallbacks {
+        note!(
+            "fallback: {} ({}x) runs on the CPU: {}",
+            fallback.op,
+            fallback.count,
+            fallback.reason
+        );
+    }
+    if context > model.trained_context {
+        let trained = model.trained_context;
+        note!("note: the model was trained for {trained} tokens, and may go astray after them");
+    }
+}
+
+/// Says why a text ended if that is not plain, how fast it came, and what the cache takes.
+pub fn log_summary(summary: Summary, session: &Session) {
+    if summary.stop == Some(Stop::ContextFull) {
+        note!("stopped: the context of {} tokens is full; raise -c for more", session.context());
+    }
+    let speed = |tokens: usize, time: Duration| match tokens {
+        0 => String::new(),
+        _ => format!(" at {:.1} t/s", tokens as f64 / time.as_secs_f64()),
+    };
+    let Summary { prompt_tokens, reused_tokens, generated_tokens, .. } = summary;
+    let reused =
+        if reused_tokens > 0 { format!(" ({reused_tokens} reused)") } else { String::new() };
+    note!(
+        "prompt: {prompt_tokens} tokens{reused}{}; generated: {generated_tokens} tokens{}; cache: {}",
+        speed(prompt_tokens - reused_tokens, summary.prompt_time),
+        speed(summary.decode_steps, summary.decode_time),
+        mebibytes(session.memory().cache)
+    );
+}

@@ -1,0 +1,65 @@
+//! What can go wrong in the engine.
+
+use std::io;
+use std::path::PathBuf;
+
+/// A failure. Each displays as one line that holds its whole cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's files cannot be used.
+    #[error(transparent)]
+    Model(#[from] kvern_model::Error),
+    /// A device failed, ran out of memory or cannot do what was asked.
+    #[error(transparent)]
+    Backend(#[from] kvern_ops::Error),
+    /// No device fits the choice.
+    #[error("{0}")]
+    NoDevice(String),
+    /// An option or argument is out of range. Nothing was changed.
+    #[error("{0}")]
+    Invalid(String),
+    /// A sequence would outgrow the context. Nothing was changed.
+    #[error("{tokens} tokens do not fit a context of {context}")]
+    #[non_exhaustive]
+    ContextFull {
+        /// The length that it would have had.
+        tokens: usize,
+        /// The most that it may have.
+        context: usize,
+    },
+    /// The model computed an infinity or a NaN.
+    #[error(
+        "the model's logits are not finite: its weights may be damaged, or the device at fault"
+    )]
+    NonFiniteLogits,
+    /// A text file cannot be read.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// Which file.
+        path: PathBuf,
+        /// Why not.
+        cause: io::Error,
+    },
+}
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl From<kvern_formats::Error> for Error {
+    fn from(error: kvern_formats::Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use require;

@@ -1,0 +1,73 @@
+//! The choices that are fixed for the life of a session.
+
+use crate::error::require;
+use crate::{CachePlacement, CacheType, Error, Model, OpKind, Result};
+
+/// Positions are 32-bit numbers on a GPU.
+const MAX_CONTEXT: usize = 1 << 30;
+
+/// How a [`crate::Session`] stores its cache and divides its work.
+///
+/// ```
+/// let mut options = kvern::SessionOptions::default();
+/// options.value_type = kvern::CacheType::Kv3;
+/// options.context = Some(8192);
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SessionOptions {
+    /// How keys are stored.
+    pub key_type: CacheType,
+    /// How values are stored.
+    pub value_type: CacheType,
+    /// The most tokens in one sequence; by default, what the model was trained for. The cache
+    /// grows as it fills, so a long context costs nothing until it is used.
+    pub context: Option<usize>,
+    /// The most tokens in one step, over all sequences. Scratch memory grows with it.
+    pub step_tokens: usize,
+    /// The most tokens of one step that give logits. Each takes four bytes for each token of the
+    /// vocabulary.
+    pub step_outputs: usize,
+    /// How many of the last layers run on the GPU, where the output projection counts as one, as
+    /// in llama.cpp. By default, all.
+    pub gpu_layers: Option<usize>,
+    /// Where a GPU's layers keep their cache.
+    pub cache_placement: CachePlacement,
+    /// Ops that run on the CPU even where the GPU could run them.
+    pub cpu_ops: Vec<OpKind>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self {
+            key_type: CacheType::default(),
+            value_type: CacheType::default(),
+            context: None,
+            step_tokens: 512,
+            step_outputs: 1,
+            gpu_layers: None,
+            cache_placement: CachePlacement::Auto,
+            cpu_ops: Vec::new(),
+        }
+    }
+}
+
+impl SessionOptions {
+    /// Checks that a sequence of `tokens` would fit, so that it can be refused before any loading.
+    pub fn check_length(&self, model: &Model, tokens: usize) -> Result<()> {
+        check_length(tokens, self.context_for(model)?)
+    }
+
+    pub(crate) fn context_for(&self, model: &Model) -> Result<usize> {
+        let context = self.context.unwrap_or(model.trained_context.min(MAX_CONTEXT));
+        require!(
+            (1..=MAX_CONTEXT).contains(&context),
+            "a context holds 1 to {MAX_CONTEXT} tokens, not {context}"
+        );
+        Ok(context)
+    }
+}
+
+pub(crate) fn check_length(tokens: usize, context: usize) -> Result<()> {
+    if tokens > context { Err(Error::ContextFull { tokens, context }) } else { Ok(()) }
+}

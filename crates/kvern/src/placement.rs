@@ -1,0 +1,94 @@
+//! Which device runs each part of a forward pass.
+
+use kvern_ops::{Backend, CacheId, Executor, Program, Routing, RoutingOptions};
+
+use crate::error::require;
+use crate::forward::Forward;
+use crate::{CachePlacement, Device, Fallback, Result, SessionOptions};
+
+/// Where a session's work and cache went.
+#[derive(Debug, Clone, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The model's layers, where the output projection counts as one.
+    pub layers: usize,
+    /// How many of the last of those were given to the GPU.
+    pub gpu_layers: usize,
+    /// The layers whose cache is in the GPU's own memory.
+    pub device_caches: usize,
+    /// The layers whose cache is in host memory that the GPU uses in place.
+    pub shared_caches: usize,
+    /// The layers whose cache only the CPU uses.
+    pub cpu_caches: usize,
+    /// Every op of the GPU's layers that runs on the CPU instead.
+    pub fallbacks: Vec<Fallback>,
+}
+
+/// A forward pass, divided between the CPU and the GPU but not yet loaded.
+pub(crate) struct Split<'a> {
+    forward: &'a Forward,
+    cpu: &'a dyn Backend,
+    gpu: Option<(&'a dyn Backend, Routing)>,
+    gpu_layers: usize,
+}
+
+impl<'a> Split<'a> {
+    pub fn new(forward: &'a Forward, device: &'a Device, options: &SessionOptions) -> Result<Self> {
+        let (cpu, layers) = (device.cpu(), forward.layer_starts.len());
+        let gpu_layers = options.gpu_layers.unwrap_or(layers).min(layers);
+        let Some(gpu) = device.gpu().filter(|_| gpu_layers > 0) else {
+            require!(
+                options.cache_placement != CachePlacement::Device,
+                "no layer runs on a GPU, so the cache cannot lie on one: choose a GPU, or let the \
+                 cache go to the host"
+            );
+            return Ok(Self { forward, cpu, gpu: None, gpu_layers: 0 });
+        };
+        let mut wishes = RoutingOptions::default();
+        // The embedding goes with the first layer.
+        if gpu_layers < layers {
+            wishes.first_gpu_op = forward.layer_starts[layers - gpu_layers];
+        }
+        wishes.cpu_ops.clone_from(&options.cpu_ops);
+        wishes.cache = options.cache_placement;
+        let routing = Routing::plan(&forward.program, gpu, &wishes)?;
+        Ok(Self { forward, cpu, gpu: Some((gpu, routing)), gpu_layers })
+    }
+
+    pub fn placement(&self) -> Placement {
+        let caches = self.forward.program.caches().len();
+        let mut placement = Placement {
+            layers: self.forward.layer_starts.len(),
+            gpu_layers: self.gpu_layers,
+            ..Placement::default()
+        };
+        if let Some((_, routing)) = &self.gpu {
+            let program = routing.gpu_program();
+            let is_shared = |cache: &CacheId| program.caches()[cache.0].host.is_some();
+            placement.shared_caches = program.used_caches().filter(is_shared).count();
+            placement.device_caches = program.used_caches().count() - placement.shared_caches;
+            placement.fallbacks = routing.fallbacks().to_vec();
+        }
+        placement.cpu_caches = caches - placement.device_caches - placement.shared_caches;
+        placement
+    }
+
+    /// Each backend that has work, with its ops. A GPU comes last.
+    pub fn parts(&self) -> Vec<(&'a dyn Backend, Program)> {
+        let mut parts = match &self.gpu {
+            None => vec![(self.cpu, self.forward.program.clone())],
+            Some((gpu, routing)) => {
+                vec![(self.cpu, routing.cpu_program()), (*gpu, routing.gpu_program())]
+            }
+        };
+        parts.retain(|(_, program)| !program.ops().is_empty());
+        parts
+    }
+
+    pub fn load(self) -> Result<Box<dyn Executor>> {
+        Ok(match self.gpu {
+            None => self.cpu.load(&self.forward.program)?,
+            Some((gpu, routing)) => routing.load(gpu, self.cpu)?,
+        })
+    }
+}

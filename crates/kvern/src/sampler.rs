@@ -1,0 +1,226 @@
+//! From logits to the next token.
+
+use std::cmp::Ordering;
+use std::hash::{BuildHasher, RandomState};
+
+use crate::error::require;
+use crate::{Error, Result};
+
+/// How to choose tokens. The defaults and the order of the stages are llama.cpp's: the repeat
+/// penalty, top-k, top-p, min-p, and last the temperature.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct SamplerOptions {
+    /// Divides the logits of the tokens that the filters leave. Zero or less takes the likeliest.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens. Zero keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens whose probabilities add up to this. One keeps all.
+    pub top_p: f32,
+    /// Drops the tokens that are less likely than this fraction of the likeliest. Zero keeps all.
+    pub min_p: f32,
+    /// Divides the positive logits of recent tokens, and multiplies the negative ones.
+    pub repeat_penalty: f32,
+    /// How many of the last tokens count as recent.
+    pub repeat_last_n: usize,
+    /// Tokens that are never chosen.
+    pub banned: Vec<u32>,
+    /// A seed gives the same draws on every platform. Without one, each sampler has its own.
+    pub seed: Option<u64>,
+}
+
+impl Default for SamplerOptions {
+    fn default() -> Self {
+        Self {
+            temperature: 0.8,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.05,
+            repeat_penalty: 1.0,
+            repeat_last_n: 64,
+            banned: Vec::new(),
+            seed: None,
+        }
+    }
+}
+
+impl SamplerOptions {
+    /// Always the likeliest token.
+    pub fn greedy() -> Self {
+        Self { temperature: 0.0, ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Candidate {
+    token: u32,
+    logit: f32,
+}
+
+/// Likeliest first. Ties go to the lower id, so that no result depends on the sort.
+fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
+    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+}
+
+/// Chooses tokens. After its first call it allocates nothing.
+#[derive(Debug, Clone)]
+pub struct Sampler {
+    options: SamplerOptions,
+    seed: u64,
+    random: SplitMix64,
+    adjusted: Vec<f32>,
+    candidates: Vec<Candidate>,
+}
+
+impl Sampler {
+    /// Checks that each option is in its range.
+    pub fn new(options: SamplerOptions) -> Result<Self> {
+        let SamplerOptions { temperature, top_p, min_p, repeat_penalty, .. } = options;
+        require!(temperature.is_finite(), "the temperature must be a number, not {temperature}");
+        require!((0.0..=1.0).contains(&top_p), "top-p must be from 0 to 1, not {top_p}");
+        require!((0.0..=1.0).contains(&min_p), "min-p must be from 0 to 1, not {min_p}");
+        require!(
+            repeat_penalty.is_finite() && repeat_penalty > 0.0,
+            "the repeat penalty must be above 0, where 1 is none, not {repeat_penalty}"
+        );
+        // 32 bits are short enough to type back in.
+        let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
+        let (adjusted, candidates) = (Vec::new(), Vec::new());
+        Ok(Self { options, seed, random: SplitMix64(seed), adjusted, candidates })
+    }
+
+    /// The seed in use, which repeats these draws.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The token to follow `history`, given one logit for each token of the vocabulary.
+    /// A token whose logit is minus infinity is never chosen.
+    pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
+        let Self { options, random, adjusted, candidates, .. } = self;
+        let logits = adjust(options, logits, history, adjusted);
+        let top_k = if options.temperature <= 0.0 { 1 } else { options.top_k };
+        let is_limited = (1..logits.len()).contains(&top_k);
+
+        keep_likeliest(logits, if is_limited { top_k } else { 1 }, candidates);
+        let Some(&best) = candidates.first() else {
+            return Err(Error::Invalid("every token is ruled out, so none can be sampled".into()));
+        };
+        if top_k == 1 {
+            return Ok(best.token);
+        }
+
+        // Probabilities are in units of the likeliest token's.
+        let odds = |logit: f32| f64::from((logit - best.logit).exp());
+        let mut floor = best.logit + options.min_p.ln();
+        let mut nucleus = f64::INFINITY;
+        if options.top_p < 1.0 {
+            let total: f64 = match is_limited {
+                true => candidates.iter().map(|candidate| odds(candidate.logit)).sum(),
+                false => logits.iter().map(|&logit| odds(logit)).sum(),
+            };
+            nucleus = total * f64::from(options.top_p);
+            // All tokens below this weigh less together than what top-p drops, so they need no sort.
+            let negligible = (total - nucleus) / logits.len() as f64;
+            floor = floor.max(best.logit + (negligible.ln() as f32).min(0.0));
+        }
+        if !is_limited {
+            candidates.clear();
+            candidates.reserve(logits.len());
+            candidates.extend(numbered(logits, 0).filter(|candidate| candidate.logit >= floor));
+        }
+        candidates.retain(|candidate| candidate.logit >= floor && candidate.logit.is_finite());
+        if nucleus.is_finite() {
+            candidates.sort_unstable_by(by_rank);
+            let last = reach(candidates, nucleus, odds);
+            candidates.truncate(last + 1);
+        }
+
+        let weight = |logit: f32| f64::from(((logit - best.logit) / options.temperature).exp());
+        let total: f64 = candidates.iter().map(|candidate| weight(candidate.logit)).sum();
+        let chosen = reach(candidates, total * random.fraction(), weight);
+        Ok(candidates.get(chosen).unwrap_or(&best).token)
+    }
+}
+
+/// The logits with the penalty and the bans applied; copied only when there are any.
+fn adjust<'a>(
+    options: &SamplerOptions,
+    logits: &'a [f32],
+    history: &[u32],
+    adjusted: &'a mut Vec<f32>,
+) -> &'a [f32] {
+    let penalty = options.repeat_penalty;
+    if penalty == 1.0 && options.banned.is_empty() {
+        return logits;
+    }
+    adjusted.clear();
+    adjusted.extend_from_slice(logits);
+    for &token in &history[history.len().saturating_sub(options.repeat_last_n)..] {
+        // Starting from the original logit penalises a token once, however often it came.
+        if let Some(&logit) = logits.get(token as usize) {
+            let penalised = if logit > 0.0 { logit / penalty } else { logit * penalty };
+            adjusted[token as usize] = penalised.min(f32::MAX);
+        }
+    }
+    for &token in &options.banned {
+        if let Some(logit) = adjusted.get_mut(token as usize) {
+            *logit = f32::NEG_INFINITY;
+        }
+    }
+    adjusted
+}
+
+fn numbered(logits: &[f32], first: usize) -> impl Iterator<Item = Candidate> {
+    logits.iter().zip(first as u32..).map(|(&logit, token)| Candidate { token, logit })
+}
+
+/// The `count` likeliest tokens in order, in one pass that mostly only compares with a threshold.
+fn keep_likeliest(logits: &[f32], count: usize, candidates: &mut Vec<Candidate>) {
+    const LANES: usize = 32;
+    let mut threshold = f32::NEG_INFINITY;
+    candidates.clear();
+    candidates.reserve(2 * count + LANES);
+    for (index, run) in logits.chunks(LANES).enumerate() {
+        // A fold vectorises, where `any` would stop early and so would not.
+        if !run.iter().fold(false, |found, &logit| found | (logit > threshold)) {
+            continue;
+        }
+        candidates.extend(numbered(run, index * LANES).filter(|found| found.logit > threshold));
+        if candidates.len() >= 2 * count {
+            threshold = candidates.select_nth_unstable_by(count - 1, by_rank).1.logit;
+            candidates.truncate(count);
+        }
+    }
+    candidates.sort_unstable_by(by_rank);
+    candidates.truncate(count);
+}
+
+/// The index of the candidate at which the running sum of weights reaches `target`.
+fn reach(candidates: &[Candidate], target: f64, weight: impl Fn(f32) -> f64) -> usize {
+    let mut sum = 0.0;
+    let reached = candidates.iter().position(|candidate| {
+        sum += weight(candidate.logit);
+        sum >= target
+    });
+    reached.unwrap_or(candidates.len().saturating_sub(1))
+}
+
+/// Steele, Lea and Flood's generator. It is written out because a seed must mean the same in
+/// every release, which the general random crates do not promise.
+#[derive(Debug, Clone)]
+struct SplitMix64(u64);
+
+impl SplitMix64 {
+    fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
+    }
+
+    /// Uniform above 0 and up to 1, so that a token of no weight is never reached.
+    fn fraction(&mut self) -> f64 {
+        ((self.next() >> 11) + 1) as f64 / (1u64 << 53) as f64
+    }
+}

@@ -1,0 +1,278 @@
+//! Sequences of tokens over one pool of pages, and the steps that extend them.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use kvern_formats::PAGE_TOKENS;
+use kvern_ops::{Batch, BufferId, Executor, Span};
+
+use crate::error::require;
+use crate::forward::Forward;
+use crate::options::check_length;
+use crate::placement::Split;
+use crate::pool::Pool;
+use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions};
+
+/// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
+/// an error to use it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SequenceId {
+    slot: usize,
+    /// Unique in the process, since slots are reused.
+    serial: u64,
+}
+
+/// One sequence's part of a [`Session::step`].
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Input<'a> {
+    /// The sequence to extend.
+    pub sequence: SequenceId,
+    /// At least one, and no more than [`Session::next_chunk`] allows.
+    pub tokens: &'a [u32],
+    /// How many of the last tokens give logits.
+    pub outputs: usize,
+}
+
+impl<'a> Input<'a> {
+    /// Extends `sequence` by `tokens`, of which the last `outputs` give logits.
+    pub fn new(sequence: SequenceId, tokens: &'a [u32], outputs: usize) -> Self {
+        Self { sequence, tokens, outputs }
+    }
+}
+
+#[derive(Default)]
+struct Sequence {
+    /// `None` while the slot is free.
+    serial: Option<u64>,
+    tokens: Vec<u32>,
+    pages: Vec<u32>,
+}
+
+/// A model that is loaded on a device, with a cache for any number of sequences.
+///
+/// Only taking a new page of 128 tokens allocates; other steps reuse their memory.
+pub struct Session {
+    executor: Box<dyn Executor>,
+    placement: Placement,
+    op_count: usize,
+    cache_ops_end: usize,
+    logits_buffer: BufferId,
+    vocab_size: usize,
+    context: usize,
+    step_tokens: usize,
+    /// Whether a full page is coded as a whole, so that it cannot be reopened.
+    is_sealed: bool,
+    pool: Pool,
+    /// By slot.
+    sequences: Vec<Sequence>,
+    batch: Batch,
+    /// `[outputs, vocabulary]`, of the last step.
+    logits: Vec<f32>,
+}
+
+impl Session {
+    /// Loads a model, with an empty cache and no sequences.
+    pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
+        let context = options.context_for(model)?;
+        let forward = Forward::new(model, options)?;
+        let split = Split::new(&forward, device, options)?;
+        Ok(Self {
+            placement: split.placement(),
+            executor: split.load()?,
+            op_count: forward.program.ops().len(),
+            cache_ops_end: forward.cache_ops_end,
+            logits_buffer: forward.logits,
+            vocab_size: model.vocab_size,
+            context,
+            step_tokens: options.step_tokens,
+            is_sealed: forward.program.caches().iter().any(|cache| cache.layout.is_sealed()),
+            pool: Pool::new(context.div_ceil(PAGE_TOKENS)),
+            sequences: Vec::new(),
+            batch: Batch::default(),
+            logits: Vec::new(),
+        })
+    }
+
+    /// The most tokens that a sequence can hold.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// Where the layers, the cache and any exceptional ops went.
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// What is allocated now, on the device and the host together.
+    pub fn memory(&self) -> MemoryUse {
+        self.executor.memory()
+    }
+
+    /// Starts an empty sequence.
+    pub fn add_sequence(&mut self) -> Result<SequenceId> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let slot = self.pool.take_slot(&mut *self.executor)?;
+        self.sequences.resize_with(self.pool.capacity().slots, Sequence::default);
+        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
+        self.sequences[slot].serial = Some(serial);
+        Ok(SequenceId { slot, serial })
+    }
+
+    /// Ends a sequence. Its pages stay allocated, for other sequences to take.
+    pub fn remove_sequence(&mut self, sequence: SequenceId) -> Result<()> {
+        self.rewind(sequence, 0)?;
+        self.sequences[sequence.slot] = Sequence::default();
+        self.pool.release_slot(sequence.slot);
+        Ok(())
+    }
+
+    /// The tokens that a sequence holds.
+    pub fn tokens(&self, sequence: SequenceId) -> Result<&[u32]> {
+        match self.sequences.get(sequence.slot) {
+            Some(found) if found.serial == Some(sequence.serial) => Ok(&found.tokens),
+            _ => Err(Error::Invalid("the sequence was removed, or is another session's".into())),
+        }
+    }
+
+    /// The logits of the last step or feed: a row for each output, in the order of the tokens.
+    pub fn logits(&self) -> impl ExactSizeIterator<Item = &[f32]> + DoubleEndedIterator {
+        self.logits.chunks_exact(self.vocab_size)
+    }
+
+    /// Allocates now what a sequence needs in order to hold `length` tokens.
+    pub fn reserve(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
+        self.tokens(sequence)?;
+        check_length(length, self.context)?;
+        let Sequence { tokens, pages, .. } = &mut self.sequences[sequence.slot];
+        self.pool.extend_table(&mut *self.executor, pages, length.div_ceil(PAGE_TOKENS))?;
+        tokens.reserve(pages.len() * PAGE_TOKENS - tokens.len());
+        Ok(())
+    }
+
+    /// How many of a sequence's `waiting` tokens to put in its next step. A chunk that leaves
+    /// some waiting ends on a page's boundary where it can, since whole pages are the fastest.
+    pub fn next_chunk(&self, sequence: SequenceId, waiting: usize) -> Result<usize> {
+        let most = match self.step_tokens {
+            few @ ..PAGE_TOKENS => few,
+            many if waiting <= many => many,
+            many => many / PAGE_TOKENS * PAGE_TOKENS,
+        };
+        Ok(waiting.min(most).min(Span::longest(self.tokens(sequence)?.len())))
+    }
+
+    /// Extends several sequences in one pass over the weights, and leaves the wanted
+    /// [`Self::logits`]. After a failure, every sequence holds what it did before.
+    pub fn step(&mut self, inputs: &[Input<'_>]) -> Result<()> {
+        self.run(inputs, true)
+    }
+
+    /// Extends a sequence by any number of tokens, in as many steps as it takes, and returns the
+    /// last one's logits. After a failure, the sequence holds at most what it did before.
+    pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<&[f32]> {
+        require!(!tokens.is_empty(), "there are no tokens to compute logits for");
+        self.extend(sequence, tokens, 1)?;
+        Ok(&self.logits)
+    }
+
+    /// Shortens a sequence to at most `length` tokens, as if it had never held more. Where that
+    /// falls inside a sealed page, the page's remaining tokens are computed again.
+    pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
+        let kept = self.exact_prefix(sequence, length)?;
+        let tokens = self.tokens(sequence)?;
+        let again = tokens[kept..length.min(tokens.len())].to_vec();
+        self.rewind(sequence, kept)?;
+        self.extend(sequence, &again, 0)
+    }
+
+    /// Keeps what a sequence can reuse of a new prompt, and returns how many tokens that is.
+    /// The rest are for [`Self::feed`], and include the last, whose logits are not stored.
+    pub fn reuse_prefix(&mut self, sequence: SequenceId, prompt: &[u32]) -> Result<usize> {
+        check_length(prompt.len(), self.context)?;
+        let common = self.tokens(sequence)?.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        self.rewind(sequence, common.min(prompt.len().saturating_sub(1)))
+    }
+
+    fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
+        let size = self.vocab_size;
+        for &token in tokens {
+            require!((token as usize) < size, "token {token} is not among the model's {size}");
+        }
+        Ok(())
+    }
+
+    /// The longest prefix of at most `length` tokens whose state the cache still has.
+    fn exact_prefix(&self, sequence: SequenceId, length: usize) -> Result<usize> {
+        let held = self.tokens(sequence)?.len();
+        let is_in_sealed_page = self.is_sealed && length / PAGE_TOKENS < held / PAGE_TOKENS;
+        Ok(if is_in_sealed_page { length / PAGE_TOKENS * PAGE_TOKENS } else { length.min(held) })
+    }
+
+    fn rewind(&mut self, sequence: SequenceId, length: usize) -> Result<usize> {
+        let kept = self.exact_prefix(sequence, length)?;
+        let Sequence { tokens, pages, .. } = &mut self.sequences[sequence.slot];
+        tokens.truncate(kept);
+        self.pool.shorten_table(pages, kept.div_ceil(PAGE_TOKENS));
+        Ok(kept)
+    }
+
+    fn extend(&mut self, sequence: SequenceId, mut tokens: &[u32], outputs: usize) -> Result<()> {
+        let start = self.tokens(sequence)?.len();
+        self.check_vocabulary(tokens)?;
+        // One growth for the whole prompt, which also fails before any of the work is done.
+        self.reserve(sequence, start + tokens.len())?;
+        while !tokens.is_empty() {
+            let (chunk, rest) = tokens.split_at(self.next_chunk(sequence, tokens.len())?);
+            let is_last = rest.is_empty();
+            let input = Input::new(sequence, chunk, if is_last { outputs } else { 0 });
+            // A GPU works on one chunk while the next is prepared, so a failure can be that of an
+            // earlier chunk.
+            if let Err(error) = self.run(&[input], is_last) {
+                self.rewind(sequence, start)?;
+                return Err(error);
+            }
+            tokens = rest;
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, inputs: &[Input<'_>], wait: bool) -> Result<()> {
+        require!(!inputs.is_empty(), "a step needs at least one sequence");
+        self.batch.clear();
+        for &Input { sequence, tokens, outputs } in inputs {
+            let position = self.tokens(sequence)?.len();
+            self.reserve(sequence, position + tokens.len())?;
+            let (slot, pages) = (sequence.slot, &self.sequences[sequence.slot].pages);
+            self.batch.push(Span { tokens, position, slot, pages, outputs })?;
+        }
+        self.compute(wait).inspect_err(|_| self.logits.clear())?;
+        for input in inputs {
+            self.sequences[input.sequence.slot].tokens.extend_from_slice(input.tokens);
+        }
+        Ok(())
+    }
+
+    fn compute(&mut self, wait: bool) -> Result<()> {
+        let outputs = self.batch.outputs().len();
+        if outputs == 0 {
+            self.logits.clear();
+            self.executor.run(&self.batch, 0..self.cache_ops_end)?;
+            return if wait { Ok(self.executor.finish()?) } else { Ok(()) };
+        }
+        self.executor.run(&self.batch, 0..self.op_count)?;
+        self.logits.resize(outputs * self.vocab_size, 0.0);
+        self.executor.read(self.logits_buffer, bytemuck::cast_slice_mut(&mut self.logits))?;
+        // A fold vectorises, where `all` would stop early and so would not.
+        let is_finite = self.logits.iter().fold(true, |all, logit| all & logit.is_finite());
+        if is_finite { Ok(()) } else { Err(Error::NonFiniteLogits) }
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("context", &self.context)
+            .field("placement", &self.placement)
+            .finish_non_exhaustive()
+    }
+}
