@@ -10,6 +10,9 @@ use crate::rotate::Rotator;
 use crate::step::{Needs, Team};
 use crate::vector::{decode_dense, encode_dense, for_dense_type};
 
+/// A page's rows in f16, and their encoder.
+type Sealing<'a> = (&'a mut [u8], Sealer<'a>);
+
 /// Rows on their way from one buffer to another, through f32.
 pub struct Conversion {
     source: BufferSpec,
@@ -38,11 +41,8 @@ impl Conversion {
         Needs { shared: 0, each_thread: Arena::measure(|arena| self.carve(arena)) }
     }
 
-    /// Two rows of f32, and for a sealed target its f16 rows and encoder.
-    fn carve<'a>(
-        &self,
-        arena: &mut Arena<'a>,
-    ) -> ([&'a mut [f32]; 2], Option<(&'a mut [u8], Sealer<'a>)>) {
+    /// Two rows of f32, and what a sealed target needs.
+    fn carve<'a>(&self, arena: &mut Arena<'a>) -> ([&'a mut [f32]; 2], Option<Sealing<'a>>) {
         let sealing = self
             .target
             .sealed_page()

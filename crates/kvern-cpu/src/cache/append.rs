@@ -57,9 +57,8 @@ impl CacheOps {
             vectorized!(simd, {
                 for (rows, width) in &turned {
                     // SAFETY: each item takes its own token's rows.
-                    for head in
-                        unsafe { rows.part(token * width, *width) }.chunks_exact_mut(head_size)
-                    {
+                    let row = unsafe { rows.part(token * width, *width) };
+                    for head in row.chunks_exact_mut(head_size) {
                         rope.apply(&turns[token * rope.pairs()..][..rope.pairs()], head);
                     }
                 }

@@ -1,0 +1,147 @@
+//! Bad shapes and indices are refused before anything is written.
+
+use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
+use kvern_ops::conformance::{assert_all_pass, vector_cases};
+use kvern_ops::{
+    Attention, Backend, Batch, CacheId, Capacity, Limits, Op, Program, Reference, Region, Result,
+    Rows, Span,
+};
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, expected: &str) {
+    let message = result.err().expect("it should be refused").to_string();
+    assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+}
+
+fn span<'a>(tokens: &'a [u32], position: usize, slot: usize, pages: &'a [u32]) -> Span<'a> {
+    Span { tokens, position, slot, pages, outputs: 0 }
+}
+
+fn batch_of(span: Span<'_>) -> Batch {
+    let mut batch = Batch::default();
+    batch.push(span).unwrap();
+    batch
+}
+
+#[test]
+fn a_row_index_out_of_range_or_named_twice_writes_nothing() {
+    let mut program = Program::new(Limits::new(1, 1));
+    let source = program.add_buffer(Rows::Fixed(2), 32).unwrap();
+    let target = program.add_typed_buffer(Rows::Fixed(3), 32, CacheType::Tbq4_0).unwrap();
+    program.push(Op::SetRows { source, target }).unwrap();
+    let mut executor = Reference::default().load(&program).unwrap();
+    executor.write(source, bytemuck::cast_slice(&[1.0f32; 64])).unwrap();
+
+    let mut batch = Batch::default();
+    assert_refused(batch.set_row_indices(&[1, 1]), "row 1 would be written twice");
+    batch.set_row_indices(&[0, 3]).unwrap();
+    assert_refused(executor.run(&batch, 0..1), "row index 3 is out of range: there are 3");
+    batch.set_row_indices(&[0, 1, 2]).unwrap();
+    assert_refused(executor.run(&batch, 0..1), "3 row indices were given for 2 source rows");
+
+    let mut bytes = [1; 54];
+    executor.read(target, &mut bytes).unwrap();
+    assert_eq!(bytes, [0; 54]);
+    assert_refused(executor.read(target, &mut [0; 55]), "holds 54 bytes, not 55");
+}
+
+#[test]
+fn operands_that_do_not_fit_are_refused() {
+    let mut program = Program::new(Limits::new(4, 1));
+    let [narrow, wide] = [32, 64].map(|width| program.add_buffer(Rows::Fixed(128), width).unwrap());
+    let [coded, sealed] = [CacheType::Q8_0, CacheType::Kv4]
+        .map(|ty| program.add_typed_buffer(Rows::Fixed(128), 32, ty).unwrap());
+    let matrix = Matrix::new(WeightType::F32, 32, 32, vec![0; 4096].into()).unwrap();
+    let project = |input, output| Op::Project {
+        input,
+        norm: None,
+        targets: vec![(matrix.clone(), output)],
+        accumulate: false,
+    };
+
+    assert_refused(program.push(project(narrow, narrow)), "one buffer is used for two operands");
+    assert_refused(
+        program.push(project(narrow, wide)),
+        "must be f32 [Fixed(128), 32], but is f32 [Fixed(128), 64]",
+    );
+    assert_refused(
+        program.push(Op::SetRows { source: wide, target: coded }),
+        "rows of 64 values do not fit rows of 32",
+    );
+    assert_refused(
+        program.push(Op::SetRows { source: narrow, target: sealed }),
+        "kv4 codes whole pages",
+    );
+    assert_refused(
+        program.push(Op::Cpy { source: coded, target: sealed, qjl: false }),
+        "must go through f32 or f16",
+    );
+    assert_refused(
+        program.add_typed_buffer(Rows::Fixed(100), 32, CacheType::Kv4),
+        "whole pages of 128 rows",
+    );
+    assert_refused(program.add_buffer(Rows::Fixed(usize::MAX), 32), "too large");
+    assert!(program.ops().is_empty());
+}
+
+#[test]
+fn spans_that_would_collide_are_refused() {
+    let mut batch = batch_of(span(&[0; 3], 130, 0, &[4, 5]));
+    assert_refused(batch.push(span(&[0], 0, 0, &[6])), "two spans share slot 0");
+    assert_refused(batch.push(span(&[0], 0, 1, &[5])), "page 5 would be written twice");
+    assert_refused(batch.push(span(&[0; 200], 0, 1, &[7, 7])), "page 7 would be written twice");
+    assert_refused(batch.push(span(&[0; 200], 0, 1, &[7])), "need 2 pages, not 1");
+    assert_refused(
+        batch.push(span(&[0; 9], 120, 1, &[7, 8])),
+        "leave the page that they start inside",
+    );
+    // A full page may be read by any number of sequences.
+    batch.push(span(&[0], 128, 1, &[4, 6])).unwrap();
+    assert_eq!(batch.positions().collect::<Vec<_>>(), [130, 131, 132, 128]);
+}
+
+#[test]
+fn tokens_pages_and_slots_must_exist() {
+    let mut program = Program::new(Limits::new(4, 1));
+    let operands = [(); 3].map(|()| program.add_buffer(Rows::Tokens, 32).unwrap());
+    let cache = program.add_cache(CacheLayout::new(CacheType::Kv4, CacheType::F16, 1, 32).unwrap());
+    let table = Matrix::new(WeightType::F32, 10, 32, vec![0; 1280].into()).unwrap();
+    program.push(Op::Embed { table, output: operands[0] }).unwrap();
+    let rope = Rope::new(RopePairing::Halves, Vec::new());
+    program.push(Op::Append { attention: Attention::new(operands, cache, 1), rope }).unwrap();
+    let mut executor = Reference::default().load(&program).unwrap();
+    executor.reserve(Capacity { pages: 2, slots: 1 }).unwrap();
+
+    assert_refused(
+        executor.run(&batch_of(span(&[10], 0, 0, &[0])), 0..2),
+        "token 10 is out of range",
+    );
+    assert_refused(
+        executor.run(&batch_of(span(&[0], 0, 0, &[2])), 0..2),
+        "page 2 is not among the 2 reserved",
+    );
+    assert_refused(
+        executor.run(&batch_of(span(&[0], 0, 1, &[0])), 0..2),
+        "slot 1 is not among the 1 reserved",
+    );
+    assert_refused(
+        executor.run(&batch_of(span(&[0; 5], 0, 0, &[0])), 0..2),
+        "5 tokens do not fit a step of 4",
+    );
+    assert_refused(
+        executor.write_cache(cache, Region::Values, 16384, &[0; 4]),
+        "lie outside the cache",
+    );
+    assert_refused(executor.read_cache(CacheId(1), Region::Keys, 0, &mut []), "no op uses cache 1");
+    assert_refused(
+        executor.reserve(Capacity { pages: usize::MAX, slots: 1 }),
+        "could not allocate",
+    );
+    executor.run(&batch_of(span(&[9], 0, 0, &[1])), 0..2).unwrap();
+}
+
+#[test]
+#[should_panic(expected = "no case was selected")]
+fn running_no_case_fails() {
+    assert_all_pass(&Reference::default(), vector_cases(env!("CARGO_MANIFEST_DIR")).unwrap());
+}
