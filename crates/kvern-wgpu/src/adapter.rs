@@ -1,0 +1,58 @@
+//! Finding adapters, and naming them.
+
+use kvern_ops::{DeviceInfo, DeviceKind};
+
+use crate::import;
+
+/// Every adapter with its description, best first.
+pub(crate) fn enumerate() -> Vec<(wgpu::Adapter, DeviceInfo)> {
+    let apis = [
+        (wgpu::Backends::METAL, "Metal"),
+        (wgpu::Backends::VULKAN, "Vulkan"),
+        (wgpu::Backends::DX12, "DX12"),
+    ];
+    let backends = apis.iter().fold(wgpu::Backends::empty(), |all, (api, _)| all | *api);
+    if !wgpu::Instance::enabled_backend_features().intersects(backends) {
+        return Vec::new();
+    }
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends,
+        // A debug build would otherwise load validation layers, and change its shaders.
+        flags: wgpu::InstanceFlags::empty().with_env(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+
+    let mut found = Vec::new();
+    for (api, prefix) in apis {
+        let mut adapters = pollster::block_on(instance.enumerate_adapters(api));
+        adapters.sort_by_key(rank);
+        for (index, adapter) in adapters.into_iter().enumerate() {
+            let facts = adapter.get_info();
+            let kind = match facts.device_type {
+                wgpu::DeviceType::IntegratedGpu => DeviceKind::IntegratedGpu,
+                wgpu::DeviceType::Cpu => DeviceKind::SoftwareGpu,
+                _ => DeviceKind::DiscreteGpu,
+            };
+            let mut info = DeviceInfo::new(format!("{prefix}{index}"), facts.name, kind);
+            info.memory_bytes = import::memory_bytes(&adapter);
+            info.shares_host_memory = import::is_offered(&adapter);
+            found.push((adapter, info));
+        }
+    }
+    found.sort_by_key(|(adapter, _)| rank(adapter));
+    found
+}
+
+fn rank(adapter: &wgpu::Adapter) -> u8 {
+    match adapter.get_info().device_type {
+        wgpu::DeviceType::DiscreteGpu => 0,
+        wgpu::DeviceType::IntegratedGpu => 1,
+        wgpu::DeviceType::VirtualGpu | wgpu::DeviceType::Other => 2,
+        wgpu::DeviceType::Cpu => 3,
+    }
+}
+
+/// The GPUs of this machine, best first. Empty where there is no driver.
+pub fn adapters() -> Vec<DeviceInfo> {
+    enumerate().into_iter().map(|(_, info)| info).collect()
+}

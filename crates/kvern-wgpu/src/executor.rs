@@ -1,0 +1,346 @@
+//! A loaded program: its memory, and the replay of its plan for each batch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvern_ops::{
+    Batch, BufferId, CacheId, Capacity, Error, Executor, HostCache, MemoryUse, Op, Program, Region,
+    Result,
+};
+
+use crate::cache::GpuCache;
+use crate::gpu::Gpu;
+use crate::kernel::Kernel;
+use crate::plan::{Binding, Launch, Launches, Plan};
+use crate::profile::Profile;
+use crate::tables::Tables;
+use crate::weights::DeviceMatrix;
+
+const READBACK_BYTES: u64 = 4 << 20;
+
+/// The memory that an executor needs beside its program's buffers, weights and caches.
+pub(crate) fn working_bytes(program: &Program, plan: &Plan) -> u64 {
+    let norms: usize = plan.norms.iter().map(|weight| size_of_val(&**weight)).sum();
+    let fixed = Tables::usual_bytes(program, &plan.ropes) + READBACK_BYTES;
+    plan.scratch.iter().sum::<u64>() + norms as u64 + fixed
+}
+
+pub(crate) struct GpuExecutor {
+    gpu: Arc<Gpu>,
+    program: Program,
+    plan: Plan,
+    /// Held so that the device's other executors find them.
+    _matrices: Vec<Arc<DeviceMatrix>>,
+    buffers: Vec<Option<wgpu::Buffer>>, // by id
+    caches: Vec<Option<GpuCache>>,      // by id
+    scratch: Vec<wgpu::Buffer>,
+    norms: Vec<wgpu::Buffer>,
+    batch: wgpu::Buffer,
+    readback: wgpu::Buffer,
+    /// For bindings that a variant declares and never touches: one to read, and one to write.
+    placeholders: [wgpu::Buffer; 2],
+    capacity: Capacity,
+    // By dispatch, from its first use. Bind groups last until a buffer moves.
+    kernels: Vec<Option<Arc<Kernel>>>,
+    bind_groups: Vec<Option<wgpu::BindGroup>>,
+    tables: Tables,
+    launches: Launches,
+    profile: Option<Profile>,
+}
+
+impl GpuExecutor {
+    pub fn new(gpu: Arc<Gpu>, program: &Program) -> Result<Self> {
+        // A program that passes a limit is refused before its weights are uploaded.
+        Plan::without_weights(program, program.ops(), gpu.traits)?;
+        let caches = program.caches().iter().enumerate().map(|(index, spec)| {
+            program.uses_cache(CacheId(index)).then(|| GpuCache::new(&gpu, spec)).transpose()
+        });
+        let caches = caches.collect::<Result<_>>()?;
+
+        let mut matrices = Vec::new();
+        let plan = Plan::new(program, program.ops(), gpu.traits, &mut |matrix| {
+            let placed = gpu.matrices.get(&gpu, matrix)?;
+            matrices.push(Arc::clone(&placed));
+            Ok(placed.parts.clone())
+        })?;
+        let scratch = plan.scratch.iter().map(|&bytes| gpu.allocate("scratch", bytes));
+        let norms = plan.norms.iter().map(|weight| {
+            let buffer = gpu.allocate("a norm", size_of_val(&**weight) as u64)?;
+            gpu.upload(&buffer, 0, bytemuck::cast_slice(weight)).map(|()| buffer)
+        });
+        let mut executor = Self {
+            program: program.clone(),
+            _matrices: matrices,
+            buffers: vec![None; program.buffers().len()],
+            caches,
+            scratch: scratch.collect::<Result<_>>()?,
+            norms: norms.collect::<Result<_>>()?,
+            batch: gpu.allocate("a batch", Tables::usual_bytes(program, &plan.ropes))?,
+            readback: gpu.allocate_readback(READBACK_BYTES)?,
+            placeholders: [gpu.allocate("nothing", 0)?, gpu.allocate("nothing", 0)?],
+            capacity: Capacity::default(),
+            kernels: vec![None; plan.dispatches.len()],
+            bind_groups: vec![None; plan.dispatches.len()],
+            tables: Tables::default(),
+            launches: Launches::default(),
+            profile: Profile::from_environment(&gpu)?,
+            plan,
+            gpu,
+        };
+        for id in (0..program.buffers().len()).map(BufferId).filter(|&id| program.uses_buffer(id)) {
+            executor.buffer(id)?;
+        }
+        Ok(executor)
+    }
+
+    /// A buffer that no op uses is allocated only if it is written or read.
+    fn buffer(&mut self, id: BufferId) -> Result<wgpu::Buffer> {
+        let bytes = self.program.buffer(id)?.bytes as u64;
+        Ok(match &mut self.buffers[id.0] {
+            Some(buffer) => buffer.clone(),
+            empty => empty.insert(self.gpu.allocate("a buffer", bytes)?).clone(),
+        })
+    }
+
+    fn cache(&self, id: CacheId) -> Result<&GpuCache> {
+        let cache = self.caches.get(id.0).and_then(Option::as_ref);
+        cache.ok_or_else(|| Error::Invalid(format!("no op of this program uses cache {}", id.0)))
+    }
+
+    /// The caches in host memory that some ops touch, in the order in which they are locked.
+    fn host_caches(&self, ops: Range<usize>) -> Vec<(usize, HostCache)> {
+        let ops = &self.program.ops()[ops];
+        let hosts = self.program.caches().iter().enumerate().filter_map(|(index, spec)| {
+            let is_touched = |_: &_| ops.iter().any(|op| op.cache() == Some(CacheId(index)));
+            Some((index, spec.host.as_ref().filter(is_touched)?.clone()))
+        });
+        hosts.collect()
+    }
+
+    fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
+        let ops = &self.program.ops()[ops];
+        let ropes = self.plan.ropes.iter().map(|known| {
+            let turns = |op: &Op| matches!(op, Op::Append { rope, .. } if rope == known);
+            ops.iter().any(turns).then_some(known)
+        });
+        self.tables.fill(batch, ropes);
+        let bytes: &[u8] = bytemuck::cast_slice(&self.tables.words);
+        if bytes.len() as u64 > self.batch.size() {
+            self.batch = self.gpu.allocate("a batch's page tables", 2 * bytes.len() as u64)?;
+            self.bind_groups.fill(None);
+        }
+        self.gpu.upload(&self.batch, 0, bytes)
+    }
+
+    fn bound_buffer<'a>(&'a self, binding: &'a Binding) -> Result<Option<&'a wgpu::Buffer>> {
+        Ok(match binding {
+            Binding::Buffer(id) => self.buffers[id.0].as_ref(),
+            Binding::Cache(id, region) => self.cache(*id)?.buffer(*region),
+            Binding::Weights(buffer) => buffer.as_ref(),
+            Binding::Scratch(kind) => Some(&self.scratch[*kind as usize]),
+            Binding::Norm(index) => index.map(|index| &self.norms[index]),
+            Binding::Batch => Some(&self.batch),
+            Binding::Householder => Some(self.gpu.householder()?),
+        })
+    }
+
+    /// Makes sure that a launch has its pipeline and its bind group.
+    fn ready(&mut self, launch: Launch) -> Result<()> {
+        // A launch over nothing is compiled too, so that a page's first seal does not stall the
+        // text. Software adapters compile too slowly for that.
+        let is_needed = !launch.is_empty() || !self.gpu.traits.is_software;
+        if self.bind_groups[launch.dispatch].is_some() || !is_needed {
+            return Ok(());
+        }
+        let dispatch = &self.plan.dispatches[launch.dispatch];
+        let kernel = match &mut self.kernels[launch.dispatch] {
+            Some(kernel) => Arc::clone(kernel),
+            empty => Arc::clone(empty.insert(self.gpu.kernel(&dispatch.label, &dispatch.shader)?)),
+        };
+        let entries = (0..).zip(&kernel.slots).map(|(binding, slot)| {
+            let buffer = self.bound_buffer(dispatch.binding(&slot.name))?;
+            let buffer = buffer.unwrap_or(&self.placeholders[usize::from(slot.is_written)]);
+            Ok(wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() })
+        });
+        let group = self.gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: Some(&dispatch.label),
+            layout: &kernel.layout,
+            entries: &entries.collect::<Result<Vec<_>>>()?,
+        });
+        self.bind_groups[launch.dispatch] = Some(group);
+        Ok(())
+    }
+
+    /// Encodes and submits some of the step's launches.
+    fn submit(&mut self, launches: Range<usize>, touches_host: bool) -> Result<()> {
+        let launches = self.launches[launches].iter().filter(|launch| !launch.is_empty());
+        let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        let stamp = |pass: &mut wgpu::ComputePass<'_>, index| {
+            self.profile
+                .iter()
+                .for_each(|profile| pass.write_timestamp(&profile.timestamps, index));
+        };
+        stamp(&mut pass, 0);
+        for (index, launch) in (1..).zip(launches.clone()) {
+            let kernel = self.kernels[launch.dispatch].as_ref().expect("the launch is ready");
+            pass.set_pipeline(&kernel.pipeline);
+            pass.set_bind_group(0, &self.bind_groups[launch.dispatch], &[]);
+            pass.set_immediates(0, launch.params());
+            pass.dispatch_workgroups(launch.grid[0], launch.grid[1], launch.grid[2]);
+            stamp(&mut pass, index);
+        }
+        drop(pass);
+        if touches_host {
+            // Vulkan makes the device's writes visible to the CPU only across such a barrier.
+            let shared = self.caches.iter().flatten().filter(|cache| cache.spec.host.is_some());
+            let buffers = shared.flat_map(|cache| Region::ALL.map(|region| cache.buffer(region)));
+            let state = wgpu::BufferUses::MAP_READ;
+            let barriers = buffers.flatten().map(|buffer| wgpu::BufferTransition { buffer, state });
+            encoder.transition_resources(barriers, std::iter::empty());
+        }
+        self.gpu.queue.submit([encoder.finish()]);
+
+        if let Some(profile) = &mut self.profile {
+            let label = |launch: &Launch| self.plan.dispatches[launch.dispatch].label.clone();
+            profile.collect(
+                &self.gpu,
+                launches.map(|launch| (label(launch), launch.grid)).collect(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Submits the step in growing pieces, so that the device starts early and the CPU encodes
+    /// each piece while the one before it runs.
+    fn submit_step(&mut self, touches_host: bool) -> Result<()> {
+        let count = self.launches.len();
+        let mut size =
+            if self.profile.is_some() { Profile::DISPATCHES } else { crate::knob("FIRST", 16) };
+        let mut start = 0;
+        while start < count {
+            let end = count.min(start + size);
+            (start..end).try_for_each(|index| self.ready(self.launches[index]))?;
+            self.submit(start..end, touches_host && end == count)?;
+            (start, size) = (end, Profile::DISPATCHES.min(size * crate::knob("GROW", 3) / 2));
+        }
+        Ok(())
+    }
+}
+
+impl Executor for GpuExecutor {
+    fn reserve(&mut self, capacity: Capacity) -> Result<()> {
+        let capacity = capacity.max(self.capacity);
+        if capacity == self.capacity {
+            return Ok(());
+        }
+        self.caches
+            .iter()
+            .flatten()
+            .try_for_each(|cache| cache.check_capacity(&self.gpu, capacity))?;
+        for (group, dispatch) in self.bind_groups.iter_mut().zip(&self.plan.dispatches) {
+            group.take_if(|_| dispatch.binds_cache());
+        }
+        self.caches
+            .iter_mut()
+            .flatten()
+            .try_for_each(|cache| cache.reserve(&self.gpu, capacity))?;
+        self.capacity = capacity;
+        Ok(())
+    }
+
+    fn run(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
+        batch.check(&self.program, &ops, self.capacity)?;
+        self.upload_tables(batch, ops.clone())?;
+        self.plan.launch(ops.clone(), &self.tables, &mut self.launches);
+
+        let hosts = self.host_caches(ops);
+        let mut locks = Vec::new();
+        for (index, host) in &hosts {
+            let (regions, cache) = (host.lock(), self.caches[*index].as_mut());
+            // SAFETY: only this function submits work on a host cache, and below it waits for the
+            // device before it lets go of the locks.
+            let moved = unsafe { cache.expect("an op uses it").follow(&self.gpu, &regions) };
+            if moved != Ok(false) {
+                self.bind_groups.fill(None);
+            }
+            moved?;
+            locks.push(regions);
+        }
+        let gpu = Arc::clone(&self.gpu);
+        let submitted = gpu.attempt("running a step", || self.submit_step(!locks.is_empty()));
+        if locks.is_empty() { submitted } else { submitted.and(gpu.finish()) }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.gpu.finish()
+    }
+
+    fn write(&mut self, id: BufferId, bytes: &[u8]) -> Result<()> {
+        self.program.check_transfer(id, bytes.len())?;
+        let buffer = self.buffer(id)?;
+        let (words, tail) = bytes.split_at(bytes.len() / 4 * 4);
+        self.gpu.upload(&buffer, 0, words)?;
+        if !tail.is_empty() {
+            let mut last = [0; 4];
+            self.gpu.download(&buffer, words.len(), &self.readback, &mut last)?;
+            last[..tail.len()].copy_from_slice(tail);
+            self.gpu.upload(&buffer, words.len(), &last)?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, id: BufferId, bytes: &mut [u8]) -> Result<()> {
+        self.program.check_transfer(id, bytes.len())?;
+        let buffer = self.buffer(id)?;
+        self.gpu.download(&buffer, 0, &self.readback, bytes)
+    }
+
+    fn write_cache(
+        &mut self,
+        id: CacheId,
+        region: Region,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let cache = self.cache(id)?;
+        region.check(&cache.spec.layout, self.capacity, offset, bytes.len())?;
+        if let Some(host) = &cache.spec.host {
+            host.lock().slice_mut(region, offset, bytes.len())?.copy_from_slice(bytes);
+        } else if let Some(buffer) = cache.buffer(region) {
+            self.gpu.upload(buffer, offset, bytes)?;
+            // Restoring a sequence would otherwise pile up a second copy of it in staging memory.
+            self.gpu.finish()?;
+        }
+        Ok(())
+    }
+
+    fn read_cache(
+        &mut self,
+        id: CacheId,
+        region: Region,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let cache = self.cache(id)?;
+        region.check(&cache.spec.layout, self.capacity, offset, bytes.len())?;
+        if let Some(host) = &cache.spec.host {
+            bytes.copy_from_slice(host.lock().slice_mut(region, offset, bytes.len())?);
+        } else if let Some(buffer) = cache.buffer(region) {
+            self.gpu.download(buffer, offset, &self.readback, bytes)?;
+        }
+        Ok(())
+    }
+
+    fn memory(&self) -> MemoryUse {
+        let buffers = self.buffers.iter().zip(self.program.buffers());
+        let buffers = buffers.filter(|(held, _)| held.is_some()).map(|(_, spec)| spec.bytes as u64);
+        let usual = Tables::usual_bytes(&self.program, &self.plan.ropes);
+        let grown = self.batch.size() - usual.next_multiple_of(16);
+        MemoryUse::new(
+            self.program.weight_bytes(),
+            self.caches.iter().flatten().map(GpuCache::bytes).sum(),
+            buffers.sum::<u64>() + working_bytes(&self.program, &self.plan) + grown,
+        )
+    }
+}

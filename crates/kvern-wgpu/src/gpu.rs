@@ -1,0 +1,321 @@
+//! An open device: its traits, its memory, and what all its executors share.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+
+use kvern_formats::{HOUSEHOLDER_SIZE, householder_matrix};
+use kvern_ops::{CacheSpec, DeviceInfo, DeviceKind, Error, Result};
+use wgpu::{BufferUsages, Features};
+
+use crate::kernel::{Kernel, PARAMETER_WORDS};
+use crate::shader::Shader;
+use crate::weights::Matrices;
+use crate::{adapter, import};
+
+/// The most that goes to or from the device at a time, which bounds the staging memory.
+pub(crate) const TRANSFER_BYTES: usize = 16 << 20;
+
+/// What the choice and the shape of kernels depend on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Traits {
+    /// The largest buffer that a kernel can bind.
+    pub binding_bytes: u64,
+    pub fragments: Option<Fragments>,
+    pub is_software: bool,
+}
+
+/// Square cooperative matrices with f16 factors and f32 sums, on subgroups of one known size.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Fragments {
+    pub side: usize,
+    pub subgroup_size: usize,
+}
+
+impl Fragments {
+    /// What the kernel's two tiles and its results take.
+    const WORKGROUP_BYTES: u32 = 44 << 10;
+
+    fn of(adapter: &wgpu::Adapter) -> Option<Self> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let side = crate::knob("SIDE", 16) as u32;
+        let is_offered = adapter.cooperative_matrix_properties().iter().any(|shape| {
+            [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
+                && (shape.ab_type, shape.cr_type) == (F16, F32)
+        });
+        let fits = info.subgroup_min_size == info.subgroup_max_size
+            && info.subgroup_max_size <= 32
+            && (side == 8 || limits.max_compute_workgroup_storage_size >= Self::WORKGROUP_BYTES);
+        (is_offered && fits && adapter.features().contains(COOPERATIVE))
+            .then_some(Self { side: side as usize, subgroup_size: info.subgroup_max_size as usize })
+    }
+}
+
+impl Traits {
+    /// Checks that a kernel can bind this much.
+    pub fn check_binding(&self, what: impl Display, bytes: u64) -> Result<()> {
+        if bytes > self.binding_bytes {
+            return Err(Error::OutOfMemory(format!(
+                "{what} would take {}, and this GPU binds at most {} at once",
+                mebibytes(bytes),
+                mebibytes(self.binding_bytes)
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn mebibytes(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+const COOPERATIVE: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
+pub(crate) const TIMESTAMPS: Features =
+    Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+
+/// Refuses an adapter that the kernels cannot run on, naming all that it lacks.
+fn check_adapter(adapter: &wgpu::Adapter, info: &DeviceInfo) -> Result<()> {
+    let (features, limits) = (adapter.features(), adapter.limits());
+    let needs = [
+        (features.contains(Features::SUBGROUP), "subgroup operations"),
+        (adapter.get_info().subgroup_min_size >= 4, "subgroups of at least 4"),
+        (limits.max_immediate_size >= 4 * PARAMETER_WORDS as u32, "128 bytes of immediates"),
+        (limits.max_compute_workgroup_storage_size >= 32 << 10, "32 KiB of workgroup memory"),
+        (limits.max_storage_buffers_per_shader_stage >= 10, "10 storage buffers in a kernel"),
+    ];
+    let lacking: Vec<_> = needs.iter().filter(|(has, _)| !has).map(|(_, need)| *need).collect();
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    let DeviceInfo { name, description, .. } = info;
+    Err(Error::Unsupported(format!("{name} ({description}) lacks {}", lacking.join(", "))))
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    // The maps behind these locks are whole after any panic.
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Gpu {
+    pub info: DeviceInfo,
+    pub traits: Traits,
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub matrices: Matrices,
+    kernels: Mutex<HashMap<Shader, Arc<Kernel>>>,
+    householder: OnceLock<wgpu::Buffer>,
+    /// Why the device can no longer be used.
+    failure: Arc<OnceLock<String>>,
+}
+
+impl Gpu {
+    pub fn open(name: &str) -> Result<Self> {
+        let mut found = adapter::enumerate();
+        let Some(index) = found.iter().position(|(_, info)| info.name.eq_ignore_ascii_case(name))
+        else {
+            let names: Vec<_> = found.iter().map(|(_, info)| info.name.as_str()).collect();
+            let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+            return Err(Error::Invalid(format!(
+                "there is no GPU {name:?}: this machine has {names}"
+            )));
+        };
+        let (adapter, info) = found.swap_remove(index);
+        check_adapter(&adapter, &info)?;
+
+        let (limits, fragments) = (adapter.limits(), Fragments::of(&adapter));
+        let traits = Traits {
+            // Kernels hold byte addresses in 32 bits, and look a little past the one they want.
+            binding_bytes: (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size))
+                .min(0xffff_0000)
+                & !0xffff,
+            fragments,
+            is_software: info.kind == DeviceKind::SoftwareGpu,
+        };
+        let wanted = wgpu::DeviceDescriptor {
+            label: Some("kvern"),
+            required_features: Features::SUBGROUP
+                | Features::IMMEDIATES
+                | fragments.map_or(Features::empty(), |_| COOPERATIVE)
+                | adapter.features() & TIMESTAMPS,
+            required_limits: limits,
+            // SAFETY: the only experimental feature asked for is cooperative matrices, in a shape
+            // that the adapter lists, and the kernel uses them in uniform control flow.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let (device, queue) = import::open(&adapter, &wanted)
+            .map_err(|error| Error::Device(format!("{} did not open: {error}", info.name)))?;
+
+        // Without these handlers wgpu would panic.
+        let failure = Arc::new(OnceLock::new());
+        let (on_loss, on_error) = (Arc::clone(&failure), Arc::clone(&failure));
+        device.set_device_lost_callback(move |_, message| {
+            on_loss.get_or_init(|| format!("the device was lost: {message}"));
+        });
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.get_or_init(|| error.to_string());
+        }));
+        Ok(Self {
+            info,
+            traits,
+            device,
+            queue,
+            matrices: Matrices::default(),
+            kernels: Mutex::default(),
+            householder: OnceLock::new(),
+            failure,
+        })
+    }
+
+    /// Runs calls to wgpu, and turns whatever it reports about them into an error.
+    pub fn attempt<T>(&self, action: impl Display, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let [outer, middle, inner] =
+            [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let result = work();
+        let errors = [inner, middle, outer].map(|scope| pollster::block_on(scope.pop()));
+        let name = &self.info.name;
+        let reason = match (errors.into_iter().flatten().next(), self.failure.get()) {
+            (Some(wgpu::Error::OutOfMemory { .. }), _) => {
+                let total = self.info.memory_bytes.map_or("memory".to_owned(), mebibytes);
+                return Err(Error::OutOfMemory(format!(
+                    "{name} ran out of its {total} while {action}"
+                )));
+            }
+            (_, Some(failure)) => failure.clone(),
+            (Some(error), None) if result.is_ok() => error.to_string(),
+            _ => return result,
+        };
+        let reason = reason.split_whitespace().collect::<Vec<_>>().join(" ");
+        Err(Error::Device(format!("{name} failed while {action}: {reason}")))
+    }
+
+    /// Waits for everything that has been submitted.
+    pub fn wait(&self) -> Result<()> {
+        // wgpu's own `poll` panics when the device is lost, and its core's does not.
+        let polled =
+            self.device.as_core().map(|core| core.poll(wgpu::wgt::PollType::wait_indefinitely()));
+        match polled {
+            Some(Err(error)) => Err(Error::Device(format!("{} failed: {error}", self.info.name))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Submits any queued writes, and waits for the device.
+    pub fn finish(&self) -> Result<()> {
+        self.attempt("finishing its work", || {
+            self.queue.submit([]);
+            self.wait()
+        })
+    }
+
+    /// A zeroed storage buffer, rounded up to whole vectors.
+    pub fn allocate(&self, what: &str, bytes: u64) -> Result<wgpu::Buffer> {
+        self.traits.check_binding(what, bytes)?;
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        self.allocate_for(what, bytes, usage)
+    }
+
+    pub fn allocate_for(
+        &self,
+        what: &str,
+        bytes: u64,
+        usage: BufferUsages,
+    ) -> Result<wgpu::Buffer> {
+        self.attempt(format_args!("allocating {} for {what}", mebibytes(bytes)), || {
+            Ok(self.device.create_buffer(&wgpu::BufferDescriptor {
+                label: Some(what),
+                size: bytes.max(1).next_multiple_of(16),
+                usage,
+                mapped_at_creation: false,
+            }))
+        })
+    }
+
+    /// A buffer for [`Self::download`] to go through.
+    pub fn allocate_readback(&self, bytes: u64) -> Result<wgpu::Buffer> {
+        self.allocate_for("reading back", bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+    }
+
+    /// Replaces whole words of a buffer, before any work that is submitted later.
+    pub fn upload(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        for (start, chunk) in (offset..).step_by(TRANSFER_BYTES).zip(bytes.chunks(TRANSFER_BYTES)) {
+            self.attempt(format_args!("uploading {}", mebibytes(chunk.len() as u64)), || {
+                self.queue.write_buffer(buffer, start as u64, chunk);
+                Ok(())
+            })?;
+            if bytes.len() > TRANSFER_BYTES {
+                self.finish()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fetches bytes from the start of a word, after all earlier work.
+    pub fn download(
+        &self,
+        buffer: &wgpu::Buffer,
+        offset: usize,
+        readback: &wgpu::Buffer,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let step = readback.size() as usize;
+        for (start, chunk) in (offset..).step_by(step).zip(bytes.chunks_mut(step)) {
+            let size = chunk.len().next_multiple_of(4) as u64;
+            self.attempt("reading a result", || {
+                let failed = |error: &dyn Display| {
+                    Error::Device(format!("{} gave no result: {error}", self.info.name))
+                };
+                let mut encoder = self.device.create_command_encoder(&Default::default());
+                encoder.copy_buffer_to_buffer(buffer, start as u64, readback, 0, size);
+                self.queue.submit([encoder.finish()]);
+                // Another thread's wait may be the one that completes the mapping.
+                let (sender, mapped) = mpsc::sync_channel(1);
+                readback.map_async(wgpu::MapMode::Read, ..size, move |result| {
+                    drop(sender.send(result))
+                });
+                self.wait()?;
+                mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
+                let copied = (readback.get_mapped_range(..size))
+                    .map(|view| chunk.copy_from_slice(&view[..chunk.len()]));
+                readback.unmap();
+                copied.map_err(|error| failed(&error))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The pipeline for a shader, compiled on its first use.
+    pub fn kernel(&self, label: &str, shader: &Shader) -> Result<Arc<Kernel>> {
+        if let Some(kernel) = lock(&self.kernels).get(shader) {
+            return Ok(Arc::clone(kernel));
+        }
+        let kernel = Arc::new(Kernel::compile(self, label, shader)?);
+        lock(&self.kernels).insert(shader.clone(), Arc::clone(&kernel));
+        Ok(kernel)
+    }
+
+    /// TurboQuant's matrix by columns, and then by rows.
+    pub fn householder(&self) -> Result<&wgpu::Buffer> {
+        if let Some(buffer) = self.householder.get() {
+            return Ok(buffer);
+        }
+        let rows = householder_matrix();
+        let columns = (0..HOUSEHOLDER_SIZE).flat_map(|j| rows.iter().map(move |row| row[j]));
+        let entries: Vec<f32> = columns.chain(rows.as_flattened().iter().copied()).collect();
+        let buffer = self.allocate("the Householder matrix", size_of_val(&*entries) as u64)?;
+        self.upload(&buffer, 0, bytemuck::cast_slice(&entries))?;
+        Ok(self.householder.get_or_init(|| buffer))
+    }
+
+    /// Checks that a cache lies where this device can reach it.
+    pub fn check_placement(&self, cache: &CacheSpec) -> Result<()> {
+        if cache.host.is_some() && !self.info.shares_host_memory {
+            let name = &self.info.name;
+            return Err(Error::Unsupported(format!("{name} cannot use a cache in host memory")));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,233 @@
+//! From ops to dispatches. A plan is made once and touches no device; for each batch it then says
+//! which of its dispatches run, on what grid and with what parameters.
+
+mod append;
+mod attend;
+mod convert;
+mod formats;
+mod product;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use kvern_formats::{Matrix, Rope};
+use kvern_ops::{BufferId, CacheId, Error, Op, Program, Region, Result, Rows};
+
+use crate::gpu::Traits;
+use crate::kernel::PARAMETER_WORDS;
+use crate::shader::Shader;
+use crate::tables::Tables;
+use crate::weights::{self, Part};
+
+/// The most workgroups along one axis that every device takes.
+const MAX_GROUPS: usize = 65_535;
+
+/// Working memory. Ops run one after another, so they all share it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Scratch {
+    /// Activations or queries, in the form that the next kernel reads.
+    Prepared,
+    /// A few numbers for each row of `Prepared` or `Partials`.
+    Factors,
+    /// Attention's results before they are merged.
+    Partials,
+    /// The f16 rows of segments that are whole pages.
+    Staged,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Binding {
+    Buffer(BufferId),
+    Cache(CacheId, Region),
+    Weights(Option<wgpu::Buffer>),
+    Scratch(Scratch),
+    /// By its index in [`Plan::norms`].
+    Norm(Option<usize>),
+    Batch,
+    Householder,
+}
+
+type Bindings = Vec<(String, Binding)>;
+
+fn named<const N: usize>(bindings: [(&str, Binding); N]) -> Bindings {
+    bindings.into_iter().map(|(name, binding)| (name.to_owned(), binding)).collect()
+}
+
+/// A kernel with its buffers.
+pub(crate) struct Dispatch {
+    pub label: String,
+    pub shader: Shader,
+    bindings: Bindings,
+}
+
+impl Dispatch {
+    /// What goes with a name that the shader declares.
+    pub fn binding(&self, name: &str) -> &Binding {
+        match self.bindings.iter().find(|(given, _)| given == name) {
+            Some((_, binding)) => binding,
+            None if name == "batch" => &Binding::Batch,
+            None if name.ends_with("_householder") => &Binding::Householder,
+            None => panic!("{} declares {name}, which its plan does not bind", self.label),
+        }
+    }
+
+    pub fn binds_cache(&self) -> bool {
+        self.bindings.iter().any(|(_, binding)| matches!(binding, Binding::Cache(..)))
+    }
+}
+
+/// One use of a dispatch.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Launch {
+    pub dispatch: usize,
+    pub grid: [u32; 3],
+    params: [u32; PARAMETER_WORDS],
+    words: usize,
+}
+
+impl Launch {
+    pub fn is_empty(&self) -> bool {
+        self.grid.contains(&0)
+    }
+
+    pub fn params(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.params[..self.words])
+    }
+}
+
+/// The launches of one step, in order.
+#[derive(Debug, Default)]
+pub(crate) struct Launches(Vec<Launch>);
+
+impl Launches {
+    /// `params` are the fields of the shader's `Params`.
+    fn push(&mut self, dispatch: usize, grid: [usize; 3], params: &[usize]) {
+        self.0.push(Launch {
+            dispatch,
+            grid: grid.map(|count| count as u32),
+            params: std::array::from_fn(|index| params.get(index).map_or(0, |&word| word as u32)),
+            words: params.len(),
+        });
+    }
+}
+
+impl Deref for Launches {
+    type Target = [Launch];
+
+    fn deref(&self) -> &[Launch] {
+        &self.0
+    }
+}
+
+/// What an op launches for a batch.
+type Step = Box<dyn Fn(&Tables, &mut Launches) + Send>;
+
+fn used_rows(tables: &Tables, rows: Rows) -> usize {
+    match rows {
+        Rows::Tokens => tables.tokens,
+        Rows::Outputs => tables.outputs.len,
+        Rows::Fixed(count) => count,
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub dispatches: Vec<Dispatch>,
+    /// The bytes of each kind of [`Scratch`].
+    pub scratch: [u64; 4],
+    pub norms: Vec<Arc<[f32]>>,
+    pub ropes: Vec<Rope>,
+    steps: Vec<Step>, // by op
+}
+
+type Place<'a> = &'a mut dyn FnMut(&Matrix) -> Result<Vec<Part>>;
+
+impl Plan {
+    /// Plans ops of a program. `place` says where a matrix lies.
+    pub fn new<'a>(
+        program: &Program,
+        ops: impl IntoIterator<Item = &'a Op>,
+        traits: Traits,
+        place: Place<'_>,
+    ) -> Result<Self> {
+        let mut planner = Planner { program, traits, place, plan: Self::default() };
+        check_groups("tokens in a step", program.limits().tokens)?;
+        for op in ops {
+            let step = planner.step(op)?;
+            planner.plan.steps.push(step);
+        }
+        Ok(planner.plan)
+    }
+
+    /// A plan that can be checked and measured, but not run.
+    pub fn without_weights<'a>(
+        program: &Program,
+        ops: impl IntoIterator<Item = &'a Op>,
+        traits: Traits,
+    ) -> Result<Self> {
+        Self::new(program, ops, traits, &mut |matrix| weights::parts(matrix, traits))
+    }
+
+    pub fn launch(&self, ops: Range<usize>, tables: &Tables, launches: &mut Launches) {
+        launches.0.clear();
+        self.steps[ops].iter().for_each(|step| step(tables, launches));
+    }
+}
+
+fn check_groups(what: &str, count: usize) -> Result<()> {
+    if count > MAX_GROUPS {
+        return Err(Error::Unsupported(format!(
+            "a GPU takes at most {MAX_GROUPS} {what}, not {count}"
+        )));
+    }
+    Ok(())
+}
+
+struct Planner<'a, 'b> {
+    program: &'a Program,
+    traits: Traits,
+    place: Place<'b>,
+    plan: Plan,
+}
+
+impl Planner<'_, '_> {
+    fn step(&mut self, op: &Op) -> Result<Step> {
+        for id in [op.reads(), op.writes()].concat() {
+            let spec = self.program.buffer(id)?;
+            let what = format_args!("a buffer of {} x {} values", spec.max_rows, spec.width);
+            self.traits.check_binding(what, spec.bytes as u64)?;
+            check_groups("groups of 128 columns", spec.width.div_ceil(128))?;
+        }
+        match op {
+            Op::Embed { table, output } => self.embed(table, *output),
+            Op::Project { input, norm, targets, accumulate } => {
+                self.project(*input, norm.as_ref(), targets, *accumulate)
+            }
+            Op::GatedProject { input, norm, gate, up, output } => {
+                self.gated_project(*input, norm.as_ref(), [gate, up], *output)
+            }
+            Op::Append { attention, rope } => self.append(attention, rope),
+            Op::Attend { attention, scale, output } => self.attend(attention, *scale, *output),
+            Op::SelectRows { input, output } => Ok(self.select_rows(*input, *output)),
+            Op::SetRows { source, target } => Ok(self.convert(*source, *target, true, false)),
+            Op::Cpy { source, target, qjl } => Ok(self.convert(*source, *target, false, *qjl)),
+        }
+    }
+
+    fn dispatch(&mut self, label: impl Into<String>, shader: Shader, bindings: Bindings) -> usize {
+        self.plan.dispatches.push(Dispatch { label: label.into(), shader, bindings });
+        self.plan.dispatches.len() - 1
+    }
+
+    /// Makes a kind of scratch at least this large.
+    fn scratch(&mut self, kind: Scratch, bytes: usize) -> Result<Binding> {
+        let tokens = self.program.limits().tokens;
+        self.traits.check_binding(format_args!("scratch for {tokens} tokens"), bytes as u64)?;
+        let held = &mut self.plan.scratch[kind as usize];
+        *held = (*held).max(bytes as u64);
+        Ok(Binding::Scratch(kind))
+    }
+}

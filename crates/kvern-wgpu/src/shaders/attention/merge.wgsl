@@ -1,0 +1,63 @@
+// Joins the splits of one query under one softmax, and turns the sum of the codes back, once.
+// Threads form 32 lanes of four columns by 4 parts, which divide the splits.
+
+var<storage> partials: array<vec4<f32>>; // [partial][PARTIAL_COLUMNS / 4]
+var<storage> softmaxes: array<vec2<f32>>; // [partial]: highest score, total weight
+var<storage, read_write> output: array<f32>; // [tokens, KV_HEADS, GROUP, HEAD_SIZE]
+
+var<workgroup> factors: array<f32, THREADS>; // zero beyond the splits
+var<workgroup> part_sums: array<array<vec4<f32>, PARTIAL_COLUMNS / 4u>, 4>;
+
+fn merged(column: u32) -> f32 {
+    let quad = column / 4u;
+    let i = column % 4u;
+    return (part_sums[0][quad][i] + part_sums[1][quad][i]) + (part_sums[2][quad][i] + part_sums[3][quad][i]);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
+    take_place(place);
+    head = group.y;
+    take_segment(group.z);
+    let query = first_query() + group.x;
+    if query >= end_query() {
+        return;
+    }
+    let first = partial_of(query, 0u);
+    let softmax = softmaxes[first + min(thread, params.splits - 1u)];
+    offer_max(0u, softmax.xxxx);
+    workgroupBarrier();
+    let factor = select(0.0, exp2(softmax.x - take_max(0u).x), thread < params.splits);
+    factors[thread] = factor;
+    offer_sum(1u, vec4(factor * softmax.y));
+    workgroupBarrier();
+
+    let part = thread / 32u;
+    for (var quad = thread % 32u; quad < PARTIAL_COLUMNS / 4u; quad += 32u) {
+        var sum = vec4(0.0);
+        for (var start = part; start < params.splits; start += 32u) {
+            for (var i = 0u; i < 8u; i++) { // unrolled for speed
+                let split = start + 4u * i;
+                let partial = first + min(split, params.splits - 1u);
+                sum += factors[split] * partials[partial * (PARTIAL_COLUMNS / 4u) + quad];
+            }
+        }
+        part_sums[part][quad] = sum;
+    }
+    workgroupBarrier();
+
+    for (var column = thread; column < VALUE_ROTATED_COLUMNS; column += THREADS) {
+        rotating[column] = merged(column);
+    }
+    value_rotate(VALUE_ROTATED_COLUMNS, true);
+    for (var column = thread; column < HEAD_SIZE; column += THREADS) {
+        var sum = 0.0;
+        if VALUE_FAMILY != DENSE {
+            sum = rotating[value_lead() + column];
+        }
+        if VALUE_FAMILY != BLOCKS {
+            sum += merged(VALUE_ROTATED_COLUMNS + column);
+        }
+        output[start_of(query) + column] = sum / take_sum(1u).x;
+    }
+}

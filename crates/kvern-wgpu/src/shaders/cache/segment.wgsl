@@ -1,0 +1,43 @@
+// What the kernels over a cache share. Each runs over a list of segments along z.
+
+struct Params {
+    segments: u32, // where the batch lists them
+    turns: u32, // where the batch has [tokens][PAIRS][cos, sin]
+    scale: f32, // on each score, for base 2
+    splits: u32, // the workgroups that share one query's pages
+    tokens: u32, // in the list's segments
+}
+
+// The part of a sequence's new tokens that lies in one page.
+struct Segment {
+    first_token: u32,
+    len: u32,
+    position: u32,
+    slot: u32,
+    table: u32, // where the batch has the sequence's pages
+    listed: u32, // the tokens before it in its list
+}
+
+var<immediate> params: Params;
+var<storage> batch: array<u32>;
+
+var<private> segment: Segment;
+
+fn take_segment(index: u32) {
+    let at = params.segments + 6u * index;
+    segment = Segment(batch[at], batch[at + 1u], batch[at + 2u], batch[at + 3u], batch[at + 4u],
+        batch[at + 5u]);
+}
+
+fn page_index() -> u32 {
+    return segment.position / PAGE_TOKENS;
+}
+
+fn own_page() -> u32 {
+    return batch[segment.table + page_index()];
+}
+
+// Such a segment leaves the slot's open page alone.
+fn is_whole_page() -> bool {
+    return segment.len == PAGE_TOKENS;
+}

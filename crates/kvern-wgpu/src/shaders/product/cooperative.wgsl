@@ -1,0 +1,72 @@
+// The product for many tokens on cooperative matrices: f16 factors, f32 sums.
+//
+// A workgroup takes TILE_ROWS rows and TILE_TOKENS tokens, two runs at a time. Its subgroups form
+// a grid over the tile, and each holds its share of the sums as square fragments. The next two
+// runs are fetched into registers while the present ones are multiplied.
+
+var<storage> prepared: array<vec4<u32>>; // [tokens][runs][4], in f16
+var<storage> row_scales: array<f32>; // [tokens]
+
+const PITCH = 18u; // vectors in a line of 64 columns, padded so that lines fall on different banks
+const SUBGROUP_SIZE = THREADS / SUBGROUPS;
+const SUBGROUPS_ACROSS = TILE_ROWS / (ROW_FRAGMENTS * FRAGMENT);
+
+var<workgroup> weight_tile: array<vec4<f16>, TILE_ROWS * PITCH>;
+var<workgroup> input_tile: array<vec4<f16>, TILE_TOKENS * PITCH>;
+var<workgroup> finished: array<f32, SUBGROUPS * FRAGMENT * FRAGMENT>;
+
+alias Sums = array<array<SumFragment, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
+alias Inputs = array<vec4<u32>, INPUT_LOADS>;
+
+fn fetch_inputs(first_token: u32, first_run: u32) -> Inputs {
+    var inputs: Inputs;
+    for (var i = 0u; i < INPUT_LOADS; i++) { // unrolled
+        let token = min(first_token + (i * THREADS + thread) / 8u, params.tokens - 1u);
+        let vector = min(4u * first_run + thread % 8u, 4u * params.runs - 1u);
+        inputs[i] = prepared[4u * token * params.runs + vector];
+    }
+    return inputs;
+}
+
+// A row with an odd number of runs ends with half a step, whose other half must add nothing.
+fn place_inputs(inputs: Inputs, first_run: u32) {
+    let is_inside = first_run + thread % 8u / 4u < params.runs;
+    for (var i = 0u; i < INPUT_LOADS; i++) { // unrolled
+        let at = (i * THREADS + thread) / 8u * PITCH + thread % 8u * 2u;
+        let words = select(vec4(0u), inputs[i], is_inside);
+        input_tile[at] = bitcast<vec4<f16>>(words.xy);
+        input_tile[at + 1u] = bitcast<vec4<f16>>(words.zw);
+    }
+}
+
+fn place_weights(index: u32, run: Run) {
+    if THREADS > 2u * TILE_ROWS && index >= 2u * TILE_ROWS {
+        return;
+    }
+    let values = expand(run);
+    for (var quad = 0u; quad < 8u; quad++) { // unrolled
+        weight_tile[index / 2u * PITCH + index % 2u * 8u + quad] = vec4<f16>(values[quad]);
+    }
+}
+
+// The first token and the first row of this subgroup's share of the tile.
+fn corner() -> vec2<u32> {
+    let cell = vec2(subgroup / SUBGROUPS_ACROSS, subgroup % SUBGROUPS_ACROSS);
+    return cell * vec2(TOKEN_FRAGMENTS, ROW_FRAGMENTS) * FRAGMENT;
+}
+
+fn multiply_tiles(sums: ptr<function, Sums>) {
+    for (var depth = 0u; depth < DEPTH_FRAGMENTS; depth++) { // unrolled
+        let first = corner() * PITCH + depth * FRAGMENT / 4u;
+        var inputs: array<InputFragment, TOKEN_FRAGMENTS>;
+        for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unrolled
+            inputs[t] = coopLoadT<InputFragment>(&input_tile[first.x + t * FRAGMENT * PITCH], PITCH);
+        }
+        for (var r = 0u; r < ROW_FRAGMENTS; r++) { // unrolled
+            let weights = coopLoad<WeightFragment>(&weight_tile[first.y + r * FRAGMENT * PITCH], PITCH);
+            for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unrolled
+                (*sums)[t][r] = coopMultiplyAdd(inputs[t], weights, (*sums)[t][r]);
+            }
+        }
+    }
+}

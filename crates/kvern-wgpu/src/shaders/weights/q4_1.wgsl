@@ -1,0 +1,9 @@
+// Q4_1. Rest: d, a minimum. Body: 32 nibbles.
+
+fn self_unpack(row: u32, run: u32) -> Run {
+    let block = self_block(row, run);
+    let d = from_f16(self_short(block.rest));
+    let minimum = from_f16(self_short(block.rest + 2u));
+    let words = self_vector(block.body);
+    return Run(nibbles(words, 0u), nibbles(words, 4u), vec2(d), vec2(minimum));
+}
