@@ -3,7 +3,7 @@
 use kvern_formats::{CacheLayout, CacheType, Rope, RopePairing, WeightType};
 
 use crate::random::Random;
-use crate::{Attention, Backend, Limits, Op, OpKind, Program, Result, Rows};
+use crate::{Attention, Limits, Op, OpKind, Program, Result, Rows};
 
 /// One op on one type.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,8 +17,11 @@ pub struct SupportRow {
     pub supported: Vec<bool>,
 }
 
+/// Answers as [`crate::Backend::supports`] does, though perhaps with no device behind it.
+pub type Supports<'a> = dyn Fn(&Program, &Op) -> Result<()> + 'a;
+
 /// Asks each backend about every op and type, at an ordinary shape. Rows are grouped by op.
-pub fn matrix(backends: &[&dyn Backend]) -> Result<Vec<SupportRow>> {
+pub fn matrix(backends: &[&Supports<'_>]) -> Result<Vec<SupportRow>> {
     let weights = WeightType::ALL.iter().map(|&ty| (ty.name(), weight_ops(ty)));
     let caches = CacheType::ALL.iter().map(|&ty| (ty.name(), cache_ops(ty)));
     let mut rows = Vec::new();
@@ -26,8 +29,8 @@ pub fn matrix(backends: &[&dyn Backend]) -> Result<Vec<SupportRow>> {
         let program = program?;
         for &op in OpKind::ALL {
             let forms: Vec<_> = program.ops().iter().filter(|form| form.kind() == op).collect();
-            let runs_all = |backend: &&dyn Backend| {
-                forms.iter().all(|form| backend.supports(&program, form).is_ok())
+            let runs_all = |supports: &&Supports<'_>| {
+                forms.iter().all(|form| supports(&program, form).is_ok())
             };
             if !forms.is_empty() {
                 rows.push(SupportRow {

@@ -35,6 +35,13 @@ use crate::executor::GpuExecutor;
 use crate::gpu::Gpu;
 use crate::plan::Plan;
 
+/// Whether the least of the GPUs that this backend opens could run an op. It needs no adapter.
+pub fn supports_everywhere(program: &Program, op: &Op) -> Result<()> {
+    // The smallest binding that Vulkan and Metal allow.
+    let traits = gpu::Traits { binding_bytes: 128 << 20, fragments: None, is_software: false };
+    Plan::without_weights(program, [op], traits).map(drop)
+}
+
 /// An opened GPU.
 pub struct WgpuBackend {
     gpu: Arc<Gpu>,
