@@ -7,6 +7,7 @@ mod output;
 mod spelling;
 mod start_up;
 
+use std::env;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -50,6 +51,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    skip_mesa_device_selection();
     let (outcome, failure) = match parse() {
         Ok(cli) => (cli.map_or(Ok(()), execute), ExitCode::FAILURE),
         Err(error) => (Err(error), ExitCode::from(2)),
@@ -63,11 +65,22 @@ fn main() -> ExitCode {
     )
 }
 
+/// Mesa's Vulkan layer for choosing a display's GPU prints lines that start with "error:" when there
+/// is no desktop, as on servers and in containers. kvern ranks the adapters itself.
+fn skip_mesa_device_selection() {
+    let reasons_to_keep =
+        ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT"];
+    if cfg!(target_os = "linux") && reasons_to_keep.iter().all(|name| env::var_os(name).is_none()) {
+        // SAFETY: `main` calls this first, while the process has no other thread.
+        unsafe { env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 /// `None` once help or the version has been printed.
 fn parse() -> Result<Option<Cli>> {
     let mut command = Cli::command();
     command.build();
-    let arguments = spelling::translate(&command, std::env::args_os())?;
+    let arguments = spelling::translate(&command, env::args_os())?;
     let error = match command.try_get_matches_from(arguments) {
         Ok(matches) => return Ok(Some(Cli::from_arg_matches(&matches)?)),
         Err(error) => error,

@@ -33,6 +33,14 @@ pub fn mebibytes(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
+pub fn parameter_count(count: u64) -> String {
+    match count as f64 {
+        few @ ..1e6 => format!("{:.0}K", few / 1e3),
+        some @ ..1e9 => format!("{:.0}M", some / 1e6),
+        many => format!("{:.1}B", many / 1e9),
+    }
+}
+
 /// A Markdown table whose columns line up, and which can be printed a row at a time.
 pub struct Table {
     /// Each column's width, and whether it is aligned to the left.

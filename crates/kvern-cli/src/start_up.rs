@@ -8,7 +8,7 @@ use kvern::{
 };
 
 use crate::flags::{SamplingFlags, SessionFlags};
-use crate::output::{mebibytes, note};
+use crate::output::{mebibytes, note, parameter_count};
 
 /// Opens the device and loads the model on it.
 pub fn generator(
@@ -32,10 +32,14 @@ pub fn generator(
 /// Says what runs where: the device, the cache, and every op that left the GPU.
 pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, session: &Session) {
     let (info, placement, context) = (device.info(), session.placement(), session.context());
-    let (parameters, weights) = (model.parameters() as f64 / 1e6, mebibytes(model.weight_bytes()));
-    note!("model: {} ({}, {parameters:.0}M parameters, {weights})", model.name, model.architecture);
+    let (parameters, weights) =
+        (parameter_count(model.parameters()), mebibytes(model.weight_bytes()));
+    note!("model: {} ({}, {parameters} parameters, {weights})", model.name, model.architecture);
 
-    let threads = format!("{} threads", device.threads());
+    let threads = match device.threads() {
+        1 => "1 thread".to_owned(),
+        count => format!("{count} threads"),
+    };
     let (on_gpu, layers) = (placement.gpu_layers, placement.layers);
     let share = match info.kind {
         DeviceKind::Cpu => threads,

@@ -39,6 +39,7 @@ mod pool;
 mod sampler;
 mod scorer;
 mod session;
+mod support;
 mod text_file;
 
 pub use kvern_formats::{self as formats, CacheType};
@@ -58,4 +59,5 @@ pub use plan::{Plan, plan};
 pub use sampler::{Sampler, SamplerOptions};
 pub use scorer::{Comparison, Scorer, Scores};
 pub use session::{Input, SequenceId, Session};
+pub use support::Support;
 pub use text_file::read_text_file;

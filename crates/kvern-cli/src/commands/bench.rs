@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::flags::{Count, Format, NO_MODEL, PlacementFlags, cache_type_help};
 use crate::hub::{self, Repository};
-use crate::output::{Table, print_json};
+use crate::output::{Table, parameter_count, print_json};
 use crate::start_up::log_session;
 
 /// A GPU needs some tens of submissions to reach its pace.
@@ -166,7 +166,7 @@ fn measure_model(
             log_session(model, device, &options, &bench.session);
             let setup = Setup {
                 model_filename: path.display().to_string(),
-                model_type: format!("{} {}", model.name, model.layers[0].feed_forward.up.ty()),
+                model_type: describe(model),
                 model_size: model.weight_bytes(),
                 model_n_params: model.parameters(),
                 devices: device.info().name.clone(),
@@ -188,6 +188,12 @@ fn measure_model(
         }
     }
     Ok(())
+}
+
+/// The family, the size, and the type of the feed-forward weights, which are most of a model.
+fn describe(model: &Model) -> String {
+    let size = parameter_count(model.parameters());
+    format!("{} {size} {}", model.architecture, model.layers[0].feed_forward.up.ty())
 }
 
 /// One sequence of random tokens, whose cache is kept from one test to the next.
@@ -252,7 +258,7 @@ fn print_row(table: &mut Option<Table>, record: &Record) -> Result<()> {
     let table = match table {
         Some(table) => table,
         None => table.insert(Table::start([
-            ("model", -32),
+            ("model", -20),
             ("device", -8),
             ("threads", 0),
             ("n_batch", 0),

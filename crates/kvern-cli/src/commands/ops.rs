@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{Subcommand, ValueEnum};
 use kvern::ops::conformance::{self, Outcome};
-use kvern::ops::{self, perf, support};
-use kvern::{Device, DeviceChoice, OpKind};
+use kvern::ops::{self, perf};
+use kvern::{Device, DeviceChoice, OpKind, Support};
 use regex::Regex;
 
 use crate::flags::Count;
@@ -131,22 +131,38 @@ fn time(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
+const SUPPORT_PAGE: &str = "\
+# Ops and types
+
+Which ops each backend runs on each type. `wgpu` is Metal, Vulkan and DX12. `embed`, `matmul` and
+`gated_matmul` go by weight type, and the others by cache type. An op that a GPU cannot run goes
+to the CPU, and the start-up log names it.
+
+`kvern ops support -o md` writes this page. Add `--device` to ask one device, and check its answers
+with `kvern ops test`.
+
+";
+
 fn print_support(choice: Option<&DeviceChoice>, format: MatrixFormat) -> Result<()> {
-    let device = Device::open(choice.unwrap_or(&DeviceChoice::Cpu), Some(1))?;
-    let backends = vec![device.backend()];
-    let names = backends.iter().map(|backend| backend.info().name.as_str());
-    let header: Vec<_> = ["op", "type"].into_iter().chain(names).collect();
-    let rows = support::matrix(&backends)?.into_iter().map(|row| {
+    let Support { columns, rows, .. } = match choice {
+        Some(choice) => Support::of_device(&Device::open(choice, Some(1))?)?,
+        None => Support::of_backends()?,
+    };
+    let header =
+        Vec::from_iter(["op", "type"].into_iter().chain(columns.iter().map(String::as_str)));
+    let mut rows = rows.iter().map(|row| {
         let verdicts = row.supported.iter().map(|&runs| if runs { "yes" } else { "no" });
-        [row.op.name(), row.ty].into_iter().chain(verdicts).collect::<Vec<_>>()
+        Vec::from_iter([row.op.name(), row.ty].into_iter().chain(verdicts))
     });
     match format {
         MatrixFormat::Csv => {
             [header].into_iter().chain(rows).try_for_each(|row| print_line(&row.join(",")))
         }
         MatrixFormat::Md => {
-            let table = Table::start(Vec::from_iter(header.iter().map(|&title| (title, -12))))?;
-            rows.into_iter().try_for_each(|row| table.row(row))
+            print(if choice.is_none() { SUPPORT_PAGE } else { "" })?;
+            let widths = [-12, -8].into_iter().chain(std::iter::repeat(-4));
+            let table = Table::start(Vec::from_iter(header.into_iter().zip(widths)))?;
+            rows.try_for_each(|row| table.row(row))
         }
     }
 }
