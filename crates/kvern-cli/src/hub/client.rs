@@ -1,7 +1,7 @@
 //! The Hub's HTTP interface: listing a repository, and downloads that resume.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -124,7 +124,8 @@ impl Client {
         let (name, size) = (&file.path, file.size);
         let (endpoint, id) = (&self.endpoint, &self.repository_id);
         let url = format!("{endpoint}/{id}/resolve/{commit}/{}", percent_encoded(name));
-        let bar = progress_bar(file)?;
+        note!("hub: downloading {name} ({})", HumanBytes(size));
+        let bar = progress_bar(size)?;
         let mut length = partial.seek(SeekFrom::End(0))?;
         let (mut furthest, mut fruitless) = (length, 0);
         while length < size {
@@ -148,7 +149,7 @@ impl Client {
                  command again to resume it"
             );
         }
-        bar.finish();
+        bar.finish_and_clear();
         let expected_hash = file.lfs.as_ref().map(|large| &large.oid);
         if length != size || expected_hash.is_some() && expected_hash != Some(&sha256(partial)?) {
             partial.set_len(0)?;
@@ -212,14 +213,10 @@ fn percent_encoded(path: &str) -> String {
     path.bytes().map(encode).collect()
 }
 
-fn progress_bar(file: &RemoteFile) -> Result<ProgressBar> {
-    if !io::stderr().is_terminal() {
-        note!("hub: downloading {} ({})", file.path, HumanBytes(file.size));
-    }
-    let template =
-        "{msg:24} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12} {eta:>3}";
-    let style = ProgressStyle::with_template(template)?;
-    Ok(ProgressBar::new(file.size).with_style(style).with_message(file.path.clone()))
+/// Draws itself only on a terminal.
+fn progress_bar(size: u64) -> Result<ProgressBar> {
+    let template = "{wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12} {eta:>3}";
+    Ok(ProgressBar::new(size).with_style(ProgressStyle::with_template(template)?))
 }
 
 /// Only a failure to write is an error: after a broken connection, the caller asks for the rest.
