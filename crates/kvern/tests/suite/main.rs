@@ -1,0 +1,13 @@
+//! The engine, end to end on a tiny model. These tests are one program, so that they link once
+//! and share the GPU's compiled shaders.
+
+mod allocation;
+mod generation;
+mod logits;
+mod memory;
+mod placement;
+mod sampler;
+mod scorer;
+mod sequences;
+mod support;
+mod text_file;

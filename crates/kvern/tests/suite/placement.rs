@@ -1,0 +1,90 @@
+//! However the work is divided between the CPU and the GPU, the answer is the same.
+
+use kvern::CacheType::{self, *};
+use kvern::{CachePlacement, Device, DeviceChoice, DeviceKind, OpKind, Session, SessionOptions};
+
+use crate::generation::greedy_text;
+use crate::support::*;
+
+fn check_logits(session: &mut Session, what: impl std::fmt::Debug) {
+    let (tokens, logits) = expected();
+    let sequence = session.add_sequence().unwrap();
+    // The prompt's steps want no logits, so they stop early in the last layer.
+    session.step(&[kvern::Input::new(sequence, &tokens[..200], 0)]).unwrap();
+    let found = all_logits(session, sequence, &tokens[200..], 51);
+    assert_close(&found, &logits[logits.len() - found.len()..], 0.003, what);
+}
+
+#[test]
+fn any_number_of_layers_can_go_to_the_gpu() {
+    let Some(gpu) = gpu() else { return };
+    for (asked, gpu_layers, device_caches) in [(0, 0, 0), (1, 1, 0), (2, 2, 1), (99, 3, 2)] {
+        let mut options = options(F16, F16);
+        options.gpu_layers = Some(asked);
+        let mut session = Session::new(&tiny_model(), gpu, &options).unwrap();
+        let found = session.placement();
+        assert_eq!((found.layers, found.gpu_layers), (3, gpu_layers));
+        assert_eq!((found.device_caches, found.cpu_caches), (device_caches, 2 - device_caches));
+        assert_eq!(found.fallbacks, []);
+        check_logits(&mut session, asked);
+    }
+}
+
+#[test]
+fn an_op_that_is_sent_to_the_cpu_is_named() {
+    let Some(gpu) = gpu() else { return };
+    for &op in OpKind::ALL.iter().filter(|&&op| op != OpKind::Cpy) {
+        let mut options = options(F16, F16);
+        options.cpu_ops = vec![op];
+        let mut session = Session::new(&tiny_model(), gpu, &options).unwrap();
+        assert_eq!(session.placement().fallbacks[0].op, op);
+        check_logits(&mut session, op);
+    }
+}
+
+fn with_placement(ty: CacheType, placement: CachePlacement, cpu_ops: &[OpKind]) -> SessionOptions {
+    let mut options = options(ty, ty);
+    (options.cache_placement, options.cpu_ops) = (placement, cpu_ops.to_vec());
+    options
+}
+
+#[test]
+fn the_gpu_attends_from_a_host_buffer_that_the_cpu_encodes_into() {
+    let Some(gpu) = gpu() else { return };
+    let session = |options| Session::new(&tiny_model(), gpu, &options);
+    if !gpu.info().shares_host_memory {
+        assert!(session(with_placement(Kv4, CachePlacement::Host, &[])).is_err());
+        return;
+    }
+    // The text crosses a page boundary, so the cache grows and a page is sealed on the way.
+    let prompt = &expected().0[..120];
+    for ty in [Kv4, Q8_0, Tbq4_0] {
+        let on_device = session(with_placement(ty, CachePlacement::Device, &[])).unwrap();
+        let on_host = session(with_placement(ty, CachePlacement::Host, &[])).unwrap();
+        let mixed = session(with_placement(ty, CachePlacement::Auto, &[OpKind::SetRows])).unwrap();
+        assert_eq!(on_device.placement().device_caches, 2);
+        assert_eq!(on_host.placement().shared_caches, 2);
+        assert_eq!(mixed.placement().shared_caches, 2);
+        let fallbacks = mixed.placement().fallbacks.iter().map(|found| (found.op, found.count));
+        assert_eq!(Vec::from_iter(fallbacks), [(OpKind::SetRows, 2)]);
+
+        let text = greedy_text(on_device, prompt, 16);
+        assert_eq!(greedy_text(on_host, prompt, 16), text, "{ty}");
+        assert_eq!(greedy_text(mixed, prompt, 16), text, "{ty}");
+    }
+}
+
+#[test]
+fn a_cache_that_the_cpu_needs_cannot_be_kept_on_the_device() {
+    let options = with_placement(Kv4, CachePlacement::Device, &[OpKind::SetRows]);
+    for device in devices() {
+        let error = Session::new(&tiny_model(), device, &options).unwrap_err().to_string();
+        assert!(error.contains("host"), "{error}");
+    }
+}
+
+#[test]
+fn a_software_adapter_is_used_only_when_asked_for() {
+    let device = Device::open(&DeviceChoice::Auto, Some(1)).unwrap();
+    assert_ne!(device.info().kind, DeviceKind::SoftwareGpu);
+}

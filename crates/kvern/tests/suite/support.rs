@@ -1,0 +1,121 @@
+//! The devices, models and comparisons that the tests share.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use kvern::formats::{Matrix, Rope, RopePairing, WeightType};
+use kvern::{
+    CacheType, Device, DeviceChoice, Error, Input, Model, ModelFiles, SequenceId, Session,
+    SessionOptions,
+};
+
+pub fn cpu() -> &'static Device {
+    static CPU: LazyLock<Device> =
+        LazyLock::new(|| Device::open(&DeviceChoice::Cpu, Some(2)).unwrap());
+    &CPU
+}
+
+/// `None` on a machine with no adapter, unless `KVERN_REQUIRE_GPU` makes that a failure.
+pub fn gpu() -> Option<&'static Device> {
+    static GPU: LazyLock<Option<Device>> =
+        LazyLock::new(|| match Device::open(&DeviceChoice::Gpu, Some(2)) {
+            Err(Error::NoDevice(_)) if std::env::var_os("KVERN_REQUIRE_GPU").is_none() => None,
+            outcome => Some(outcome.unwrap()),
+        });
+    if GPU.is_none() {
+        // Written directly, because the test harness hides what `eprintln!` prints.
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        let _ = writeln!(std::io::stderr(), "skipped the GPU in {test}: there is no adapter");
+    }
+    GPU.as_ref()
+}
+
+pub fn devices() -> impl Iterator<Item = &'static Device> {
+    [cpu()].into_iter().chain(std::iter::once_with(gpu).flatten())
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/tiny-llama").join(name)
+}
+
+pub fn tiny_files() -> ModelFiles {
+    ModelFiles::open(fixture("hf")).unwrap()
+}
+
+pub fn tiny_model() -> Model {
+    tiny_files().model().unwrap()
+}
+
+/// A text of 304 tokens, and transformers' logits after each.
+pub fn expected() -> (Vec<u32>, Vec<f32>) {
+    let bytes = std::fs::read(fixture("expected.safetensors")).unwrap();
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let words = |name| file.tensor(name).unwrap().data().as_chunks().0.to_vec().into_iter();
+    (
+        words("tokens").map(u32::from_le_bytes).collect(),
+        words("logits").map(f32::from_le_bytes).collect(),
+    )
+}
+
+/// Options under which every token of a step can give logits.
+pub fn options(key_type: CacheType, value_type: CacheType) -> SessionOptions {
+    let mut options = SessionOptions::default();
+    (options.key_type, options.value_type) = (key_type, value_type);
+    options.step_outputs = options.step_tokens;
+    options
+}
+
+pub fn start(model: &Model, device: &Device, options: &SessionOptions) -> (Session, SequenceId) {
+    let mut session = Session::new(model, device, options).unwrap();
+    let sequence = session.add_sequence().unwrap();
+    (session, sequence)
+}
+
+/// The logits after each token, computed in steps of at most `step` tokens.
+pub fn all_logits(
+    session: &mut Session,
+    sequence: SequenceId,
+    mut tokens: &[u32],
+    step: usize,
+) -> Vec<f32> {
+    let mut logits = Vec::new();
+    while !tokens.is_empty() {
+        let count = session.next_chunk(sequence, tokens.len().min(step)).unwrap();
+        session.step(&[Input::new(sequence, &tokens[..count], count)]).unwrap();
+        logits.extend(session.logits().flatten());
+        tokens = &tokens[count..];
+    }
+    logits
+}
+
+/// Checks the root mean square of the difference, as a fraction of that of `expected`.
+#[track_caller]
+pub fn assert_close(found: &[f32], expected: &[f32], bound: f32, what: impl std::fmt::Debug) {
+    assert_eq!(found.len(), expected.len(), "{what:?}");
+    let difference: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (difference / expected.iter().map(|b| b * b).sum::<f32>()).sqrt();
+    assert!(error <= bound, "{what:?}: the error is {error}, over {bound}");
+}
+
+pub fn matrix(rows: usize, cols: usize, mut value: impl FnMut(usize, usize) -> f32) -> Matrix {
+    let bytes = (0..rows * cols).flat_map(|index| value(index / cols, index % cols).to_le_bytes());
+    Matrix::new(WeightType::F32, rows, cols, Vec::from_iter(bytes).into()).unwrap()
+}
+
+/// A small model whose layers each have the cache of a layer of Llama-3.1-8B: 8 heads of 128.
+pub fn wide_cache_model(layers: usize) -> Model {
+    let mut model = tiny_model();
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut random_matrix = |rows, cols| matrix(rows, cols, |_, _| (random.f32() - 0.5) / 4.0);
+    let block = &mut model.layers[0].attention;
+    (block.heads, block.kv_heads, block.head_size) = (8, 8, 128);
+    block.rope = Rope::new(RopePairing::Adjacent, (0..64).map(|i| 0.8f64.powi(i)).collect());
+    for matrix in [&mut block.query, &mut block.key, &mut block.value] {
+        *matrix = random_matrix(1024, model.width);
+    }
+    block.output = random_matrix(model.width, 1024);
+    model.layers = vec![model.layers[0].clone(); layers];
+    model.trained_context = 131_072;
+    model
+}
