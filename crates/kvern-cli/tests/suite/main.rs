@@ -1,0 +1,9 @@
+//! The `kvern` command, run as its users run it.
+
+mod errors;
+mod generate;
+mod hub;
+mod measure;
+mod mock_hub;
+mod ops;
+mod support;
