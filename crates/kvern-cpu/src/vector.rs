@@ -177,7 +177,7 @@ pub fn encode_dense<S: Isa>(simd: S, ty: DenseType, values: &[f32], bytes: &mut 
 }
 
 /// Expands `count` values of each of `LANES` rows, into `columns[value * stride + row]`.
-/// They must take a multiple of 16 bytes.
+/// `count` must be a multiple of 16.
 #[inline(always)]
 pub fn transpose_dense<S: Isa>(
     simd: S,
@@ -187,11 +187,13 @@ pub fn transpose_dense<S: Isa>(
     columns: &mut [f32],
     stride: usize,
 ) {
-    let per_word = 4 / ty.bytes();
-    for part in 0..count * ty.bytes() / 16 {
+    let (per_word, parts) = (4 / ty.bytes(), count * ty.bytes() / 32);
+    for part in 0..parts {
         let columns =
-            &mut columns[part * 4 * per_word * stride..][..(4 * per_word - 1) * stride + S::LANES];
-        for (index, word) in rows.words(16 * part).into_iter().enumerate() {
+            &mut columns[part * 8 * per_word * stride..][..(8 * per_word - 1) * stride + S::LANES];
+        let words = rows.eight_words(32 * part);
+        for index in 0..8 {
+            let word = words[index];
             let (first, second) = match ty {
                 DenseType::F32 => (word.bitcast(), None),
                 DenseType::F16 => (simd.low_halves(word), Some(simd.low_halves(word >> 16))),

@@ -46,11 +46,33 @@ pub trait Isa: Simd {
     /// The 16 bytes at `first + r * stride` must be readable for each `r` below `LANES`.
     unsafe fn transposed_words(self, first: *const u8, stride: usize) -> [Self::u32s; 4];
 
+    /// As [`Self::transposed_words`], for 32 bytes.
+    ///
+    /// # Safety
+    ///
+    /// The 32 bytes at `first + r * stride` must be readable for each `r` below `LANES`.
+    #[inline(always)]
+    unsafe fn transposed_eight_words(self, first: *const u8, stride: usize) -> [Self::u32s; 8] {
+        // SAFETY: these are the two halves of what the caller vouches for.
+        unsafe {
+            joined(
+                self.transposed_words(first, stride),
+                self.transposed_words(first.add(16), stride),
+            )
+        }
+    }
+
     /// Starts to bring a line into the cache. Any address is allowed.
     fn prefetch(self, address: *const u8);
 }
 
-/// Runs a block with the instructions of `$simd` enabled. What it calls must be inlined into it.
+#[inline(always)]
+pub fn joined<V: Copy>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
+    [a, b, c, d, e, f, g, h]
+}
+
+/// Runs a block with the instructions of `$simd` enabled. What it calls must be inlined into it,
+/// and a variable that it captures is not a constant inside it.
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.vectorize(
@@ -61,15 +83,16 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
-/// `LANES` equal rows of bytes, read a column at a time with one row in each lane.
+/// The same range of bytes in each of `LANES` rows, read with one row in each lane.
 #[derive(Clone, Copy)]
 pub struct LaneRows<'a, S> {
     simd: S,
-    /// From the current column of the first row. `LANES - 1` strides and `width` bytes follow.
-    first: *const u8,
+    /// At least `LANES` rows.
+    bytes: &'a [u8],
     stride: usize,
+    /// `start + width` is at most the stride.
+    start: usize,
     width: usize,
-    rows: std::marker::PhantomData<&'a [u8]>,
 }
 
 impl<'a, S: Isa> LaneRows<'a, S> {
@@ -77,21 +100,35 @@ impl<'a, S: Isa> LaneRows<'a, S> {
     #[inline(always)]
     pub fn new(simd: S, bytes: &'a [u8], stride: usize) -> Self {
         assert!(stride <= bytes.len() / S::LANES);
-        Self { simd, first: bytes.as_ptr(), stride, width: stride, rows: std::marker::PhantomData }
+        Self { simd, bytes, stride, start: 0, width: stride }
     }
 
     /// `width` bytes of each row, from `offset`.
     #[inline(always)]
     pub fn part(self, offset: usize, width: usize) -> Self {
         assert!(offset <= self.width && width <= self.width - offset);
-        Self { first: self.first.wrapping_add(offset), width, ..self }
+        Self { start: self.start + offset, width, ..self }
+    }
+
+    /// The same range with `extra` more bytes in front, if the rows have them.
+    #[inline(always)]
+    pub fn extended_back(self, extra: usize) -> Option<Self> {
+        Some(Self { start: self.start.checked_sub(extra)?, width: self.width + extra, ..self })
     }
 
     /// The four words at a byte offset.
     #[inline(always)]
     pub fn words(self, offset: usize) -> [S::u32s; 4] {
-        // SAFETY: `part` checks that the 16 bytes lie inside each row, and `new` that the rows
-        // lie inside the borrowed slice.
-        unsafe { self.simd.transposed_words(self.part(offset, 16).first, self.stride) }
+        let start = self.part(offset, 16).start;
+        // SAFETY: `part` checks that these bytes lie in each row, and `new` that the rows exist.
+        unsafe { self.simd.transposed_words(self.bytes.as_ptr().add(start), self.stride) }
+    }
+
+    /// The eight words at a byte offset.
+    #[inline(always)]
+    pub fn eight_words(self, offset: usize) -> [S::u32s; 8] {
+        let start = self.part(offset, 32).start;
+        // SAFETY: as for `words`.
+        unsafe { self.simd.transposed_eight_words(self.bytes.as_ptr().add(start), self.stride) }
     }
 }

@@ -78,7 +78,7 @@ impl Isa for Neon {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch cannot fault, and changes nothing that a program can see.
         unsafe {
-            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
         }
     }
 }

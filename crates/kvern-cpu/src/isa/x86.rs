@@ -3,12 +3,13 @@
 //! Holding an `Avx512` or an `Avx2` proves that the processor has those instructions, which is
 //! all that the intrinsics that touch no memory ask for.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Avx2, Avx512};
+use fearless_simd::{Avx2, Avx512, u32x16};
 
-use super::Isa;
+use super::{Isa, joined};
 
 impl Isa for Avx512 {
     const ROW_BLOCK: usize = 6;
@@ -43,6 +44,7 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     unsafe fn transposed_words(self, first: *const u8, stride: usize) -> [Self::u32s; 4] {
+        let stride = opaque(stride);
         // SAFETY: the token proves AVX-512, and the caller that rows 0 to 15 are readable.
         unsafe {
             // Vector `i` takes rows i, i + 4, i + 8 and i + 12, one in each 128-bit lane.
@@ -57,15 +59,31 @@ impl Isa for Avx512 {
                 *vector =
                     _mm512_inserti32x4::<3>(*vector, _mm_loadu_si128(row.add(12 * stride).cast()));
             }
-            let [a, b, c, d] = rows;
-            let (low_ab, high_ab) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-            let (low_cd, high_cd) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
-            [
-                _mm512_unpacklo_epi64(low_ab, low_cd).simd_into(self),
-                _mm512_unpackhi_epi64(low_ab, low_cd).simd_into(self),
-                _mm512_unpacklo_epi64(high_ab, high_cd).simd_into(self),
-                _mm512_unpackhi_epi64(high_ab, high_cd).simd_into(self),
-            ]
+            transpose_within_lanes(self, rows)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transposed_eight_words(self, first: *const u8, stride: usize) -> [Self::u32s; 8] {
+        let stride = opaque(stride);
+        // SAFETY: the token proves AVX-512, and the caller that rows 0 to 15 are readable.
+        unsafe {
+            // As above, but one load fetches both halves of a row, and a shuffle parts them.
+            let [mut front, mut back] = [[_mm512_setzero_si512(); 4]; 2];
+            for i in 0..4 {
+                let mut pairs = [_mm512_setzero_si512(); 2];
+                for (j, pair) in pairs.iter_mut().enumerate() {
+                    let row = first.add((i + 8 * j) * stride);
+                    *pair = _mm512_castsi256_si512(_mm256_loadu_si256(row.cast()));
+                    *pair = _mm512_inserti32x8::<1>(
+                        *pair,
+                        _mm256_loadu_si256(row.add(4 * stride).cast()),
+                    );
+                }
+                front[i] = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
+                back[i] = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
+            }
+            joined(transpose_within_lanes(self, front), transpose_within_lanes(self, back))
         }
     }
 
@@ -73,6 +91,31 @@ impl Isa for Avx512 {
     fn prefetch(self, address: *const u8) {
         prefetch(address);
     }
+}
+
+/// Transposes the 4 x 4 words that the vectors have in each 128-bit lane.
+#[inline(always)]
+fn transpose_within_lanes(simd: Avx512, [a, b, c, d]: [__m512i; 4]) -> [u32x16<Avx512>; 4] {
+    // SAFETY: the token proves AVX-512.
+    unsafe {
+        let (low_ab, high_ab) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+        let (low_cd, high_cd) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+        [
+            _mm512_unpacklo_epi64(low_ab, low_cd).simd_into(simd),
+            _mm512_unpackhi_epi64(low_ab, low_cd).simd_into(simd),
+            _mm512_unpacklo_epi64(high_ab, high_cd).simd_into(simd),
+            _mm512_unpackhi_epi64(high_ab, high_cd).simd_into(simd),
+        ]
+    }
+}
+
+/// Hides a stride from the optimiser, which would otherwise work out all 16 rows' addresses ahead
+/// of the loop, run out of registers, and fetch each from the stack.
+#[inline(always)]
+fn opaque(mut stride: usize) -> usize {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {0} */", inout(reg) stride, options(nomem, nostack, preserves_flags)) };
+    stride
 }
 
 impl Isa for Avx2 {
@@ -158,5 +201,5 @@ impl Isa for Avx2 {
 #[inline(always)]
 fn prefetch(address: *const u8) {
     // SAFETY: every x86-64 processor has the instruction, and it cannot fault.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }

@@ -66,7 +66,7 @@ pub fn matmul<S: Isa>(
     let (cols, width) = (tile.stride / ty.bytes(), 2 * S::LANES);
     for first in (0..cols).step_by(DENSE_PANEL_DEPTH) {
         let depth = (cols - first).min(DENSE_PANEL_DEPTH);
-        let (start, whole) = (first * ty.bytes(), depth - depth % 8);
+        let (start, whole) = (first * ty.bytes(), depth - depth % 16);
         vectorized!(
             simd,
             for_dense_type!(ty, {

@@ -54,16 +54,18 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
 ) {
     let parts = if codes == Codes::Halved { 2 } else { 1 };
     for part in 0..parts {
-        let mut dots = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
+        // A lone sum would wait on itself, so it is kept as two.
+        let chains = if WIDE * TOKENS == 1 { 2 } else { 1 };
+        let mut dots = [[[S::i32s::splat(simd, 0); 2]; WIDE]; TOKENS];
         for quad in part * 8 / parts..(part + 1) * 8 / parts {
             for token in 0..TOKENS {
                 let activations = S::u32s::splat(simd, tokens[token].quads[quad]);
                 for w in 0..WIDE {
-                    dots[token][w] = match codes {
-                        Codes::Wide => {
-                            simd.dot_wide(dots[token][w], weights[w].quads[quad], activations)
-                        }
-                        _ => simd.dot_small(dots[token][w], weights[w].quads[quad], activations),
+                    let (dot, weights) =
+                        (&mut dots[token][w][quad % chains], weights[w].quads[quad]);
+                    *dot = match codes {
+                        Codes::Wide => simd.dot_wide(*dot, weights, activations),
+                        _ => simd.dot_small(*dot, weights, activations),
                     };
                 }
             }
@@ -72,9 +74,8 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
             let ActivationRun { step, sum, half_sums, .. } = *tokens[token];
             for w in 0..WIDE {
                 let total = &mut sums[token][w];
-                *total = dots[token][w]
-                    .to_float::<S::f32s>()
-                    .mul_add(weights[w].scales[part] * step, *total);
+                let dot: S::f32s = (dots[token][w][0] + dots[token][w][1]).to_float();
+                *total = dot.mul_add(weights[w].scales[part] * step, *total);
                 if codes != Codes::Wide || S::BIAS != 0 {
                     *total = weights[w].offsets[part]
                         .mul_add(if parts == 2 { half_sums[part] } else { sum }, *total);
@@ -106,7 +107,6 @@ pub fn matvec<S: Isa, U: Unpack>(
     activations: &[ActivationRun],
     sums: &mut [f32],
 ) {
-    let (block_bytes, block_runs) = (U::TYPE.block_bytes(), U::TYPE.block_values() / RUN);
     vectorized!(simd, {
         for half in 0..2 {
             let bytes = &tile.bytes[half * S::LANES * tile.stride..];
@@ -116,11 +116,11 @@ pub fn matvec<S: Isa, U: Unpack>(
             // Reading across rows defeats the hardware's prefetcher, so fetch the next rows in
             // address order, at the pace at which these are used.
             let mut ahead = bytes.as_ptr().wrapping_add(S::LANES * tile.stride);
-            for (block, activations) in activations.chunks_exact(block_runs).enumerate() {
-                prefetch(simd, ahead, S::LANES * block_bytes);
-                ahead = ahead.wrapping_add(S::LANES * block_bytes);
+            for (block, activations) in activations.chunks_exact(U::RUNS).enumerate() {
+                prefetch(simd, ahead, S::LANES * U::BYTES);
+                ahead = ahead.wrapping_add(S::LANES * U::BYTES);
                 sink.activations = activations;
-                U::block(simd, rows.part(block * block_bytes, block_bytes), &mut sink);
+                U::block(simd, rows.part(block * U::BYTES, U::BYTES), &mut sink);
             }
             store::<S>(sink.sums[0][0], &mut sums[half * S::LANES..]);
         }
@@ -175,8 +175,7 @@ pub fn matmul<S: Isa, U: Unpack>(
     panel: &mut [u32],
     sums: &mut [f32],
 ) {
-    let (block_bytes, block_runs) = (U::TYPE.block_bytes(), U::TYPE.block_values() / RUN);
-    let runs = tile.stride / block_bytes * block_runs;
+    let runs = tile.stride / U::BYTES * U::RUNS;
     let mut ahead = tile.bytes.as_ptr().wrapping_add(tile.bytes.len());
     for first in (0..runs).step_by(PANEL_DEPTH / RUN) {
         let depth = (runs - first).min(PANEL_DEPTH / RUN);
@@ -184,11 +183,11 @@ pub fn matmul<S: Isa, U: Unpack>(
             for half in 0..2 {
                 let rows =
                     LaneRows::new(simd, &tile.bytes[half * S::LANES * tile.stride..], tile.stride);
-                for run in (0..depth).step_by(block_runs) {
-                    prefetch(simd, ahead, S::LANES * block_bytes);
-                    ahead = ahead.wrapping_add(S::LANES * block_bytes);
+                for run in (0..depth).step_by(U::RUNS) {
+                    prefetch(simd, ahead, S::LANES * U::BYTES);
+                    ahead = ahead.wrapping_add(S::LANES * U::BYTES);
                     let panel = &mut panel[(2 * run + half) * RUN_VECTORS * S::LANES..];
-                    let block = rows.part((first + run) / block_runs * block_bytes, block_bytes);
+                    let block = rows.part((first + run) / U::RUNS * U::BYTES, U::BYTES);
                     U::block(simd, block, &mut Keep::<U> { panel, ty: PhantomData });
                 }
             }
@@ -212,9 +211,9 @@ fn add_panel<S: Isa, const CODES: usize>(
     stride: usize,
     sums: &mut [f32],
 ) {
-    let (width, run_words) = (2 * S::LANES, RUN_VECTORS * S::LANES);
-    let (tokens, depth) = (sums.len() / width, panel.len() / (2 * run_words));
     vectorized!(simd, {
+        let (width, run_words) = (2 * S::LANES, RUN_VECTORS * S::LANES);
+        let (tokens, depth) = (sums.len() / width, panel.len() / (2 * run_words));
         let codes = [Codes::Small, Codes::Halved, Codes::Wide][CODES];
         for_row_blocks!(S, tokens, |first, TOKENS| {
             let sums = &mut sums[first * width..][..TOKENS * width];
@@ -227,13 +226,12 @@ fn add_panel<S: Isa, const CODES: usize>(
                 ];
                 rows[token] = &activations[(first + token) * stride..][..depth];
             }
-            for (run, kept) in (0..depth).zip(panel.chunks_exact(2 * RUN_VECTORS * S::LANES)) {
+            for (run, kept) in (0..depth).zip(panel.chunks_exact(2 * run_words)) {
                 let mut runs = [&rows[0][run]; TOKENS];
                 for token in 0..TOKENS {
                     runs[token] = &rows[token][run];
                 }
-                let weights =
-                    [kept_run(simd, kept), kept_run(simd, &kept[RUN_VECTORS * S::LANES..])];
+                let weights = [kept_run(simd, kept), kept_run(simd, &kept[run_words..])];
                 add_run(simd, codes, weights, runs, &mut block);
             }
             for token in 0..TOKENS {

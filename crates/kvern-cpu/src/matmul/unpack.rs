@@ -6,7 +6,7 @@
 use fearless_simd::prelude::*;
 use kvern_formats::WeightType;
 
-use crate::isa::{Isa, LaneRows};
+use crate::isa::{Isa, LaneRows, joined};
 use crate::vector::to_float;
 
 /// The number of values that share a scale in the activations.
@@ -50,30 +50,43 @@ pub trait Sink<S: Isa> {
 pub trait Unpack {
     const TYPE: WeightType;
     const CODES: Codes = Codes::Small;
+    /// The size of a block, and the runs in it.
+    const BYTES: usize = Self::TYPE.block_bytes();
+    const RUNS: usize = Self::TYPE.block_values() / RUN;
 
     /// Gives each run of one block to `sink`.
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>);
 }
 
+/// A small block of `bytes`: the two words before its last 16 bytes, and the nibbles in those.
+/// Values 0 to 15 are the low nibbles, and 16 to 31 the high ones.
 #[inline(always)]
-fn joined<V: Copy>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
-    [a, b, c, d, e, f, g, h]
-}
-
-/// The words of 32 bytes.
-#[inline(always)]
-fn eight_words<S: Isa>(block: LaneRows<'_, S>, offset: usize) -> [S::u32s; 8] {
-    joined(block.words(offset), block.words(offset + 16))
-}
-
-/// 16 bytes that hold values 0 to 15 in their low nibbles, and 16 to 31 in their high ones.
-#[inline(always)]
-fn split_nibbles<S: Isa>(words: [S::u32s; 4]) -> [S::u32s; 8] {
+fn header_and_nibbles<S: Isa>(
+    block: LaneRows<'_, S>,
+    bytes: usize,
+) -> ([S::u32s; 2], [S::u32s; 8]) {
+    // One wide read that starts in the block before is quicker than two narrow ones.
+    let (header, words) = match block.extended_back(32 - bytes) {
+        Some(window) => {
+            let [_, _, first, second, words @ ..] = window.eight_words(0);
+            ([first, second], words)
+        }
+        None => {
+            let [first, second, ..] = block.words(0);
+            let header = match bytes - 16 {
+                2 => [first, first << 16],
+                4 => [first, first],
+                6 => [first << 16, (first >> 16) | (second << 16)],
+                _ => [first, second],
+            };
+            (header, block.words(bytes - 16))
+        }
+    };
     let mut quads = joined(words, words);
     for i in 0..8 {
         quads[i] = (quads[i] >> (i as u32 / 4 * 4)) & NIBBLES;
     }
-    quads
+    (header, quads)
 }
 
 /// Adds 16 to value `i` where bit `i` of `bits` is set.
@@ -103,7 +116,7 @@ impl Unpack for Q8_0 {
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
         let d = simd.low_halves(block.words(0)[0]);
-        let mut quads = eight_words(block, 2);
+        let mut quads = block.eight_words(2);
         for quad in &mut quads {
             *quad ^= u32::from_le_bytes([S::BIAS; 4]);
         }
@@ -118,8 +131,9 @@ impl Unpack for Q4_0 {
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
-        let d = simd.low_halves(block.words(0)[0]);
-        sink.take(0, Run::new(split_nibbles::<S>(block.words(2)), d, d * -8.0));
+        let ([_, last], quads) = header_and_nibbles(block, Self::BYTES);
+        let d = simd.low_halves(last >> 16);
+        sink.take(0, Run::new(quads, d, d * -8.0));
     }
 }
 
@@ -130,8 +144,7 @@ impl Unpack for Q4_1 {
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
-        let halves = block.words(0)[0];
-        let quads = split_nibbles::<S>(block.words(4));
+        let ([_, halves], quads) = header_and_nibbles(block, Self::BYTES);
         sink.take(0, Run::new(quads, simd.low_halves(halves), simd.low_halves(halves >> 16)));
     }
 }
@@ -143,13 +156,8 @@ impl Unpack for Q5_0 {
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
-        let [first, second, ..] = block.words(0);
-        let d = simd.low_halves(first);
-        let quads = with_fifth_bits(
-            simd,
-            split_nibbles::<S>(block.words(6)),
-            (first >> 16) | (second << 16),
-        );
+        let ([first, bits], quads) = header_and_nibbles(block, Self::BYTES);
+        let (d, quads) = (simd.low_halves(first >> 16), with_fifth_bits(simd, quads, bits));
         sink.take(0, Run::new(quads, d, d * -16.0));
     }
 }
@@ -161,8 +169,8 @@ impl Unpack for Q5_1 {
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
-        let [halves, bits, ..] = block.words(0);
-        let quads = with_fifth_bits(simd, split_nibbles::<S>(block.words(8)), bits);
+        let ([halves, bits], quads) = header_and_nibbles(block, Self::BYTES);
+        let quads = with_fifth_bits(simd, quads, bits);
         sink.take(0, Run::new(quads, simd.low_halves(halves), simd.low_halves(halves >> 16)));
     }
 }
@@ -185,9 +193,9 @@ impl<const FIFTH: bool> Unpack for KQuant<FIFTH> {
             first_minimums & 0x3f3f_3f3f,
             ((nibbles >> 4) & NIBBLES) | ((first_minimums >> 2) & 0x3030_3030),
         ];
-        let fifth_bits = eight_words(block, 16);
+        let fifth_bits = block.eight_words(16);
         for pair in 0..4 {
-            let words = eight_words(block, if FIFTH { 48 } else { 16 } + 32 * pair);
+            let words = block.eight_words(if FIFTH { 48 } else { 16 } + 32 * pair);
             for high in 0..2 {
                 let index = 2 * pair + high;
                 let mut quads = words;
@@ -218,9 +226,9 @@ impl Unpack for Q6K {
         let scale_bytes = block.words(192);
         // Each half of the block has four runs. Runs 0 and 2 share bytes, as do 1 and 3.
         for part in 0..2 {
-            let bit_pairs = eight_words(block, 128 + 32 * part);
+            let bit_pairs = block.eight_words(128 + 32 * part);
             for odd in 0..2 {
-                let words = eight_words(block, 64 * part + 32 * odd);
+                let words = block.eight_words(64 * part + 32 * odd);
                 for high in 0..2 {
                     let mut run = Run::new(words, d, d);
                     for i in 0..8 {
