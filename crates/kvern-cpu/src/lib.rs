@@ -15,6 +15,7 @@ mod level;
 mod matmul;
 mod pool;
 mod rotate;
+mod rounding;
 mod step;
 mod tile;
 mod vector;

@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use kvern_formats::{HOUSEHOLDER_SIZE, Rotation, householder_matrix};
 
 use crate::isa::{Isa, vectorized};
-use crate::tile::{Sums, Table, add_float_product};
+use crate::tile::{Ahead, Sums, Table, add_float_product};
 use crate::vector::{load, splat, store};
 
 /// How many blocks share one pass over the dense matrix.
@@ -85,6 +85,7 @@ impl Rotator {
                         matrix,
                         size,
                         sums,
+                        Ahead::NOTHING,
                     );
                 }
             }

@@ -3,10 +3,10 @@
 //! Both add `left · right` to `sums`. They hold a few rows of two vectors of sums in registers,
 //! and broadcast the left operand against vectors of the right one.
 
-use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
 
 use crate::isa::{Isa, vectorized};
+use crate::rounding::ByteScale;
 use crate::vector::{load, splat, store};
 
 /// A row-major table whose rows are `stride` elements apart.
@@ -41,13 +41,30 @@ pub struct Sums<'a> {
     pub columns: usize,
 }
 
-/// How a row of bytes stands for values: each is `step * byte`.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct ByteScale {
-    pub step: f32,
-    /// The sum of the bytes, which undoes the bias of the other operand.
-    pub sum: i32,
+/// Memory that will be wanted after a product. Fetching it bit by bit during the product keeps the
+/// memory and the arithmetic busy at once, which a burst of prefetches does not.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    next: *const u8,
+    /// The bits to fetch for each value of the right operand.
+    bits: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self { next: std::ptr::null(), bits: 0 };
+
+    pub fn new(start: *const u8, bits: usize) -> Self {
+        Self { next: start, bits }
+    }
+
+    /// Keeps pace with `values` more of the right operand, during the first block of rows.
+    #[inline(always)]
+    fn advance<S: Isa>(&mut self, simd: S, first_row: usize, values: usize) {
+        if first_row == 0 && self.bits > 0 {
+            simd.prefetch(self.next);
+            self.next = self.next.wrapping_add(values / 8 * self.bits);
+        }
+    }
 }
 
 /// Runs `$body` for each block of `$rows`, with `$first` its first row and `$size` a constant.
@@ -79,15 +96,18 @@ pub fn add_float_product<S: Isa>(
     left: Table<'_, f32>,
     right: Table<'_, f32>,
     depth: usize,
-    mut sums: Sums<'_>,
+    sums: Sums<'_>,
+    ahead: Ahead,
 ) {
     assert!(left.holds(sums.rows, depth) && right.holds(depth, sums.columns));
-    assert!(sums.columns.is_multiple_of(2 * S::LANES));
+    assert!(sums.is_whole::<S>());
     vectorized!(simd, {
+        let (left, right, depth, mut sums, mut ahead) = (left, right, depth, sums, ahead);
         for column in (0..sums.columns).step_by(2 * S::LANES) {
             for_row_blocks!(S, sums.rows, |first, ROWS| {
                 let mut block = [[splat(simd, 0.0); 2]; ROWS];
                 for k in 0..depth {
+                    ahead.advance(simd, first, 2 * S::LANES);
                     // SAFETY: the assertions above cover these rows and columns.
                     let pair = unsafe { right.at(k, column, 2 * S::LANES) };
                     let pair = [load(simd, pair), load(simd, &pair[S::LANES..])];
@@ -101,7 +121,8 @@ pub fn add_float_product<S: Isa>(
                 }
                 for row in 0..ROWS {
                     for half in 0..2 {
-                        let held = sums.vector::<S>(first + row, column, half);
+                        // SAFETY: likewise.
+                        let held = unsafe { sums.vector::<S>(first + row, column, half) };
                         store::<S>(load(simd, held) + block[row][half], held);
                     }
                 }
@@ -121,15 +142,20 @@ pub struct ByteProduct<'a> {
     /// One for each column.
     pub right_steps: &'a [f32],
     pub quads: usize,
+    pub ahead: Ahead,
 }
 
 /// `sums += left · right`, each scaled by its steps.
 #[inline(never)]
-pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, mut sums: Sums<'_>) {
-    let ByteProduct { left, left_scales, right, right_steps, quads } = product;
-    assert!(left.holds(sums.rows, quads) && right.holds(quads, sums.columns));
-    assert!(sums.columns.is_multiple_of(2 * S::LANES));
+pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, sums: Sums<'_>) {
+    assert!(
+        product.left.holds(sums.rows, product.quads)
+            && product.right.holds(product.quads, sums.columns)
+    );
+    assert!(sums.is_whole::<S>());
     vectorized!(simd, {
+        let (ByteProduct { left, left_scales, right, right_steps, quads, mut ahead }, mut sums) =
+            (product, sums);
         for_row_blocks!(S, sums.rows, |first, ROWS| {
             let mut scales = [ByteScale::default(); ROWS];
             for row in 0..ROWS {
@@ -141,6 +167,7 @@ pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, mut sums: Sum
                     block[row] = [S::i32s::splat(simd, -i32::from(S::BIAS) * scales[row].sum); 2];
                 }
                 for quad in 0..quads {
+                    ahead.advance(simd, first, 8 * S::LANES);
                     // SAFETY: the assertions above cover these rows and columns.
                     let (a, b) = unsafe { right.at(quad, column, 2 * S::LANES) }.split_at(S::LANES);
                     let pair = [S::u32s::from_slice(simd, a), S::u32s::from_slice(simd, b)];
@@ -156,7 +183,8 @@ pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, mut sums: Sum
                 for half in 0..2 {
                     let steps = load(simd, &right_steps[column + half * S::LANES..]);
                     for row in 0..ROWS {
-                        let held = sums.vector::<S>(first + row, column, half);
+                        // SAFETY: likewise.
+                        let held = unsafe { sums.vector::<S>(first + row, column, half) };
                         let scaled = block[row][half].to_float::<S::f32s>() * steps;
                         store::<S>(scaled.mul_add(scales[row].step, load(simd, held)), held);
                     }
@@ -167,9 +195,22 @@ pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, mut sums: Sum
 }
 
 impl Sums<'_> {
+    /// Whether the slice holds all the sums, in pairs of vectors.
     #[inline(always)]
-    fn vector<S: Isa>(&mut self, row: usize, column: usize, half: usize) -> &mut [f32] {
+    fn is_whole<S: Isa>(&self) -> bool {
+        let table = Table { values: self.values, stride: self.stride };
+        table.holds(self.rows, self.columns) && self.columns.is_multiple_of(2 * S::LANES)
+    }
+
+    /// One of the pair of vectors at a row and column.
+    ///
+    /// # Safety
+    ///
+    /// The sums must be whole, and the pair one of theirs.
+    #[inline(always)]
+    unsafe fn vector<S: Isa>(&mut self, row: usize, column: usize, half: usize) -> &mut [f32] {
         let start = row * self.stride + column + half * S::LANES;
-        &mut self.values[start..start + S::LANES]
+        // SAFETY: that is what the caller promises.
+        unsafe { self.values.get_unchecked_mut(start..start + S::LANES) }
     }
 }

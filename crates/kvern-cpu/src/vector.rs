@@ -6,7 +6,7 @@ use kvern_formats::{DenseType, MAX_MAGNITUDE};
 use crate::isa::{Isa, LaneRows, MAX_LANES};
 
 /// Adding this to a small `f32` leaves it rounded, as an integer, in the low bits of the sum.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 
 #[inline(always)]
 pub fn splat<S: Isa>(simd: S, value: f32) -> S::f32s {
@@ -84,32 +84,6 @@ pub fn exp2<S: Isa>(simd: S, x: S::f32s) -> S::f32s {
     (power.to_bits() + (shifted.to_bits() << 23)).bitcast()
 }
 
-/// The largest magnitude among whole vectors; NaN if any value is.
-#[inline(always)]
-pub fn peak<S: Isa>(simd: S, values: &[f32]) -> f32 {
-    let mut largest = S::u32s::splat(simd, 0);
-    for values in values.chunks_exact(S::LANES) {
-        largest = largest.max(load(simd, values).abs().to_bits());
-    }
-    f32::from_bits(largest.reduce_max())
-}
-
-/// The step that brings `peak` to 127, and its inverse.
-#[inline(always)]
-pub fn byte_step(peak: f32) -> (f32, f32) {
-    (peak / 127.0, if peak > 1e-34 { 127.0 / peak } else { 0.0 })
-}
-
-/// Rounds `values * inverse_step` into the first `LANES` bytes, and returns the rounded values.
-#[inline(always)]
-pub fn round_to_bytes<S: Isa>(values: S::f32s, inverse_step: f32, bytes: &mut [u8]) -> S::f32s {
-    let shifted = values.mul_add(inverse_step, ROUNDER);
-    for (byte, word) in bytes[..S::LANES].iter_mut().zip(shifted.to_bits().as_slice()) {
-        *byte = *word as u8;
-    }
-    shifted - ROUNDER
-}
-
 /// The vector form of [`kvern_formats::finite`], with a limit of its own.
 #[inline(always)]
 pub fn finite_within<S: Isa>(simd: S, values: S::f32s, limit: f32) -> S::f32s {
@@ -137,8 +111,9 @@ pub fn load_dense<S: Isa>(simd: S, ty: DenseType, bytes: &[u8]) -> S::f32s {
 pub fn decode_dense<S: Isa>(simd: S, ty: DenseType, bytes: &[u8], values: &mut [f32]) {
     let whole = values.len() - values.len() % S::LANES;
     let (values, rest) = values.split_at_mut(whole);
-    for (index, values) in values.chunks_exact_mut(S::LANES).enumerate() {
-        store::<S>(load_dense(simd, ty, &bytes[index * S::LANES * ty.bytes()..]), values);
+    let stored = bytes[..whole * ty.bytes()].chunks_exact(S::LANES * ty.bytes());
+    for (values, stored) in values.chunks_exact_mut(S::LANES).zip(stored) {
+        store::<S>(load_dense(simd, ty, stored), values);
     }
     if !rest.is_empty() {
         ty.decode(&bytes[whole * ty.bytes()..], rest);

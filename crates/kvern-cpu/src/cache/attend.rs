@@ -9,11 +9,13 @@ use std::ops::Range;
 use kvern_formats::{DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
 use kvern_ops::{Attention, Batch, Program, Segment};
 
-use super::queries::{PageView, QueryBlock};
+use super::page::{CodedPage, DensePage, PageView};
+use super::queries::QueryBlock;
 use super::{CacheOps, LayerPlan};
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, vectorized};
 use crate::step::{Needs, Team};
+use crate::tile::Ahead;
 use crate::vector::encode_dense;
 
 /// The queries of an item, unless one token alone has more. Their scores and sums, and an
@@ -133,7 +135,7 @@ impl CacheOps {
                     .then(|| item.segment.rows().start + item.tokens.start + 1);
                 let rows = first_sees.map_or(PAGE_TOKENS, |seen| seen + item.tokens.len() - 1);
                 block.score(simd, cache.view(simd, Side::Key, item, page, rows, own_rows), rows);
-                block.weigh(simd, first_sees, rows);
+                block.weigh(simd, first_sees);
                 block.gather(simd, cache.view(simd, Side::Value, item, page, rows, own_rows), rows);
             }
             block.finish(simd, |query, sums, highest, total| match item.partial {
@@ -217,11 +219,13 @@ impl CacheReader<'_> {
         let slot = || &self.slots[segment.slot * layout.slot_bytes()..];
         let row_bytes = 2 * plan.layout.stride();
         let halves =
-            |bytes: &'v [u8]| PageView::Dense { ty: DenseType::F16, bytes, ahead: bytes.as_ptr() };
+            |bytes| PageView::Dense(DensePage { ty: DenseType::F16, bytes, ahead: Ahead::NOTHING });
+        let coded = |sinks| PageView::Coded(CodedPage { bytes: page, next, sinks });
         match plan.layout.ty().encoding() {
             Encoding::Dense(ty) => {
                 let start = plan.layout.dense_offset(head, 0);
-                PageView::Dense { ty, bytes: &page[start..], ahead: next[start..].as_ptr() }
+                let ahead = Ahead::new(next[start..].as_ptr(), 8 * ty.bytes());
+                PageView::Dense(DensePage { ty, bytes: &page[start..], ahead })
             }
             Encoding::Sealed(_) if index == segment.page_index() && segment.is_whole_page() => {
                 let fresh = self.rows[side as usize].chunks_exact(layout.head_size());
@@ -239,12 +243,10 @@ impl CacheReader<'_> {
             Encoding::Sealed(_) if index == segment.page_index() => {
                 halves(&slot()[layout.open_offset(side, head, 0)..])
             }
-            Encoding::Sealed(_) if index == 0 => PageView::Coded {
-                page,
-                next,
-                sinks: &slot()[layout.sinks_offset(side, head)..][..SINK_TOKENS * row_bytes],
-            },
-            Encoding::Sealed(_) | Encoding::Blocks(_) => PageView::Coded { page, next, sinks: &[] },
+            Encoding::Sealed(_) if index == 0 => {
+                coded(&slot()[layout.sinks_offset(side, head)..][..SINK_TOKENS * row_bytes])
+            }
+            Encoding::Sealed(_) | Encoding::Blocks(_) => coded(&[]),
         }
     }
 }

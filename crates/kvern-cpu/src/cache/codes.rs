@@ -53,8 +53,6 @@ impl ByteTable {
 
     /// Expands the first `rows` rows, a multiple of 32, of some strips to quads of biased bytes:
     /// `[columns / 4, PAGE_TOKENS]` for keys, and `[rows / 4, columns]` for values.
-    ///
-    /// As it goes it prefetches the same bytes from `ahead`.
     #[inline(never)]
     pub fn expand<S: Isa>(
         &self,
@@ -62,16 +60,16 @@ impl ByteTable {
         side: Side,
         strips: &[u8],
         rows: usize,
-        ahead: *const u8,
+
         tile: &mut [u32],
     ) {
         vectorized!(
             simd,
             match self.bits {
-                2 => self.expand_bits::<S, 2>(simd, side, strips, rows, ahead, tile),
-                3 => self.expand_bits::<S, 3>(simd, side, strips, rows, ahead, tile),
-                4 => self.expand_bits::<S, 4>(simd, side, strips, rows, ahead, tile),
-                _ => self.expand_bits::<S, 8>(simd, side, strips, rows, ahead, tile),
+                2 => self.expand_bits::<S, 2>(simd, side, strips, rows, tile),
+                3 => self.expand_bits::<S, 3>(simd, side, strips, rows, tile),
+                4 => self.expand_bits::<S, 4>(simd, side, strips, rows, tile),
+                _ => self.expand_bits::<S, 8>(simd, side, strips, rows, tile),
             }
         );
     }
@@ -83,7 +81,7 @@ impl ByteTable {
         side: Side,
         strips: &[u8],
         rows: usize,
-        ahead: *const u8,
+
         tile: &mut [u32],
     ) {
         let table = S::u8s::block_splat(u8x16::from_slice(simd, &self.bytes));
@@ -91,9 +89,6 @@ impl ByteTable {
         let columns = strips.len() / strip_bytes * STRIP_COLUMNS;
         for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
             for lane in (0..rows).step_by(S::LANES) {
-                for line in (0..4 * S::LANES * BITS).step_by(64) {
-                    simd.prefetch(ahead.wrapping_add(index * strip_bytes + 4 * lane * BITS + line));
-                }
                 match side {
                     Side::Key => {
                         let quads = &mut tile[8 * index * PAGE_TOKENS + lane..];

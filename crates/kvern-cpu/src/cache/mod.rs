@@ -3,8 +3,10 @@
 mod append;
 mod attend;
 mod codes;
+mod page;
 mod queries;
 mod seal;
+mod softmax;
 
 use std::ops::Range;
 use std::sync::Arc;

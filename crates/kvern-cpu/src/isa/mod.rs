@@ -36,6 +36,13 @@ pub trait Isa: Simd {
     /// Rounds to nearest into the first `LANES` f16 values of `bytes`.
     fn store_halves(self, values: Self::f32s, bytes: &mut [u8]);
 
+    /// Stores the low byte of each lane in the first `LANES` bytes.
+    #[inline(always)]
+    fn store_low_bytes(self, words: Self::u32s, bytes: &mut [u8]) {
+        let halves = words.narrow(words);
+        bytes[..Self::LANES].copy_from_slice(&halves.narrow(halves).as_slice()[..Self::LANES]);
+    }
+
     /// The f16 in the low half of each lane.
     fn low_halves(self, words: Self::u32s) -> Self::f32s;
 
@@ -72,7 +79,8 @@ pub fn joined<V: Copy>([a, b, c, d]: [V; 4], [e, f, g, h]: [V; 4]) -> [V; 8] {
 }
 
 /// Runs a block with the instructions of `$simd` enabled. What it calls must be inlined into it,
-/// and a variable that it captures is not a constant inside it.
+/// and a variable that it captures is not a constant inside it. The optimiser also reloads what is
+/// captured after every store, so hot loops start by copying their operands into locals.
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.vectorize(

@@ -37,6 +37,14 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn store_low_bytes(self, words: Self::u32s, bytes: &mut [u8]) {
+        // SAFETY: the token proves AVX-512, and the slice has the 16 bytes that are written.
+        unsafe {
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(words.into()))
+        }
+    }
+
+    #[inline(always)]
     fn low_halves(self, words: Self::u32s) -> Self::f32s {
         // SAFETY: the token proves AVX-512.
         unsafe { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words.into())) }.simd_into(self)

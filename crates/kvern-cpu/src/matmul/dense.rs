@@ -5,7 +5,7 @@ use kvern_formats::DenseType;
 
 use super::{PANEL_DEPTH, WeightTile};
 use crate::isa::{Isa, LaneRows, vectorized};
-use crate::tile::{Sums, Table, add_float_product};
+use crate::tile::{Ahead, Sums, Table, add_float_product};
 use crate::vector::{for_dense_type, load, load_dense, prefetch, splat, transpose_dense};
 
 /// Floats take four times the room of bytes, so their panels are shallower.
@@ -94,6 +94,8 @@ pub fn matmul<S: Isa>(
         }
         let sums = Sums { rows: sums.len() / width, values: sums, stride: width, columns: width };
         let left = Table { values: &activations[first..], stride: cols };
-        add_float_product(simd, left, Table { values: panel, stride: width }, depth, sums);
+        let next_tile = tile.bytes.as_ptr().wrapping_add(tile.bytes.len() + start * width);
+        let ahead = Ahead::new(next_tile, 8 * ty.bytes());
+        add_float_product(simd, left, Table { values: panel, stride: width }, depth, sums, ahead);
     }
 }

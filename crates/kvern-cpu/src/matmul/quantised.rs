@@ -8,8 +8,9 @@ use fearless_simd::prelude::*;
 use super::unpack::{Codes, RUN, Run, Sink, Unpack};
 use super::{PANEL_DEPTH, WeightTile};
 use crate::isa::{Isa, LaneRows, vectorized};
+use crate::rounding::{peak, round_row};
 use crate::tile::for_row_blocks;
-use crate::vector::{byte_step, load, peak, prefetch, round_to_bytes, splat, store};
+use crate::vector::{load, prefetch, splat, store};
 
 /// The vectors that one unpacked run takes in a panel: its quads, scales and offsets.
 pub const RUN_VECTORS: usize = 12;
@@ -29,17 +30,17 @@ pub struct ActivationRun {
 #[inline(always)]
 pub fn quantise<S: Isa>(simd: S, values: &[f32], runs: &mut [ActivationRun]) {
     for (values, run) in values.as_chunks::<RUN>().0.iter().zip(runs) {
-        let (step, inverse) = byte_step(peak(simd, values));
-        let bytes: &mut [u8; RUN] = bytemuck::cast_mut(&mut run.quads);
+        let peak = peak(simd, values);
         for half in 0..2 {
-            let mut sums = splat(simd, 0.0);
-            for start in (half * RUN / 2..(half + 1) * RUN / 2).step_by(S::LANES) {
-                sums +=
-                    round_to_bytes::<S>(load(simd, &values[start..]), inverse, &mut bytes[start..]);
-            }
-            run.half_sums[half] = sums.reduce_sum() * step;
+            let scale = round_row(
+                simd,
+                &values[half * RUN / 2..][..RUN / 2],
+                peak,
+                &mut run.quads[4 * half..],
+            );
+            (run.step, run.half_sums[half]) = (scale.step, scale.step * scale.sum as f32);
         }
-        (run.step, run.sum) = (step, run.half_sums[0] + run.half_sums[1]);
+        run.sum = run.half_sums[0] + run.half_sums[1];
     }
 }
 

@@ -1,0 +1,112 @@
+//! Reading one head's keys or values from a page, while the next page is prefetched.
+
+use std::ops::Range;
+
+use kvern_formats::{DenseType, PAGE_TOKENS, STRIP_COLUMNS};
+
+use super::SidePlan;
+use super::softmax::PageRow;
+use crate::isa::Isa;
+use crate::tile::Ahead;
+use crate::vector::{decode_dense, prefetch, scale};
+
+/// One side of a page, as attention finds it.
+#[derive(Clone, Copy)]
+pub enum PageView<'a> {
+    Dense(DensePage<'a>),
+    Coded(CodedPage<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub struct DensePage<'a> {
+    pub ty: DenseType,
+    /// The head's `[PAGE_TOKENS, stride]`.
+    pub bytes: &'a [u8],
+    /// The same in the next page.
+    pub ahead: Ahead,
+}
+
+#[derive(Clone, Copy)]
+pub struct CodedPage<'a> {
+    /// The whole page, and the one after it.
+    pub bytes: &'a [u8],
+    pub next: &'a [u8],
+    /// Any f16 rows that replace the head's first ones.
+    pub sinks: &'a [u8],
+}
+
+impl CodedPage<'_> {
+    /// Expands the first `rows` rows of a head's window into `tile`. Returns the window's width.
+    #[inline(always)]
+    pub(super) fn expand<S: Isa>(
+        &self,
+        simd: S,
+        plan: &SidePlan,
+        head: usize,
+        rows: usize,
+        tile: &mut [f32],
+    ) -> usize {
+        let (window, strip_bytes) = (&plan.windows[head], plan.layout.strip_bytes());
+        let strips =
+            window.start / STRIP_COLUMNS * strip_bytes..window.end / STRIP_COLUMNS * strip_bytes;
+        plan.table.expand(
+            simd,
+            plan.layout.side(),
+            &self.bytes[strips],
+            rows,
+            bytemuck::cast_slice_mut(tile),
+        );
+        window.len()
+    }
+
+    /// The next page's codes for one pass over some columns of a head's window.
+    #[inline(always)]
+    pub(super) fn ahead(
+        &self,
+        plan: &SidePlan,
+        head: usize,
+        columns: &Range<usize>,
+        pass: usize,
+    ) -> Ahead {
+        let (bits, passes) = (plan.layout.ty().bits(), plan.table.passes());
+        let column = plan.windows[head].start + columns.start + pass * columns.len() / passes;
+        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits / passes)
+    }
+
+    /// Fills `mean` from a sealed page. Returns whether there is one.
+    #[inline(always)]
+    pub(super) fn load_mean<S: Isa>(
+        &self,
+        simd: S,
+        plan: &SidePlan,
+        head: usize,
+        mean: &mut [f32],
+    ) -> bool {
+        if plan.layout.ty().is_sealed() {
+            let start = plan.layout.mean_offset(head);
+            prefetch(simd, self.next[start..].as_ptr(), 2 * mean.len());
+            decode_dense(simd, DenseType::F16, &self.bytes[start..], mean);
+        }
+        plan.layout.ty().is_sealed()
+    }
+
+    /// What an expanded byte is worth in each row of one scale group.
+    #[inline(always)]
+    pub(super) fn steps<S: Isa>(&self, simd: S, plan: &SidePlan, index: usize) -> PageRow {
+        let (start, mut steps) = (plan.layout.scales_offset(index), [0.0; PAGE_TOKENS]);
+        if plan.layout.ty().is_sealed() {
+            let unit_start = plan.layout.unit_offset(index);
+            prefetch(simd, self.next[start..].as_ptr(), PAGE_TOKENS);
+            simd.prefetch(self.next[unit_start..].as_ptr());
+            let unit: f32 = bytemuck::pod_read_unaligned(&self.bytes[unit_start..][..4]);
+            for (step, &scale) in steps.iter_mut().zip(&self.bytes[start..][..PAGE_TOKENS]) {
+                *step = unit * f32::from(scale);
+            }
+        } else {
+            prefetch(simd, self.next[start..].as_ptr(), 2 * PAGE_TOKENS);
+            decode_dense(simd, DenseType::F16, &self.bytes[start..][..2 * PAGE_TOKENS], &mut steps);
+            scale(simd, &mut steps, plan.table.step);
+        }
+        steps
+    }
+}
