@@ -10,7 +10,7 @@ use kvern_ops::{
 
 const SIZE: usize = 64;
 /// Queries read only these dimensions, which RoPE barely turns.
-const READ: std::ops::Range<usize> = 56..64;
+const READ: [usize; 8] = [28, 29, 30, 31, 60, 61, 62, 63];
 
 fn layout() -> CacheLayout {
     CacheLayout::new(CacheType::Kv4, CacheType::Kv4, 1, SIZE).unwrap()
@@ -22,7 +22,7 @@ fn seal(backend: &dyn Backend) -> (Vec<u8>, Vec<f32>) {
     let operands = [(); 3].map(|()| program.add_buffer(Rows::Tokens, SIZE).unwrap());
     let cache = program.add_cache(layout());
     let rope = Rope::new(
-        RopePairing::Adjacent,
+        RopePairing::Halves,
         (0..32).map(|i| 1e6f64.powf(-f64::from(i) / 32.0)).collect(),
     );
     program.push(Op::Append { attention: Attention::new(operands, cache, 1), rope }).unwrap();
@@ -59,7 +59,7 @@ fn error_that_matters(page: &[u8], keys: &[f32]) -> f32 {
     let row_error = |(row, key): (usize, &[f32])| {
         let mut stored = [0.0; SIZE];
         layout().page(Side::Key).read_row(page, row, &mut stored);
-        READ.map(|d| (stored[d] - key[d]).powi(2)).sum::<f32>()
+        READ.iter().map(|&d| (stored[d] - key[d]).powi(2)).sum::<f32>()
     };
     keys.chunks(SIZE).enumerate().map(row_error).sum()
 }

@@ -60,7 +60,7 @@ impl MetricTables {
             let distance = FARTHEST.powf((n as f64 + 0.5) / DISTANCES as f64) as usize;
             let mut turns = vec![[1.0, 0.0]; size];
             for (pair, [cos, sin]) in rope.turns(distance).enumerate() {
-                let (a, b) = rope.dimensions(pair);
+                let (a, b) = (pair, pair + rope.pairs());
                 (turns[a], turns[b]) = ([cos, -sin], [cos, sin]);
                 (partner[a], partner[b]) = (b, a);
             }
@@ -73,7 +73,7 @@ impl MetricTables {
             }
         }
         Self {
-            rope: rope.clone(),
+            rope: rope.in_halves(),
             rotation: layout.rotation(),
             partner,
             products,

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-/// Which two dimensions of a head turn together.
+use crate::MAX_HEAD_SIZE;
+
+/// Which two dimensions of a head turn together, as the weights give them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum RopePairing {
     /// `2i` with `2i + 1`, as in GGUF's Llama files.
@@ -39,13 +41,9 @@ impl Rope {
         self.inverse_frequencies.len()
     }
 
-    /// The two dimensions of a pair.
-    #[inline]
-    pub fn dimensions(&self, pair: usize) -> (usize, usize) {
-        match self.pairing {
-            RopePairing::Adjacent => (2 * pair, 2 * pair + 1),
-            RopePairing::Halves => (pair, pair + self.pairs()),
-        }
+    /// The same frequencies, for heads that [`Self::apply`] has already put in halves.
+    pub(crate) fn in_halves(&self) -> Self {
+        Self { pairing: RopePairing::Halves, ..self.clone() }
     }
 
     /// Each pair's `[cos, sin]` at a position. Angles reach 10⁵ radians, so they are taken in
@@ -57,22 +55,30 @@ impl Rope {
         })
     }
 
-    /// Turns one head by what [`Self::turns`] gave.
+    /// Turns one head, of at most [`MAX_HEAD_SIZE`], by what [`Self::turns`] gave.
+    ///
+    /// Whatever the pairing, pair `i` ends up in dimensions `i` and `i + pairs`. Queries and keys
+    /// move alike, so no score changes, and a model's cache is the same from either kind of file.
+    /// Small blocks also code this order better: the slow pairs, which carry the large values,
+    /// then share blocks with the fast ones.
     #[inline]
     pub fn apply(&self, turns: &[[f32; 2]], head: &mut [f32]) {
-        let turn = |a: &mut f32, b: &mut f32, [cos, sin]: [f32; 2]| {
-            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
-        };
+        let turn = |[a, b]: [f32; 2], [cos, sin]: [f32; 2]| (a * cos - b * sin, a * sin + b * cos);
+        let head = &mut head[..2 * self.pairs()];
         match self.pairing {
             RopePairing::Adjacent => {
-                for ([a, b], &angle) in head.as_chunks_mut().0.iter_mut().zip(turns) {
-                    turn(a, b, angle);
+                let copy = &mut [[0.0; 2]; MAX_HEAD_SIZE / 2][..self.pairs()];
+                copy.as_flattened_mut().copy_from_slice(head);
+                let (first, second) = head.split_at_mut(self.pairs());
+                for (((a, b), &pair), &angle) in first.iter_mut().zip(second).zip(&*copy).zip(turns)
+                {
+                    (*a, *b) = turn(pair, angle);
                 }
             }
             RopePairing::Halves => {
                 let (first, second) = head.split_at_mut(self.pairs());
                 for ((a, b), &angle) in first.iter_mut().zip(second).zip(turns) {
-                    turn(a, b, angle);
+                    (*a, *b) = turn([*a, *b], angle);
                 }
             }
         }

@@ -75,7 +75,7 @@ pub enum Op {
         /// `[rows, hidden]`
         output: BufferId,
     },
-    /// Applies RoPE to the queries and keys in place, and stores the keys and values.
+    /// Applies [`Rope::apply`] to the queries and keys in place, and stores the keys and values.
     ///
     /// Dense and block types go straight into their page. For a sealed type, the sinks go into
     /// the sequence's slot, and so do the rows and kept queries of a segment that is not a whole
