@@ -69,6 +69,7 @@ impl From<Vec<u8>> for SharedBytes {
 impl Deref for SharedBytes {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         match &*self.storage {
             Storage::Mapped(mapping) => &mapping[self.range.clone()],

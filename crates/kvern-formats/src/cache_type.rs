@@ -67,6 +67,7 @@ impl CacheType {
         Self::Q4Polar,
     ];
 
+    #[inline]
     const fn facts(self) -> (&'static str, Encoding) {
         match self {
             Self::F32 => ("f32", Encoding::Dense(DenseType::F32)),
@@ -91,16 +92,19 @@ impl CacheType {
     }
 
     /// The type's family, with its tables.
+    #[inline]
     pub const fn encoding(self) -> Encoding {
         self.facts().1
     }
 
     /// Whether rows are coded a whole page at a time.
+    #[inline]
     pub const fn is_sealed(self) -> bool {
         matches!(self.encoding(), Encoding::Sealed(_))
     }
 
     /// The bits in one code, or in one floating-point value.
+    #[inline]
     pub const fn bits(self) -> usize {
         match self.encoding() {
             Encoding::Dense(dense) => 8 * dense.bytes(),

@@ -36,6 +36,7 @@ pub enum DenseType {
 
 impl DenseType {
     /// The size of one value.
+    #[inline]
     pub const fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,

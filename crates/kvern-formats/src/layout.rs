@@ -75,21 +75,25 @@ impl PageLayout {
     }
 
     /// The cache type.
+    #[inline]
     pub fn ty(&self) -> CacheType {
         self.ty
     }
 
     /// Whether this page holds keys or values.
+    #[inline]
     pub fn side(&self) -> Side {
         self.side
     }
 
     /// The number of KV heads.
+    #[inline]
     pub fn kv_heads(&self) -> usize {
         self.kv_heads
     }
 
     /// The size of a head before padding.
+    #[inline]
     pub fn head_size(&self) -> usize {
         self.head_size
     }
@@ -232,11 +236,13 @@ impl CacheLayout {
     }
 
     /// The number of KV heads.
+    #[inline]
     pub fn kv_heads(&self) -> usize {
         self.key.kv_heads
     }
 
     /// The size of a head before padding.
+    #[inline]
     pub fn head_size(&self) -> usize {
         self.key.head_size
     }
@@ -247,12 +253,14 @@ impl CacheLayout {
     }
 
     /// The size of `rows` f16 rows of a side; nothing when it is not sealed.
+    #[inline]
     fn f16_bytes(&self, side: Side, rows: usize) -> usize {
         let page = self.page(side);
         if page.ty.is_sealed() { rows * page.stride() * 2 } else { 0 }
     }
 
     /// The byte offset in a slot of a head's [`SINK_TOKENS`] sink rows.
+    #[inline]
     pub fn sinks_offset(&self, side: Side, head: usize) -> usize {
         let start = match side {
             Side::Key => 0,
@@ -262,17 +270,20 @@ impl CacheLayout {
     }
 
     /// The byte offset in a slot of a row of the open page.
+    #[inline]
     pub fn open_offset(&self, side: Side, head: usize, row: usize) -> usize {
         self.sinks_offset(side, head) + self.f16_bytes(side, SINK_TOKENS + row)
     }
 
     /// The byte offset in a slot of the query kept for a row of the open page.
+    #[inline]
     pub fn query_offset(&self, head: usize, row: usize) -> usize {
         self.sinks_offset(Side::Value, self.kv_heads())
             + self.f16_bytes(Side::Key, head * PAGE_TOKENS + row)
     }
 
     /// The size of a slot: a multiple of 64, and 0 when neither side is sealed.
+    #[inline]
     pub fn slot_bytes(&self) -> usize {
         self.query_offset(self.kv_heads(), 0)
     }

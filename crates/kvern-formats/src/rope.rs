@@ -37,6 +37,7 @@ impl Rope {
     }
 
     /// The number of pairs that turn.
+    #[inline]
     pub fn pairs(&self) -> usize {
         self.inverse_frequencies.len()
     }

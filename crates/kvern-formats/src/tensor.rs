@@ -30,26 +30,31 @@ impl Matrix {
     }
 
     /// How the values are stored.
+    #[inline]
     pub fn ty(&self) -> WeightType {
         self.ty
     }
 
     /// The number of output features.
+    #[inline]
     pub fn rows(&self) -> usize {
         self.rows
     }
 
     /// The number of input features.
+    #[inline]
     pub fn cols(&self) -> usize {
         self.cols
     }
 
     /// All rows, end to end. Clones of a matrix share the address, which so identifies it.
+    #[inline]
     pub fn data(&self) -> &SharedBytes {
         &self.data
     }
 
     /// The size of one row.
+    #[inline]
     pub fn row_bytes(&self) -> usize {
         self.data.len() / self.rows
     }

@@ -49,6 +49,7 @@ impl WeightType {
     ];
 
     /// Name, ggml type id, values in a block, bytes in a block.
+    #[inline]
     const fn facts(self) -> (&'static str, u32, usize, usize) {
         match self {
             Self::F32 => ("F32", 0, 1, 4),
@@ -81,11 +82,13 @@ impl WeightType {
     }
 
     /// The number of values in a block; 1 for the floating-point types.
+    #[inline]
     pub const fn block_values(self) -> usize {
         self.facts().2
     }
 
     /// The size of a block.
+    #[inline]
     pub const fn block_bytes(self) -> usize {
         self.facts().3
     }
@@ -99,6 +102,7 @@ impl WeightType {
     }
 
     /// The floating-point type, for the weights that are not quantised.
+    #[inline]
     pub const fn dense(self) -> Option<DenseType> {
         match self {
             Self::F32 => Some(DenseType::F32),

@@ -225,7 +225,8 @@ impl<'a> Activations<'a> {
                 vectorized!(simd, {
                     for (token, sums) in tokens.zip(workspace.sums[0].chunks_exact(2 * S::LANES)) {
                         // SAFETY: each item has its own block of tokens and features.
-                        write::<S>(
+                        write(
+                            simd,
                             unsafe {
                                 output.part(token * matrix.rows() + features.start, features.len())
                             },
@@ -268,7 +269,8 @@ impl<'a> Activations<'a> {
                             );
                         }
                         // SAFETY: each item has its own block of tokens and features.
-                        write::<S>(
+                        write(
+                            simd,
                             unsafe {
                                 output.part(token * gate.rows() + features.start, features.len())
                             },
@@ -298,12 +300,15 @@ fn multiply_quantised<S: Isa, U: Unpack>(
 
 /// Stores or adds one token's part of a tile.
 #[inline(always)]
-fn write<S: Isa>(output: &mut [f32], sums: &[f32], accumulate: bool) {
-    let combine =
-        |(output, sum): (&mut f32, &f32)| *output = if accumulate { *output + sum } else { *sum };
-    // Given the usual length as a constant, the compiler uses two whole vectors.
-    match output.get_mut(..2 * S::LANES) {
-        Some(whole) => whole.iter_mut().zip(sums).for_each(combine),
-        None => output.iter_mut().zip(sums).for_each(combine),
+fn write<S: Isa>(simd: S, output: &mut [f32], sums: &[f32], accumulate: bool) {
+    if output.len() == 2 * S::LANES {
+        for start in [0, S::LANES] {
+            let held = if accumulate { load(simd, &output[start..]) } else { splat(simd, 0.0) };
+            store::<S>(held + load(simd, &sums[start..]), &mut output[start..]);
+        }
+    } else {
+        for (output, sum) in output.iter_mut().zip(sums) {
+            *output = if accumulate { *output + sum } else { *sum };
+        }
     }
 }
