@@ -74,8 +74,8 @@ macro_rules! for_row_blocks {
         while $first < $rows {
             $first += match $rows - $first {
                 6.. if <$isa>::ROW_BLOCK == 6 && $rows - $first != 8 => for_row_blocks!(@ $size = 6, $body),
-                4.. => for_row_blocks!(@ $size = 4, $body),
-                3 => for_row_blocks!(@ $size = 3, $body),
+                4.. if <$isa>::ROW_BLOCK >= 4 => for_row_blocks!(@ $size = 4, $body),
+                3.. => for_row_blocks!(@ $size = 3, $body),
                 2 => for_row_blocks!(@ $size = 2, $body),
                 _ => for_row_blocks!(@ $size = 1, $body),
             };

@@ -127,7 +127,7 @@ fn opaque(mut stride: usize) -> usize {
 }
 
 impl Isa for Avx2 {
-    const ROW_BLOCK: usize = 4;
+    const ROW_BLOCK: usize = 3;
     const BIAS: u8 = 0;
 
     #[inline(always)]

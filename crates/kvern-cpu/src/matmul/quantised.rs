@@ -86,17 +86,28 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
     }
 }
 
+/// Reading across rows defeats the hardware's prefetcher, so each run fetches its share of the
+/// rows that come next, in address order.
+#[inline(always)]
+fn fetch_ahead<S: Isa, U: Unpack>(simd: S, ahead: &mut *const u8) {
+    let bytes = S::LANES * U::BYTES / U::RUNS;
+    prefetch(simd, *ahead, bytes);
+    *ahead = ahead.wrapping_add(bytes);
+}
+
 /// Multiplies each run by one token's activations as soon as it is unpacked.
 struct Multiply<'a, S: Isa, U> {
     simd: S,
     activations: &'a [ActivationRun],
     sums: [[S::f32s; 1]; 1],
+    ahead: *const u8,
     ty: PhantomData<U>,
 }
 
 impl<S: Isa, U: Unpack> Sink<S> for Multiply<'_, S, U> {
     #[inline(always)]
     fn take(&mut self, index: usize, run: Run<S>) {
+        fetch_ahead::<S, U>(self.simd, &mut self.ahead);
         add_run(self.simd, U::CODES, [run], [&self.activations[index]], &mut self.sums);
     }
 }
@@ -112,14 +123,15 @@ pub fn matvec<S: Isa, U: Unpack>(
         for half in 0..2 {
             let bytes = &tile.bytes[half * S::LANES * tile.stride..];
             let rows = LaneRows::new(simd, bytes, tile.stride);
-            let mut sink =
-                Multiply::<S, U> { simd, activations, sums: [[splat(simd, 0.0)]], ty: PhantomData };
-            // Reading across rows defeats the hardware's prefetcher, so fetch the next rows in
-            // address order, at the pace at which these are used.
-            let mut ahead = bytes.as_ptr().wrapping_add(S::LANES * tile.stride);
+            let ahead = bytes.as_ptr().wrapping_add(S::LANES * tile.stride);
+            let mut sink = Multiply::<S, U> {
+                simd,
+                activations,
+                sums: [[splat(simd, 0.0)]],
+                ahead,
+                ty: PhantomData,
+            };
             for (block, activations) in activations.chunks_exact(U::RUNS).enumerate() {
-                prefetch(simd, ahead, S::LANES * U::BYTES);
-                ahead = ahead.wrapping_add(S::LANES * U::BYTES);
                 sink.activations = activations;
                 U::block(simd, rows.part(block * U::BYTES, U::BYTES), &mut sink);
             }
@@ -185,8 +197,7 @@ pub fn matmul<S: Isa, U: Unpack>(
                 let rows =
                     LaneRows::new(simd, &tile.bytes[half * S::LANES * tile.stride..], tile.stride);
                 for run in (0..depth).step_by(U::RUNS) {
-                    prefetch(simd, ahead, S::LANES * U::BYTES);
-                    ahead = ahead.wrapping_add(S::LANES * U::BYTES);
+                    (0..U::RUNS).for_each(|_| fetch_ahead::<S, U>(simd, &mut ahead));
                     let panel = &mut panel[(2 * run + half) * RUN_VECTORS * S::LANES..];
                     let block = rows.part((first + run) / U::RUNS * U::BYTES, U::BYTES);
                     U::block(simd, block, &mut Keep::<U> { panel, ty: PhantomData });
