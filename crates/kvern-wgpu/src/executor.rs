@@ -138,7 +138,8 @@ impl GpuExecutor {
             Binding::Cache(id, region) => self.cache(*id)?.buffer(*region),
             Binding::Weights(buffer) => buffer.as_ref(),
             Binding::Scratch(kind) => Some(&self.scratch[*kind as usize]),
-            Binding::Norm(index) => index.map(|index| &self.norms[index]),
+            Binding::Norm(index) => Some(&self.norms[*index]),
+            Binding::Nothing => None,
             Binding::Batch => Some(&self.batch),
             Binding::Householder => Some(self.gpu.householder()?),
         })

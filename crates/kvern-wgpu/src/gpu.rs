@@ -21,12 +21,14 @@ pub(crate) const TRANSFER_BYTES: usize = 16 << 20;
 pub(crate) struct Traits {
     /// The largest buffer that a kernel can bind.
     pub binding_bytes: u64,
+    /// The most threads that a kernel with many registers may have in a workgroup.
+    pub wide_threads: usize,
     pub fragments: Option<Fragments>,
     pub is_software: bool,
 }
 
 /// Square cooperative matrices with f16 factors and f32 sums, on subgroups of one known size.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Fragments {
     pub side: usize,
     pub subgroup_size: usize,
@@ -82,7 +84,7 @@ fn check_adapter(adapter: &wgpu::Adapter, info: &DeviceInfo) -> Result<()> {
         (adapter.get_info().subgroup_min_size >= 4, "subgroups of at least 4"),
         (limits.max_immediate_size >= 4 * PARAMETER_WORDS as u32, "128 bytes of immediates"),
         (limits.max_compute_workgroup_storage_size >= 32 << 10, "32 KiB of workgroup memory"),
-        (limits.max_storage_buffers_per_shader_stage >= 10, "10 storage buffers in a kernel"),
+        (limits.max_storage_buffers_per_shader_stage >= 12, "12 storage buffers in a kernel"),
     ];
     let lacking: Vec<_> = needs.iter().filter(|(has, _)| !has).map(|(_, need)| *need).collect();
     if lacking.is_empty() {
@@ -129,6 +131,13 @@ impl Gpu {
             binding_bytes: (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size))
                 .min(0xffff_0000)
                 & !0xffff,
+            // Metal's limit shrinks with a kernel's registers, which wgpu cannot foresee.
+            wide_threads: match adapter.get_info().backend {
+                wgpu::Backend::Metal => 256,
+                _ => limits
+                    .max_compute_invocations_per_workgroup
+                    .min(limits.max_compute_workgroup_size_x) as usize,
+            },
             fragments,
             is_software: info.kind == DeviceKind::SoftwareGpu,
         };

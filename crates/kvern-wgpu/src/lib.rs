@@ -38,7 +38,12 @@ use crate::plan::Plan;
 /// Whether the least of the GPUs that this backend opens could run an op. It needs no adapter.
 pub fn supports_everywhere(program: &Program, op: &Op) -> Result<()> {
     // The smallest binding that Vulkan and Metal allow.
-    let traits = gpu::Traits { binding_bytes: 128 << 20, fragments: None, is_software: false };
+    let traits = gpu::Traits {
+        binding_bytes: 128 << 20,
+        wide_threads: 256,
+        fragments: None,
+        is_software: false,
+    };
     Plan::without_weights(program, [op], traits).map(drop)
 }
 

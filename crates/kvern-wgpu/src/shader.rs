@@ -7,8 +7,8 @@
 //! - A line with `each_` is repeated for each name given to [`Shader::each`].
 //! - Storage buffers are numbered in the order they appear, and are bound by name.
 //! - A counting loop whose first line ends in `// unrolled` is written out, so that its arrays stay
-//!   in registers. `// unrolled for speed` does the same except on software adapters, which would
-//!   only compile for longer.
+//!   in registers. `// unrolled for speed` does the same except on software adapters. Those take
+//!   seconds over every hundred loads in a kernel, so all their other loops are kept rolled.
 
 use std::fmt::{Display, Write};
 
@@ -131,7 +131,14 @@ impl Shader {
     fn unroll(&self, mut lines: &[String], for_speed: bool, source: &mut String) {
         while let [line, rest @ ..] = lines {
             lines = rest;
-            if !(line.ends_with("// unrolled") || for_speed && line.ends_with("for speed")) {
+            let is_marked =
+                line.ends_with("// unrolled") || line.ends_with("// unrolled for speed");
+            if !for_speed && !line.ends_with("// unrolled") {
+                // A step that the compiler cannot see keeps it from unrolling on its own.
+                let _ =
+                    writeln!(source, "{}", line.replace("++) {", " += 1u + (thread >> 16u)) {"));
+                continue;
+            } else if !is_marked {
                 let _ = writeln!(source, "{line}");
                 continue;
             }

@@ -14,8 +14,8 @@ use crate::shader::wgsl;
 
 /// Kernels take a row in runs of this many values.
 pub(crate) const RUN: usize = 32;
-/// So that a part fits one dispatch, even at four rows to a workgroup.
-const MAX_PART_ROWS: usize = 1 << 17;
+/// So that a part fits one dispatch, even at eight rows to a workgroup.
+const MAX_PART_ROWS: usize = 1 << 18;
 
 /// How kernels see a weight type: its unpack routine, and its blocks. The floating-point types
 /// count as blocks of one run.

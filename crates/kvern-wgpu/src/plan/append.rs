@@ -1,37 +1,20 @@
 //! Storing a batch's keys and values: one kernel for RoPE and the rows, and one that seals.
 
-use kvern_formats::{CacheLayout, Encoding, MAX_HEAD_SIZE, Rope, RopePairing};
-use kvern_ops::{Attention, Region, Result};
+use kvern_formats::{CacheLayout, Encoding, Rope, RopePairing, Side};
+use kvern_ops::{Attention, Result};
 
 use super::formats::{SIDES, chunk_columns};
-use super::{Binding, Bindings, Planner, Step, named};
+use super::layer::{LayerParams, query_shader};
+use super::{Planner, Step, check_groups};
 use crate::shader::{Shader, wgsl};
-
-/// Every name that a kernel over a layer's cache may use for the layer's own memory.
-pub(super) fn layer_bindings(attention: &Attention) -> Bindings {
-    let Attention { query, key, value, cache, .. } = *attention;
-    named([
-        ("queries", Binding::Buffer(query)),
-        ("keys", Binding::Buffer(key)),
-        ("key_fresh", Binding::Buffer(key)),
-        ("values", Binding::Buffer(value)),
-        ("value_fresh", Binding::Buffer(value)),
-        ("key_pages", Binding::Cache(cache, Region::Keys)),
-        ("key_words", Binding::Cache(cache, Region::Keys)),
-        ("value_pages", Binding::Cache(cache, Region::Values)),
-        ("value_words", Binding::Cache(cache, Region::Values)),
-        ("slots", Binding::Cache(cache, Region::Slots)),
-    ])
-}
 
 /// The kernel that stores rows, and its workgroups for each token.
 fn append_shader(layout: &CacheLayout, group: usize, rope: &Rope) -> (Shader, usize) {
-    let mut shader = Shader::for_cache(layout, group)
-        .rotating("f32", MAX_HEAD_SIZE)
+    let mut shader = query_shader(layout, group)
         .count("PAIRS", rope.pairs())
         .constant("ADJACENT", rope.pairing() == RopePairing::Adjacent)
         .file(wgsl!("cache/append"));
-    let mut groups = layout.kv_heads();
+    let mut groups = layout.kv_heads() * group;
     for (name, side) in SIDES {
         let (page, mut heads) = (layout.page(side), 1);
         shader = match page.ty().encoding() {
@@ -41,8 +24,11 @@ fn append_shader(layout: &CacheLayout, group: usize, rope: &Rope) -> (Shader, us
                 // The fewest heads that are whole chunks, which are a power of two.
                 let chunk = chunk_columns(format, page.rotation());
                 heads = (chunk >> layout.head_size().trailing_zeros()).max(1);
+                // The keys' rotation came with the queries.
+                if side == Side::Value {
+                    shader = shader.rotation(name, page.rotation());
+                }
                 shader
-                    .rotation(name, page.rotation())
                     .quantizer(name, format, chunk)
                     .file_as(name, wgsl!("codec/fields"))
                     .file_as(name, wgsl!("codec/strips"))
@@ -86,22 +72,20 @@ impl Planner<'_, '_> {
             ropes.len() - 1
         });
         let (shader, groups) = append_shader(&layout, attention.heads / kv_heads, rope);
-        let append = self.dispatch("append", shader, layer_bindings(attention));
-        let seal = (layout.is_sealed())
-            .then(|| self.dispatch("seal", seal_shader(&layout), layer_bindings(attention)));
+        check_groups("query, key and value heads", groups)?;
+        let (bindings, params) = self.layer(attention)?;
+        let append = self.dispatch("append", shader, bindings.clone());
+        let seal =
+            layout.is_sealed().then(|| self.dispatch("seal", seal_shader(&layout), bindings));
 
         Ok(Box::new(move |tables, launches| {
+            let params = LayerParams { turns: tables.turns[rope_index], ..params };
             for list in [tables.short, tables.long].into_iter().filter(|list| list.segments > 0) {
-                let params = [list.start, tables.turns[rope_index], 0, 0, 0];
-                launches.push(append, [list.longest, groups, list.segments], &params);
+                launches.push(append, [list.longest, groups, list.segments], &params.over(list));
             }
             if let Some(seal) = seal {
                 let list = tables.completing;
-                launches.push(
-                    seal,
-                    [SIDES.len(), kv_heads, list.segments],
-                    &[list.start, 0, 0, 0, 0],
-                );
+                launches.push(seal, [SIDES.len(), kv_heads, list.segments], &params.over(list));
             }
         }))
     }

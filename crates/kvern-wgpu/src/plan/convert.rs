@@ -45,7 +45,7 @@ fn with_writer(shader: Shader, target: &BufferSpec, chunk: usize) -> Shader {
             .file(wgsl!("convert/write_blocks")),
         _ => shader.file(wgsl!("convert/write_floats")),
     };
-    let shader = shader.cache_type(name, target.ty).rotating("f32", chunk);
+    let shader = shader.cache_type(name, target.ty).rotating(chunk);
     shader.file_as(name, wgsl!("codec/fields")).file(wgsl!("convert/main"))
 }
 

@@ -93,11 +93,9 @@ impl Shader {
         })
     }
 
-    /// The workgroup memory that rotations work in, for rows of type `lanes`.
-    pub(super) fn rotating(self, lanes: &str, columns: usize) -> Self {
-        self.alias("Lanes", lanes)
-            .count("ROTATING_COLUMNS", columns.max(1))
-            .file(wgsl!("codec/rotating"))
+    /// The workgroup memory that rotations work in.
+    pub(super) fn rotating(self, columns: usize) -> Self {
+        self.count("ROTATING_COLUMNS", columns.max(1)).file(wgsl!("codec/rotating"))
     }
 
     pub(super) fn rotation(self, name: &'static str, rotation: Rotation) -> Self {
@@ -141,7 +139,7 @@ impl Shader {
 
     /// What the sealers of one kernel share, for heads of this stride.
     pub(super) fn sealing(self, stride: usize) -> Self {
-        self.rotating("f32", 0)
+        self.rotating(0)
             .count("SEALED_COLUMNS", stride)
             .count("TRIAL_COUNT", SCALE_TRIALS.len())
             .table("SCALE_TRIALS", SCALE_TRIALS)

@@ -5,6 +5,9 @@ mod append;
 mod attend;
 mod convert;
 mod formats;
+mod handover;
+mod layer;
+mod operand;
 mod product;
 mod rows;
 #[cfg(test)]
@@ -30,6 +33,9 @@ const MAX_GROUPS: usize = 65_535;
 pub(crate) enum Scratch {
     /// Activations or queries, in the form that the next kernel reads.
     Prepared,
+    /// Activations rounded to bytes, for the ops with even and with odd indices.
+    RoundedEven,
+    RoundedOdd,
     /// A few numbers for each row of `Prepared` or `Partials`.
     Factors,
     /// Attention's results before they are merged.
@@ -45,9 +51,11 @@ pub(crate) enum Binding {
     Weights(Option<wgpu::Buffer>),
     Scratch(Scratch),
     /// By its index in [`Plan::norms`].
-    Norm(Option<usize>),
+    Norm(usize),
     Batch,
     Householder,
+    /// For a buffer that this variant of the kernel declares but never touches.
+    Nothing,
 }
 
 type Bindings = Vec<(String, Binding)>;
@@ -137,7 +145,7 @@ fn used_rows(tables: &Tables, rows: Rows) -> usize {
 pub(crate) struct Plan {
     pub dispatches: Vec<Dispatch>,
     /// The bytes of each kind of [`Scratch`].
-    pub scratch: [u64; 4],
+    pub scratch: [u64; 6],
     pub norms: Vec<Arc<[f32]>>,
     pub ropes: Vec<Rope>,
     steps: Vec<Step>, // by op
@@ -153,9 +161,11 @@ impl Plan {
         traits: Traits,
         place: Place<'_>,
     ) -> Result<Self> {
-        let mut planner = Planner { program, traits, place, plan: Self::default() };
+        let ops: Vec<_> = ops.into_iter().collect();
+        let mut planner =
+            Planner { program, ops: &ops, traits, place, handed_to: None, plan: Self::default() };
         check_groups("tokens in a step", program.limits().tokens)?;
-        for op in ops {
+        for op in &ops {
             let step = planner.step(op)?;
             planner.plan.steps.push(step);
         }
@@ -190,6 +200,10 @@ struct Planner<'a, 'b> {
     program: &'a Program,
     traits: Traits,
     place: Place<'b>,
+    /// All that are planned. The present one is the first without a step.
+    ops: &'a [&'a Op],
+    /// The last op that gets its rounded activations from the one before it.
+    handed_to: Option<usize>,
     plan: Plan,
 }
 

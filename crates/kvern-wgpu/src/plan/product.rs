@@ -1,117 +1,25 @@
 //! Products with weight matrices: a kernel that prepares the activations, and then a matvec for a
 //! few tokens or a matmul for many.
 
-use kvern_formats::{Matrix, Norm, WeightType};
+use kvern_formats::{Matrix, Norm};
 use kvern_ops::{BufferId, Result};
 
-use super::formats::float_name;
+use super::handover::{Handover, RUN_BYTES};
+use super::operand::{Combine, NAMES, Operand, PartParams};
 use super::{
     Binding, Launches, MAX_GROUPS, Planner, Scratch, Step, check_groups, named, used_rows,
 };
 use crate::gpu::Fragments;
-use crate::kernel::PARAMETER_WORDS;
 use crate::knob;
 use crate::shader::{Shader, THREADS, wgsl};
-use crate::weights::{Blocks, Part, RUN};
+use crate::weights::RUN;
 
-/// The names under which the matrices of one dispatch appear in its shader.
-const NAMES: [&str; 3] = ["first", "second", "third"];
-const PART_WORDS: usize = 8;
 /// Up to here, reading the weights once for each four tokens beats a mostly empty tile.
 const MATVEC_TOKENS: usize = 12;
+/// The threads that keep a large GPU's memory busy.
+const BUSY_THREADS: usize = 1 << 16;
 
-/// What becomes of the value that an output holds, as `product/combine.wgsl` numbers it.
 #[derive(Clone, Copy, PartialEq)]
-enum Combine {
-    Replace,
-    Add,
-    Gate,
-}
-
-/// A part of a matrix, with its output.
-#[derive(Clone)]
-pub(super) struct Operand {
-    pub part: Part,
-    ty: WeightType,
-    matrix_rows: usize,
-    columns: usize,
-    output: BufferId,
-    combine: Combine,
-}
-
-impl Operand {
-    pub fn runs(&self) -> usize {
-        self.columns.div_ceil(RUN)
-    }
-
-    fn is_dense(&self) -> bool {
-        self.ty.dense().is_some()
-    }
-
-    /// Adds the unpack routines of operands that are all dense, or all quantised.
-    pub fn shader<'a>(
-        mut shader: Shader,
-        operands: impl IntoIterator<Item = &'a Self>,
-    ) -> Result<Shader> {
-        for (name, operand) in NAMES.into_iter().zip(operands) {
-            if name == NAMES[0] {
-                let (vectors, form) = if operand.is_dense() {
-                    (8, wgsl!("weights/dense"))
-                } else {
-                    (3, wgsl!("weights/quantised"))
-                };
-                shader =
-                    shader.count("INPUT_VECTORS", vectors).file(wgsl!("weights/part")).file(form);
-            }
-            let blocks = Blocks::of(operand.ty)?;
-            shader = shader
-                .constant(format_args!("{name}_ALIGNED"), operand.part.is_aligned)
-                .constant(format_args!("{name}_FLOAT"), float_name(operand.ty.dense()))
-                .count(format_args!("{name}_BLOCK_VALUES"), blocks.values)
-                .count(format_args!("{name}_BLOCK_BYTES"), blocks.bytes)
-                .count(format_args!("{name}_BODY_START"), blocks.body.start)
-                .count(format_args!("{name}_BODY_BYTES"), blocks.body.len())
-                .file_as(name, wgsl!("weights/blocks"))
-                .file_as(name, blocks.unpack);
-        }
-        Ok(shader)
-    }
-}
-
-/// The `Params` of `weights/part.wgsl`, and the workgroups along x, at `group_rows` rows each.
-pub(super) fn product_params(
-    operands: &[Operand],
-    tokens: usize,
-    group_rows: usize,
-) -> ([usize; PARAMETER_WORDS], usize) {
-    let (mut params, mut groups) = ([0; PARAMETER_WORDS], 0);
-    let (parts, common) = params.split_at_mut(NAMES.len() * PART_WORDS);
-    for (words, Operand { part, matrix_rows, .. }) in parts.chunks_mut(PART_WORDS).zip(operands) {
-        let (rows, end) = (&part.rows, groups + part.rows.len().div_ceil(group_rows));
-        words.copy_from_slice(&[
-            part.start,
-            part.row_bytes,
-            rows.len(),
-            rows.start,
-            *matrix_rows,
-            groups,
-            end,
-            0,
-        ]);
-        groups = end;
-    }
-    let (first, team) = (&operands[0], 4 * THREADS / group_rows);
-    common[..5].copy_from_slice(&[
-        first.columns,
-        first.runs(),
-        tokens,
-        first.combine as usize,
-        team,
-    ]);
-    (params, groups)
-}
-
-#[derive(Clone, Copy)]
 enum Method {
     /// For this many tokens at a time.
     Matvec(usize),
@@ -119,108 +27,112 @@ enum Method {
     Cooperative(Fragments),
 }
 
+/// How activations are laid out for a method.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Bytes,
+    Floats,
+    Halves,
+}
+
 impl Method {
-    /// The `FORM` of `product/prepare.wgsl` that it reads, and the bytes in a run of that.
-    fn form(self, operand: &Operand) -> (&'static str, usize) {
+    fn form(self, operand: &Operand) -> Form {
         match self {
-            Self::Matvec(_) if !operand.is_dense() => ("BYTES", RUN + 16),
-            Self::Matvec(_) | Self::Matmul => ("FLOATS", 4 * RUN),
-            Self::Cooperative(_) => ("HALVES", 2 * RUN),
+            Self::Matvec(_) if !operand.is_dense() => Form::Bytes,
+            Self::Matvec(_) | Self::Matmul => Form::Floats,
+            Self::Cooperative(_) => Form::Halves,
         }
     }
+}
 
-    /// The rows and the tokens of one workgroup.
-    fn tile(self, runs: usize) -> [usize; 2] {
-        match self {
-            // A team of threads shares four rows, and is no larger than they can keep busy.
-            Self::Matvec(tokens) => {
-                let team = runs
-                    .div_ceil(knob("RUNS", 1))
-                    .next_power_of_two()
-                    .clamp(16, knob("TEAM", THREADS));
-                [4 * THREADS / team, tokens]
-            }
-            Self::Matmul => [THREADS, 64],
-            Self::Cooperative(Fragments { side, .. }) => {
-                [knob("TROWS", 8) * side, knob("TTOKENS", 8) * side]
-            }
-        }
-    }
+/// The threads of a matvec that share four rows. Small teams spend less on adding up their shares,
+/// so a team is only as large as it takes to keep the device busy.
+fn team(operands: &[Operand]) -> usize {
+    let rows = operands.iter().map(|operand| operand.part.rows.len()).max().unwrap_or(1);
+    let busy = 1 << (4 * knob("FILL", BUSY_THREADS) / rows).max(1).ilog2();
+    operands[0].runs().next_power_of_two().min(busy).clamp(16, 64)
+}
 
-    /// The kernel's shared files, and those that each matrix gets.
-    fn shader(self) -> (Shader, &'static [&'static str]) {
-        let [rows, tokens] = self.tile(1);
-        let (shader, files): (_, &[_]) = match self {
-            Self::Matvec(_) => (
-                Shader::new().count("TOKENS", tokens).file(wgsl!("product/matvec")),
-                &[wgsl!("product/matvec_sums"), wgsl!("product/matvec_plain")],
-            ),
-            Self::Matmul => {
-                (Shader::new().file(wgsl!("product/matmul")), &[wgsl!("product/matmul_tile")])
-            }
-            Self::Cooperative(Fragments { side, subgroup_size }) => {
-                let (row_fragments, token_fragments) = (knob("RFRAG", 4), knob("TFRAG", 2));
-                let subgroups = rows * tokens / (side * side * row_fragments * token_fragments);
-                let threads = subgroups * subgroup_size;
-                let fragment = |ty: &str| format!("coop_mat{side}x{side}<{ty}>");
-                let shader =
-                    Shader::with_threads("enable f16;\nenable wgpu_cooperative_matrix;\n", threads)
-                        .alias("InputFragment", fragment("f16, A"))
-                        .alias("WeightFragment", fragment("f16, B"))
-                        .alias("SumFragment", fragment("f32, C"))
-                        .count("FRAGMENT", side)
-                        .count("SUBGROUPS", subgroups)
-                        .count("ROW_FRAGMENTS", row_fragments)
-                        .count("TOKEN_FRAGMENTS", token_fragments)
-                        .count("DEPTH_FRAGMENTS", 2 * RUN / side)
-                        .count("WEIGHT_LOADS", (2 * rows).div_ceil(threads))
-                        .count("INPUT_LOADS", 8 * tokens / threads)
-                        .count("LANE_SUMS", side * side / subgroup_size)
-                        .file(wgsl!("product/cooperative"));
-                (shader, &[wgsl!("product/cooperative_tile")])
-            }
-        };
-        let shader = shader.count("TILE_ROWS", rows).count("TILE_TOKENS", tokens);
-        (shader.file(wgsl!("reduce")).file(wgsl!("product/combine")), files)
-    }
+/// A method's shared source, the files that each matrix gets, and a workgroup's rows and tokens.
+type Recipe = (Shader, Vec<&'static str>, [usize; 2]);
+
+fn matvec(tokens: usize, team: usize, handover: &Handover) -> Recipe {
+    // A workgroup that hands over needs a whole run of rows.
+    let threads = if handover.scratch.is_some() { RUN / 4 * team } else { THREADS };
+    let shader = Shader::with_threads("", threads)
+        .count("TOKENS", tokens)
+        .count("SUMS", tokens + 1)
+        .file(wgsl!("product/matvec"));
+    let files = vec![
+        wgsl!("product/matvec_sums"),
+        wgsl!("product/matvec_finish"),
+        wgsl!("product/matvec_plain"),
+    ];
+    (handover.shader(shader, RUN), files, [4 * threads / team, tokens])
+}
+
+fn matmul() -> Recipe {
+    let [rows, tokens] = [THREADS, 64];
+    let shader = Shader::new().count("TILE_ROWS", rows).count("TILE_TOKENS", tokens);
+    (shader.file(wgsl!("product/matmul")), vec![wgsl!("product/matmul_tile")], [rows, tokens])
+}
+
+fn cooperative(Fragments { side, subgroup_size }: Fragments) -> Recipe {
+    // A tile is 8 x 8 fragments, and each of its subgroups has 4 x 2 of them.
+    let (tile, subgroups) = (8 * side, 8);
+    let threads = subgroups * subgroup_size;
+    let fragment = |ty: &str| format!("coop_mat{side}x{side}<{ty}>");
+    let shader = Shader::with_threads("enable f16;\nenable wgpu_cooperative_matrix;\n", threads)
+        .alias("InputFragment", fragment("f16, A"))
+        .alias("WeightFragment", fragment("f16, B"))
+        .alias("SumFragment", fragment("f32, C"))
+        .count("TILE_ROWS", tile)
+        .count("TILE_TOKENS", tile)
+        .count("FRAGMENT", side)
+        .count("SUBGROUPS", subgroups)
+        .count("ROW_FRAGMENTS", 4)
+        .count("TOKEN_FRAGMENTS", 2)
+        .count("DEPTH_FRAGMENTS", 2 * RUN / side)
+        .count("WEIGHT_LOADS", (2 * tile).div_ceil(threads))
+        .count("INPUT_LOADS", 8 * tile / threads)
+        .count("LANE_SUMS", side * side / subgroup_size)
+        .file(wgsl!("product/cooperative"));
+    (shader, vec![wgsl!("product/cooperative_tile")], [tile; 2])
 }
 
 /// One dispatch of a product.
 enum Stage {
-    Prepare { dispatch: usize, params: [usize; 3] },
-    Multiply { dispatch: usize, operands: Vec<Operand>, tile: [usize; 2], is_gated: bool },
+    Prepare { dispatch: usize, row_groups: usize, params: [usize; 3], is_handed: bool },
+    Multiply { dispatch: usize, group_tokens: usize, params: Box<PartParams> },
 }
 
 impl Stage {
     fn launch(&self, tokens: usize, launches: &mut Launches) {
         match self {
-            Self::Prepare { dispatch, params } => {
-                // Each workgroup of a row measures all of it, which pays only while rows are few.
-                let groups =
-                    if tokens > MATVEC_TOKENS { 1 } else { (8 * params[1]).div_ceil(THREADS) };
-                launches.push(*dispatch, [groups, tokens, 1], params);
+            // The op before this one has just run, and left its output rounded.
+            Self::Prepare { is_handed: true, .. } if !launches.is_empty() => {}
+            Self::Prepare { dispatch, row_groups, params, .. } => {
+                launches.push(*dispatch, [*row_groups, tokens, 1], params);
             }
-            Self::Multiply { dispatch, operands, tile, is_gated } => {
-                let (mut params, mut groups) = product_params(operands, tokens, tile[0]);
-                if *is_gated {
-                    // Both matrices belong to every workgroup.
-                    groups /= 2;
-                    params[PART_WORDS + 5] = 0;
-                }
-                launches.push(*dispatch, [groups, tokens.div_ceil(tile[1]), 1], &params);
+            Self::Multiply { dispatch, group_tokens, params } => {
+                let grid = [params.groups, tokens.div_ceil(*group_tokens), 1];
+                launches.push(*dispatch, grid, &params.with_tokens(tokens));
             }
         }
     }
 }
 
-impl Planner<'_, '_> {
-    pub(super) fn operands(&mut self, matrix: &Matrix, output: BufferId) -> Result<Vec<Operand>> {
-        let (ty, matrix_rows, columns) = (matrix.ty(), matrix.rows(), matrix.cols());
-        let operand =
-            |part| Operand { part, ty, matrix_rows, columns, output, combine: Combine::Replace };
-        Ok((self.place)(matrix)?.into_iter().map(operand).collect())
-    }
+/// What all the stages of one product share.
+#[derive(Clone, Copy)]
+struct Input {
+    buffer: BufferId,
+    /// The index of the norm's weights, and its epsilon.
+    norm: Option<(usize, f32)>,
+    rounded: Scratch,
+    is_handed: bool,
+}
 
+impl Planner<'_, '_> {
     pub(super) fn project(
         &mut self,
         input: BufferId,
@@ -253,17 +165,18 @@ impl Planner<'_, '_> {
 
     fn product(
         &mut self,
-        input: BufferId,
+        buffer: BufferId,
         norm: Option<&Norm>,
         operands: &[Operand],
     ) -> Result<Step> {
-        let spec = self.program.buffers()[input.0];
+        let (spec, index) = (self.program.buffers()[buffer.0], self.plan.steps.len());
         check_groups("rows in a product", spec.max_rows)?;
-        let epsilon = norm.map_or(0.0, |norm| norm.epsilon);
-        let norm = norm.map(|norm| {
-            self.plan.norms.push(norm.weight.clone());
-            self.plan.norms.len() - 1
-        });
+        let input = Input {
+            buffer,
+            norm: norm.map(|norm| (self.norm(norm), norm.epsilon)),
+            rounded: Self::rounded(index),
+            is_handed: self.handed_to == Some(index),
+        };
         let many = self.traits.fragments.map_or(Method::Matmul, Method::Cooperative);
         let mut routes = Vec::new();
         for (most, method) in
@@ -271,17 +184,19 @@ impl Planner<'_, '_> {
         {
             let (mut stages, mut prepared, mut rest) = (Vec::new(), None, operands);
             while let [first, ..] = rest {
-                let (form, run_bytes) = method.form(first);
+                let form = method.form(first);
                 if prepared.replace(form) != Some(form) {
-                    let rows = most.min(spec.max_rows);
-                    self.scratch(Scratch::Prepared, rows * first.runs() * run_bytes)?;
-                    self.scratch(Scratch::Factors, 4 * rows)?;
-                    let params = [first.columns, first.runs(), epsilon.to_bits() as usize];
-                    stages
-                        .push(Stage::Prepare { dispatch: self.prepare(input, norm, form), params });
+                    stages.push(self.prepare(input, method, form, most.min(spec.max_rows))?);
                 }
-                let (stage, count) = self.multiply(method, rest)?;
-                stages.push(stage);
+                let (count, is_gated) = sharing(method, rest);
+                let is_whole = count == operands.len() && (is_gated || count == 1);
+                let handover = if is_whole && method == Method::Matvec(1) {
+                    let fits = RUN / 4 * team(operands) <= self.traits.wide_threads;
+                    self.handover(first.output, fits && first.matrix_rows.is_multiple_of(RUN))?
+                } else {
+                    Handover::NONE
+                };
+                stages.push(self.multiply(input, method, &rest[..count], is_gated, &handover)?);
                 rest = &rest[count..];
             }
             routes.push((most, stages));
@@ -295,67 +210,104 @@ impl Planner<'_, '_> {
         }))
     }
 
-    fn prepare(&mut self, input: BufferId, norm: Option<usize>, form: &str) -> usize {
-        let shader = Shader::new()
-            .constant("FORM", form)
-            .constant("HAS_NORM", norm.is_some())
-            .file(wgsl!("reduce"))
-            .file(wgsl!("product/prepare"));
-        let bindings = named([
-            ("input", Binding::Buffer(input)),
-            ("norm", Binding::Norm(norm)),
-            ("prepared", Binding::Scratch(Scratch::Prepared)),
-            ("row_scales", Binding::Scratch(Scratch::Factors)),
-        ]);
-        let action = if norm.is_some() { "norm" } else { "prepare" };
-        self.dispatch(format!("{action} {}", form.to_lowercase()), shader, bindings)
+    fn prepare(&mut self, input: Input, method: Method, form: Form, rows: usize) -> Result<Stage> {
+        let columns = self.program.buffers()[input.buffer.0].width;
+        let (runs, (norm, epsilon)) = (columns.div_ceil(RUN), input.norm.unzip());
+        let mut bindings = named([("input", Binding::Buffer(input.buffer))]);
+        let (label, shader, row_groups) = if form == Form::Bytes {
+            self.scratch(input.rounded, rows * runs * RUN_BYTES)?;
+            let handover = Handover { scratch: Some(input.rounded), norm };
+            bindings.extend(handover.bindings());
+            let shader = handover.shader(Shader::new(), THREADS).file(wgsl!("product/round"));
+            ("round activations", shader, columns.div_ceil(THREADS))
+        } else {
+            let (name, bytes) = if form == Form::Floats { ("FLOATS", 4) } else { ("HALVES", 2) };
+            bindings.extend(named([
+                ("norm", norm.map_or(Binding::Nothing, Binding::Norm)),
+                ("prepared", self.scratch(Scratch::Prepared, rows * runs * RUN * bytes)?),
+                ("row_scales", self.scratch(Scratch::Factors, 4 * rows)?),
+            ]));
+            let shader = Shader::new()
+                .constant("FORM", name)
+                .constant("HAS_NORM", norm.is_some())
+                .constant("ROWS_ARE_ALIGNED", columns.is_multiple_of(4))
+                .file(wgsl!("reduce"))
+                .file(wgsl!("product/prepare"));
+            // Each workgroup of a row measures all of it, which pays only while rows are few.
+            let is_few = matches!(method, Method::Matvec(_));
+            ("prepare activations", shader, if is_few { columns.div_ceil(4 * THREADS) } else { 1 })
+        };
+        Ok(Stage::Prepare {
+            dispatch: self.dispatch(format!("{label} {columns}"), shader, bindings),
+            row_groups,
+            params: [columns, runs, epsilon.unwrap_or(0.0).to_bits() as usize],
+            is_handed: input.is_handed && method == Method::Matvec(1),
+        })
     }
 
-    /// One dispatch for as many of the first operands as can share it, and how many that is.
-    fn multiply(&mut self, method: Method, operands: &[Operand]) -> Result<(Stage, usize)> {
-        let first = &operands[0];
-        let tile = method.tile(first.runs());
-        let is_gated = matches!((method, operands), (Method::Matvec(_), [gate, up])
-            if (gate.combine, up.combine) == (Combine::Replace, Combine::Gate)
-                && gate.part.rows == up.part.rows
-                && gate.is_dense() == up.is_dense());
-        let can_share = |shared: &[Operand]| {
-            let (last, others) = (&shared[shared.len() - 1], &shared[..shared.len() - 1]);
-            last.is_dense() == first.is_dense()
-                && others.iter().all(|other| other.output != last.output)
-                && product_params(shared, 0, tile[0]).1 <= MAX_GROUPS
+    fn multiply(
+        &mut self,
+        input: Input,
+        method: Method,
+        operands: &[Operand],
+        is_gated: bool,
+        handover: &Handover,
+    ) -> Result<Stage> {
+        let (label, (shader, mut files, [group_rows, group_tokens])) = match method {
+            Method::Matvec(tokens) => ("matvec", matvec(tokens, team(operands), handover)),
+            Method::Matmul => ("matmul", matmul()),
+            Method::Cooperative(fragments) => ("matmul", cooperative(fragments)),
         };
-        let sharing = (1..=operands.len().min(NAMES.len()))
-            .take_while(|&count| can_share(&operands[..count]));
-        let operands = &operands[..if is_gated { 2 } else { sharing.count() }];
-
-        let (shader, files) = method.shader();
+        let is_rounded = method.form(&operands[0]) == Form::Bytes;
+        let mut label = label.to_owned();
         let mut shader = Operand::shader(shader, operands)?;
         let mut bindings = named([
-            ("prepared", Binding::Scratch(Scratch::Prepared)),
+            (
+                "prepared",
+                Binding::Scratch(if is_rounded { input.rounded } else { Scratch::Prepared }),
+            ),
             ("row_scales", Binding::Scratch(Scratch::Factors)),
         ]);
-        let mut label = match method {
-            Method::Matvec(_) => "matvec".to_owned(),
-            Method::Matmul | Method::Cooperative(_) => "matmul".to_owned(),
-        };
+        bindings.extend(handover.bindings());
+        files.push(wgsl!("product/output"));
         for (name, operand) in NAMES.into_iter().zip(operands) {
-            let files = if is_gated { &files[..1] } else { files };
+            // The up projection of a gated pair only gives its sums.
+            let files = if is_gated && name != NAMES[0] { &files[..1] } else { &files };
             shader =
                 files.iter().fold(shader.each(name), |shader, file| shader.file_as(name, file));
-            if !is_gated || name == NAMES[0] {
-                shader = shader.file_as(name, wgsl!("product/output"));
-            }
             bindings
                 .push((format!("{name}_weights"), Binding::Weights(operand.part.buffer.clone())));
             bindings.push((format!("{name}_output"), Binding::Buffer(operand.output)));
             label += &format!(" {} {}x{}", operand.ty, operand.part.rows.len(), operand.columns);
         }
         let main = if is_gated { wgsl!("product/matvec_gated") } else { wgsl!("product/main") };
-        let dispatch = self.dispatch(label, shader.file(main), bindings);
-        Ok((
-            Stage::Multiply { dispatch, operands: operands.to_vec(), tile, is_gated },
-            operands.len(),
-        ))
+        let shader = shader.file(wgsl!("reduce")).file(wgsl!("product/combine")).file(main);
+        let epsilon = input.norm.filter(|_| is_rounded).map(|(_, epsilon)| epsilon);
+        let params =
+            PartParams::new(operands, group_rows, is_gated).for_matvec(team(operands), epsilon);
+        Ok(Stage::Multiply {
+            dispatch: self.dispatch(label, shader, bindings),
+            group_tokens,
+            params: Box::new(params),
+        })
     }
+}
+
+/// How many of the first operands share a dispatch, and whether they are a gated pair.
+fn sharing(method: Method, operands: &[Operand]) -> (usize, bool) {
+    if let (Method::Matvec(_), [gate, up]) = (method, operands)
+        && (gate.combine, up.combine) == (Combine::Replace, Combine::Gate)
+        && gate.is_dense() == up.is_dense()
+    {
+        return (2, true);
+    }
+    let joins = |&count: &usize| {
+        let (others, last) = (&operands[..count - 1], &operands[count - 1]);
+        // No kernel takes fewer than eight rows in a workgroup.
+        PartParams::new(&operands[..count], 8, false).groups <= MAX_GROUPS
+            && others
+                .iter()
+                .all(|other| other.output != last.output && other.is_dense() == last.is_dense())
+    };
+    ((1..=operands.len().min(NAMES.len())).take_while(joins).count(), false)
 }

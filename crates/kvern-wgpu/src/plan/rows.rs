@@ -3,7 +3,7 @@
 use kvern_formats::Matrix;
 use kvern_ops::{BufferId, Result};
 
-use super::product::{Operand, product_params};
+use super::operand::{Operand, PartParams};
 use super::{Binding, Planner, Step, named};
 use crate::shader::{Shader, THREADS, wgsl};
 
@@ -16,13 +16,20 @@ impl Planner<'_, '_> {
                 ("first_weights", Binding::Weights(operand.part.buffer.clone())),
                 ("output", Binding::Buffer(output)),
             ]);
-            parts.push((self.dispatch("embed", shader, bindings), operand));
+            let groups = operand.runs().div_ceil(THREADS);
+            parts.push((
+                self.dispatch("embed", shader, bindings),
+                groups,
+                PartParams::new(&[operand], 1, false),
+            ));
         }
         Ok(Box::new(move |tables, launches| {
-            for (dispatch, operand) in &parts {
-                let (params, _) = product_params(std::slice::from_ref(operand), tables.tokens, 1);
-                let groups = operand.runs().div_ceil(THREADS);
-                launches.push(*dispatch, [groups, tables.tokens, 1], &params);
+            for &(dispatch, groups, params) in &parts {
+                launches.push(
+                    dispatch,
+                    [groups, tables.tokens, 1],
+                    &params.with_tokens(tables.tokens),
+                );
             }
         }))
     }

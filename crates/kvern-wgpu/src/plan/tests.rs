@@ -12,7 +12,8 @@ use super::Plan;
 use crate::gpu::{Fragments, Traits};
 use crate::weights::{self, Part};
 
-const PORTABLE: Traits = Traits { binding_bytes: 128 << 20, fragments: None, is_software: false };
+const PORTABLE: Traits =
+    Traits { binding_bytes: 128 << 20, wide_threads: 512, fragments: None, is_software: false };
 
 /// Checks that each of a plan's kernels is valid, has all its buffers, fits in this much workgroup
 /// memory, and translates to Metal's language.

@@ -4,8 +4,8 @@
 // Its threads form 32 lanes by 4 parts, and the parts divide the axis that is summed over: the
 // columns of the keys, and the rows of the values.
 
-// Indexed through `padded`, since four parts read these eight entries apart at once.
-var<workgroup> plain_queries: array<vec4<f32>, KEY_PLAIN_COLUMNS / 8u * 9u + 1u>;
+// The plain columns and the weights are `padded`, since threads use them eight entries apart.
+var<workgroup> queries: array<vec4<f32>, KEY_ROTATED_COLUMNS + KEY_PLAIN_COLUMNS / 8u * 9u>;
 var<workgroup> weights: array<vec4<f32>, PAGE_TOKENS / 8u * 9u>;
 var<workgroup> part_sums: array<array<array<vec4<f32>, 32>, 4>, 4>; // [part][of the four][lane]
 
@@ -13,27 +13,56 @@ var<workgroup> part_sums: array<array<array<vec4<f32>, 32>, 4>, 4>; // [part][of
 var<private> rotated_sums: array<mat4x4<f32>, VALUE_PANELS>;
 var<private> plain_sums: array<mat4x4<f32>, VALUE_PANELS>;
 
-fn open_words(is_staged: bool, index: u32) -> vec4<u32> {
+// A side's facts and this thread's first run of it are fetched as soon as the last tile's are used
+// up, so that the other side's arithmetic covers the wait.
+var<private> next_keys: key_Run;
+var<private> next_values: value_Run;
+var<private> next_key_facts: key_Facts;
+var<private> next_value_facts: value_Facts;
+
+fn open_words(is_staged: bool, index: u32) -> vec2<u32> {
     return slots[index];
+}
+
+fn component(vector: vec4<f32>, index: u32) -> f32 {
+    let pair = select(vector.xy, vector.zw, index >= 2u);
+    return select(pair.x, pair.y, index % 2u == 1u);
 }
 
 fn padded(index: u32) -> u32 {
     return index + index / 8u;
 }
 
-fn four_rotated(at: u32) -> mat4x4<f32> {
-    return mat4x4(rotating[at], rotating[at + 1u], rotating[at + 2u], rotating[at + 3u]);
+fn four_queries(at: u32) -> mat4x4<f32> {
+    return mat4x4(queries[at], queries[at + 1u], queries[at + 2u], queries[at + 3u]);
 }
 
-fn four_plain(at: u32) -> mat4x4<f32> {
-    return mat4x4(plain_queries[at], plain_queries[at + 1u], plain_queries[at + 2u], plain_queries[at + 3u]);
+// The first or the second quad of an octet of rows.
+fn four_weights(octet: u32, quad: u32) -> mat4x4<f32> {
+    let at = 9u * octet + 4u * quad;
+    return mat4x4(weights[at], weights[at + 1u], weights[at + 2u], weights[at + 3u]);
 }
 
-fn add_weighted(sums: mat4x4<f32>, values: Octet, octet: u32) -> mat4x4<f32> {
-    let at = 9u * octet;
-    let low = mat4x4(weights[at], weights[at + 1u], weights[at + 2u], weights[at + 3u]);
-    let high = mat4x4(weights[at + 4u], weights[at + 5u], weights[at + 6u], weights[at + 7u]);
-    return accumulate(accumulate(sums, values[0], low), values[1], high);
+fn fetch_keys(page: u32, strip: u32) -> key_Run {
+    return key_fetch(page, min(strip, key_window_columns() / 32u - 1u), thread % 32u, 0u);
+}
+
+fn fetch_values(page: u32, lane: u32) -> value_Run {
+    return value_fetch(page, min(lane / 8u, value_window_columns() / 32u - 1u), lane % 8u, thread / 32u);
+}
+
+fn fetch_keys_of(tile: Tile) {
+    if key_is_coded(tile) {
+        next_key_facts = key_fetch_facts(tile.page);
+        next_keys = fetch_keys(tile.page, thread / 32u);
+    }
+}
+
+fn fetch_values_of(tile: Tile) {
+    if value_is_coded(tile) {
+        next_value_facts = value_fetch_facts(tile.page);
+        next_values = fetch_values(tile.page, thread % 32u);
+    }
 }
 
 fn share(part: u32, lane: u32, sums: mat4x4<f32>) {
@@ -49,67 +78,84 @@ fn shared_total() -> vec4<f32> {
     return (part_sums[0][i][lane] + part_sums[1][i][lane]) + (part_sums[2][i][lane] + part_sums[3][i][lane]);
 }
 
-fn share_coded_scores(tile: Tile) {
-    let lane = thread % 32u;
+fn coded_scores(tile: Tile) -> mat4x4<f32> {
     var sums = mat4x4<f32>();
-    for (var strip = thread / 32u; strip < key_window_columns() / 32u; strip += 4u) {
-        let scales = key_scales(tile, strip, lane);
-        var run = mat4x4<f32>();
-        for (var octet = 0u; octet < 4u; octet++) { // unrolled for speed
-            let levels = key_levels(tile, strip, lane, octet);
-            run = accumulate(run, levels[0], four_rotated(32u * strip + 8u * octet));
-            run = accumulate(run, levels[1], four_rotated(32u * strip + 8u * octet + 4u));
+    var words = next_keys;
+    for (var panel = 0u; panel < KEY_PANELS; panel++) {
+        let strip = 4u * panel + thread / 32u;
+        if KEY_PANELS > 1u && panel > 0u {
+            words = fetch_keys(tile.page, strip);
         }
-        sums = add_scaled(sums, run, scales);
+        if strip < key_window_columns() / 32u {
+            var run = mat4x4<f32>();
+            for (var octet = 0u; octet < run_octets(); octet++) {
+                let codes = key_octet(words, octet);
+                for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+                    run = accumulate(run, key_levels(codes, quad), four_queries(32u * strip + 8u * octet + 4u * quad));
+                }
+            }
+            sums = add_scaled(sums, run, key_scales(tile, strip, thread % 32u));
+        }
     }
-    share(thread / 32u, lane, sums);
+    return sums;
 }
 
-// Dense rows lie along memory, so here neighbouring threads are the parts of one lane.
-fn share_dense_scores(tile: Tile) {
+fn dense_scores(tile: Tile, lane: u32, part: u32) -> mat4x4<f32> {
     var sums = mat4x4<f32>();
-    for (var i = 0u; i < KEY_STRIPS; i++) { // unrolled for speed
-        let octet = 4u * i + thread % 4u;
-        if KEY_STRIDE % 32u == 0u || octet < KEY_STRIDE / 8u {
-            let keys = dense_keys(tile, thread / 4u, octet);
-            sums = accumulate(sums, keys[0], four_plain(9u * octet));
-            sums = accumulate(sums, keys[1], four_plain(9u * octet + 4u));
+    for (var octet = part; octet < KEY_STRIDE / 8u; octet += 4u) {
+        for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+            let keys = dense_keys(tile, lane, 2u * octet + quad);
+            sums = accumulate(sums, keys, four_queries(KEY_ROTATED_COLUMNS + 9u * octet + 4u * quad));
         }
     }
-    share(thread % 4u, thread / 4u, sums);
+    return sums;
 }
 
 // This thread's share of the queries' products with the keys' mean.
-fn mean_scores(tile: Tile) -> vec4<f32> {
+fn mean_scores() -> vec4<f32> {
     var sum = vec4(0.0);
     for (var column = thread; column < KEY_STRIDE; column += THREADS) {
-        sum += plain_queries[padded(column)] * key_mean(tile, column / 4u)[column % 4u];
+        sum += queries[KEY_ROTATED_COLUMNS + padded(column)] * from_f16(key_facts[KEY_FACT_MEAN + column / 2u] >> (column % 2u * 16u));
     }
     return sum;
 }
 
 // `tile_weight` is the total of the tile's weights, which the values' mean gets.
 fn add_values(tile: Tile, decay: vec4<f32>, tile_weight: vec4<f32>) {
-    let first = thread / 32u * 4u;
+    let part = thread / 32u;
     for (var panel = 0u; panel < VALUE_PANELS; panel++) { // unrolled for speed
         let lane = 32u * panel + thread % 32u;
-        var rotated = rescaled(rotated_sums[panel], decay);
+        var coded = rescaled(rotated_sums[panel], decay);
         var plain = rescaled(plain_sums[panel], decay);
-        if lane < value_window_columns() / 4u && 8u * first < tile.end_row {
+        if lane < value_window_columns() / 4u {
             if value_is_coded(tile) {
-                for (var i = 0u; i < 4u; i++) { // unrolled for speed
-                    rotated = add_weighted(rotated, coded_values(tile, lane, first + i), first + i);
+                var words = next_values;
+                if VALUE_PANELS > 1u && panel > 0u {
+                    words = fetch_values(tile.page, lane);
+                }
+                for (var i = 0u; i < run_octets() && 32u * part + 8u * i < tile.end_row; i++) {
+                    let codes = value_octet(words, i);
+                    for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+                        let values = coded_values(tile, lane, codes, 4u * part + i, quad);
+                        coded = accumulate(coded, values, four_weights(4u * part + i, quad));
+                    }
+                }
+                if VALUE_FAMILY == SEALED {
+                    plain = add_scaled(plain, repeated(tile_weight / 4.0), value_mean(lane));
                 }
             } else {
-                for (var i = 0u; i < 4u; i++) { // unrolled for speed
-                    plain = add_weighted(plain, dense_values(tile, lane, first + i), first + i);
+                for (var octet = part; 8u * octet < tile.end_row; octet += 4u) {
+                    var values: array<mat4x4<f32>, 2>;
+                    for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+                        values[quad] = dense_values(tile, lane, 2u * octet + quad);
+                    }
+                    for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+                        plain = accumulate(plain, values[quad], four_weights(octet, quad));
+                    }
                 }
             }
-            if value_has_mean(tile) {
-                plain = add_scaled(plain, repeated(tile_weight / 4.0), value_mean(tile, lane));
-            }
         }
-        rotated_sums[panel] = rotated;
+        rotated_sums[panel] = coded;
         plain_sums[panel] = plain;
     }
 }
@@ -128,38 +174,51 @@ fn store_partials(sums: mat4x4<f32>, query: u32, split: u32, start: u32, end: u3
 @compute @workgroup_size(THREADS)
 fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
     take_place(place);
-    head = group.y;
+    head = group.x;
     take_segment(group.z);
-    let split = group.x % params.splits;
-    let first = first_query() + group.x / params.splits * 4u;
+    let split = group.y % params.splits;
+    let first = first_query() + group.y / params.splits * 4u;
     if first >= end_query() {
         return;
     }
+    var next = tile_at(split);
+    fetch_keys_of(next);
+    fetch_values_of(next);
     key_fill_table();
     value_fill_table();
-    for (var column = thread; column < KEY_PLAIN_COLUMNS; column += THREADS) {
-        plain_queries[padded(column)] = query_column(first, end_query(), column);
+    for (var column = thread; column < QUERY_COLUMNS; column += THREADS) {
+        var values: vec4<f32>;
+        for (var i = 0u; i < 4u; i++) { // unrolled
+            values[i] = rotated[(rotated_start(first + i) + column) / 4u][column % 4u];
+        }
+        let plain = max(column, KEY_ROTATED_COLUMNS) - KEY_ROTATED_COLUMNS;
+        queries[column + plain / 8u] = values * params.scale;
     }
-    rotate_queries(first, end_query());
 
     let positions = positions_of(first);
     let row = thread % 32u * 4u + thread / 32u; // the one that `shared_total` gives this thread
     var highest = vec4(NO_SCORE);
     var row_weight = vec4(0.0);
     for (var index = split; index < tile_count(); index += params.splits) {
-        let tile = tile_at(index);
-        var value_scale = 1.0;
-        if value_is_coded(tile) && VALUE_HAS_ONE_SCALE {
-            value_scale = value_scales(tile, 0u, row / 4u)[row % 4u];
-        }
+        let tile = next;
+        next = tile_at(index + params.splits);
+        let has_next = index + params.splits < tile_count();
+        key_share_facts(next_key_facts);
+        workgroupBarrier();
+
         if key_has_mean(tile) {
-            offer_sum(0u, mean_scores(tile));
+            offer_sum(0u, mean_scores());
         }
         if key_is_coded(tile) {
-            share_coded_scores(tile);
+            share(thread / 32u, thread % 32u, coded_scores(tile));
         } else {
-            share_dense_scores(tile);
+            // Dense rows lie along memory, so here neighbouring threads are the parts of one lane.
+            share(thread % 4u, thread / 4u, dense_scores(tile, thread / 4u, thread % 4u));
         }
+        if has_next {
+            fetch_keys_of(next);
+        }
+        value_share_facts(next_value_facts);
         workgroupBarrier();
 
         var scores = shared_total();
@@ -175,7 +234,11 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
         let weight = exp2(scores - raised);
         highest = raised;
         row_weight = row_weight * decay + weight;
-        weights[padded(row)] = weight * value_scale;
+        var scale = 1.0;
+        if value_is_coded(tile) && VALUE_HAS_ONE_SCALE {
+            scale = component(value_scales(tile, 0u, row / 4u), row % 4u);
+        }
+        weights[padded(row)] = weight * scale;
         if VALUE_FAMILY == SEALED {
             offer_sum(2u, weight);
         }
@@ -186,6 +249,9 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
             tile_weight = take_sum(2u);
         }
         add_values(tile, decay, tile_weight);
+        if has_next {
+            fetch_values_of(next);
+        }
     }
 
     offer_sum(0u, row_weight);
@@ -200,6 +266,7 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
         }
     }
     if thread < 4u && first + thread < end_query() {
-        softmaxes[partial_of(first + thread, split)] = vec2(highest[thread], take_sum(0u)[thread]);
+        let softmax = vec2(component(highest, thread), component(take_sum(0u), thread));
+        softmaxes[partial_of(first + thread, split)] = softmax;
     }
 }

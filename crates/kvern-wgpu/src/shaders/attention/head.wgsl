@@ -1,7 +1,5 @@
-// What the attention kernels share. A workgroup serves one KV head, whose queries are numbered
-// token by token, GROUP for each.
-
-var<private> head: u32;
+// What the kernels over queries share. A KV head's queries are numbered token by token, GROUP for
+// each.
 
 // Below any real score, and far enough from f32's limit for differences to stay finite.
 const NO_SCORE = -1e37f;
@@ -22,13 +20,19 @@ fn end_query() -> u32 {
 }
 
 fn positions_of(first: u32) -> vec4<u32> {
-    let queries = clamp(first + vec4(0u, 1u, 2u, 3u), vec4(first_query()), vec4(end_query() - 1u));
+    let queries = min(first + vec4(0u, 1u, 2u, 3u), vec4(end_query() - 1u));
     return segment.position + queries / GROUP - segment.first_token;
 }
 
 // Where a query starts in the query buffer, and its result in the output.
 fn start_of(query: u32) -> u32 {
     return ((query / GROUP * KV_HEADS + head) * GROUP + query % GROUP) * HEAD_SIZE;
+}
+
+// Where a query starts among the rotated ones. A workgroup may read on past its segment's last
+// query, and drops what comes of that.
+fn rotated_start(query: u32) -> u32 {
+    return (head * params.queries + query) * QUERY_COLUMNS;
 }
 
 // Which partial result is a split's for a query.

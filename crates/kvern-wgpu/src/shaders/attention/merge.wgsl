@@ -5,6 +5,8 @@ var<storage> partials: array<vec4<f32>>; // [partial][PARTIAL_COLUMNS / 4]
 var<storage> softmaxes: array<vec2<f32>>; // [partial]: highest score, total weight
 var<storage, read_write> output: array<f32>; // [tokens, KV_HEADS, GROUP, HEAD_SIZE]
 
+const WIDTH = KV_HEADS * GROUP * HEAD_SIZE;
+
 var<workgroup> factors: array<f32, THREADS>; // zero beyond the splits
 var<workgroup> part_sums: array<array<vec4<f32>, PARTIAL_COLUMNS / 4u>, 4>;
 
@@ -58,6 +60,13 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
         if VALUE_FAMILY != BLOCKS {
             sum += merged(VALUE_ROTATED_COLUMNS + column);
         }
-        output[start_of(query) + column] = sum / take_sum(1u).x;
+        let value = sum / take_sum(1u).x;
+        output[start_of(query) + column] = value;
+        if HANDS_OVER {
+            offer_activation(column, value, norm_weight(start_of(query) % WIDTH + column, WIDTH));
+        }
+    }
+    if HANDS_OVER && params.tokens == 1u {
+        hand_over(0u, WIDTH / 32u, start_of(query) % WIDTH / 32u, HEAD_SIZE / 32u);
     }
 }

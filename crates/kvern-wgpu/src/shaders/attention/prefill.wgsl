@@ -2,8 +2,7 @@
 // `params.splits`-th tile. Its threads form 32 lanes by 4 teams, and a team has 8 of the queries,
 // as two quads, so each unpacked code feeds 8 products straight from registers.
 
-var<storage> rotated: array<vec4<f32>>; // [queries / 4][KV_HEADS][QUERY_COLUMNS]
-var<storage> staged: array<vec4<u32>>;
+var<storage> staged: array<vec2<u32>>;
 
 alias Sums = array<mat4x4<f32>, 2>; // [quad][of the lane's four][query]
 alias Eight = mat2x4<f32>; // [quad][query]
@@ -13,11 +12,11 @@ var<workgroup> lane_values: array<array<vec4<f32>, 33>, 8>; // [quad][lane, and 
 
 var<private> lane: u32;
 var<private> team: u32;
-var<private> query_starts: vec2<u32>; // of the team's quads in `rotated`
+var<private> team_query: u32; // the first of its eight
 var<private> rotated_sums: array<Sums, VALUE_PANELS>; // [128 columns]
 var<private> plain_sums: array<Sums, VALUE_PANELS>;
 
-fn open_words(is_staged: bool, index: u32) -> vec4<u32> {
+fn open_words(is_staged: bool, index: u32) -> vec2<u32> {
     if is_staged {
         return staged[index];
     }
@@ -41,18 +40,16 @@ fn over_lanes(values: Eight, is_max: bool) -> Eight {
     return Eight(lane_values[2u * team][32], lane_values[2u * team + 1u][32]);
 }
 
+// [column][query]
 fn four_columns(quad: u32, column: u32) -> mat4x4<f32> {
-    let at = query_starts[quad] + column;
-    return mat4x4(rotated[at], rotated[at + 1u], rotated[at + 2u], rotated[at + 3u]);
+    const STEP = QUERY_COLUMNS / 4u;
+    let at = rotated_start(team_query) / 4u + 4u * quad * STEP + column / 4u;
+    return transpose(mat4x4(rotated[at], rotated[at + STEP], rotated[at + 2u * STEP], rotated[at + 3u * STEP]));
 }
 
-fn add_scores(sums: Sums, keys: Octet, column: u32) -> Sums {
-    var result: Sums;
-    for (var quad = 0u; quad < 2u; quad++) { // unrolled
-        let low = accumulate(sums[quad], keys[0], four_columns(quad, column));
-        result[quad] = accumulate(low, keys[1], four_columns(quad, column + 4u));
-    }
-    return result;
+fn add_scores(sums: Sums, keys: mat4x4<f32>, column: u32) -> Sums {
+    return Sums(accumulate(sums[0], keys, four_columns(0u, column)),
+        accumulate(sums[1], keys, four_columns(1u, column)));
 }
 
 fn four_weights(quad: u32, index: u32) -> mat4x4<f32> {
@@ -60,13 +57,9 @@ fn four_weights(quad: u32, index: u32) -> mat4x4<f32> {
     return mat4x4(weights[at][0][index], weights[at][1][index], weights[at][2][index], weights[at][3][index]);
 }
 
-fn add_weighted(sums: Sums, values: Octet, octet: u32) -> Sums {
-    var result: Sums;
-    for (var quad = 0u; quad < 2u; quad++) { // unrolled
-        let low = accumulate(sums[quad], values[0], four_weights(quad, 2u * octet));
-        result[quad] = accumulate(low, values[1], four_weights(quad, 2u * octet + 1u));
-    }
-    return result;
+fn add_weighted(sums: Sums, values: mat4x4<f32>, index: u32) -> Sums {
+    return Sums(accumulate(sums[0], values, four_weights(0u, index)),
+        accumulate(sums[1], values, four_weights(1u, index)));
 }
 
 fn score(tile: Tile) -> Sums {
@@ -74,7 +67,7 @@ fn score(tile: Tile) -> Sums {
     if key_has_mean(tile) {
         var shares = Eight();
         for (var quad = lane; quad < KEY_STRIDE / 4u; quad += 32u) {
-            let mean = key_mean(tile, quad);
+            let mean = key_mean(quad);
             let column = KEY_ROTATED_COLUMNS + 4u * quad;
             shares += Eight(four_columns(0u, column) * mean, four_columns(1u, column) * mean);
         }
@@ -84,15 +77,22 @@ fn score(tile: Tile) -> Sums {
     if key_is_coded(tile) {
         for (var strip = 0u; strip < key_window_columns() / 32u; strip++) {
             let scales = key_scales(tile, strip, lane);
+            let words = key_fetch(tile.page, strip, lane, 0u);
             var run = Sums();
-            for (var octet = 0u; octet < 4u; octet++) { // unrolled for speed
-                run = add_scores(run, key_levels(tile, strip, lane, octet), 32u * strip + 8u * octet);
+            for (var octet = 0u; octet < run_octets(); octet++) {
+                let codes = key_octet(words, octet);
+                for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+                    run = add_scores(run, key_levels(codes, quad), 32u * strip + 8u * octet + 4u * quad);
+                }
             }
             sums = Sums(add_scaled(sums[0], run[0], scales), add_scaled(sums[1], run[1], scales));
         }
     } else {
         for (var octet = 0u; octet < KEY_STRIDE / 8u; octet++) {
-            sums = add_scores(sums, dense_keys(tile, lane, octet), KEY_ROTATED_COLUMNS + 8u * octet);
+            for (var i = 0u; i < 2u; i++) { // unrolled for speed
+                let quad = 2u * octet + i;
+                sums = add_scores(sums, dense_keys(tile, lane, quad), KEY_ROTATED_COLUMNS + 4u * quad);
+            }
         }
     }
     return sums;
@@ -110,18 +110,23 @@ fn add_values(tile: Tile, rows: u32, decay: Eight, tile_weight: Eight) {
         if columns < value_window_columns() / 4u {
             if value_is_coded(tile) {
                 for (var run = 0u; 32u * run < rows; run++) {
-                    for (var i = 0u; i < 4u; i++) { // unrolled for speed
+                    let words = value_fetch(tile.page, columns / 8u, columns % 8u, run);
+                    for (var i = 0u; i < run_octets(); i++) {
+                        let codes = value_octet(words, i);
                         let octet = 4u * run + i;
-                        coded = add_weighted(coded, coded_values(tile, columns, octet), octet);
+                        for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+                            let values = coded_values(tile, columns, codes, octet, quad);
+                            coded = add_weighted(coded, values, 2u * octet + quad);
+                        }
                     }
                 }
             } else {
-                for (var octet = 0u; 8u * octet < rows; octet++) {
-                    plain = add_weighted(plain, dense_values(tile, columns, octet), octet);
+                for (var quad = 0u; 4u * quad < rows; quad++) {
+                    plain = add_weighted(plain, dense_values(tile, columns, quad), quad);
                 }
             }
             if value_has_mean(tile) {
-                let mean = value_mean(tile, columns);
+                let mean = value_mean(columns);
                 plain = Sums(add_scaled(plain[0], repeated(tile_weight[0]), mean),
                     add_scaled(plain[1], repeated(tile_weight[1]), mean));
             }
@@ -132,7 +137,7 @@ fn add_values(tile: Tile, rows: u32, decay: Eight, tile_weight: Eight) {
 }
 
 fn store_results(query: u32, split: u32, quad: u32, i: u32, softmax: vec2<f32>) {
-    if query < first_query() || query >= end_query() {
+    if query >= end_query() {
         return;
     }
     let partial = partial_of(query, split);
@@ -156,29 +161,37 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     thread = index;
     lane = thread % 32u;
     team = thread / 32u;
-    head = group.y;
+    head = group.x;
     take_segment(group.z);
-    let split = group.x % params.splits;
-    let first_quad = first_query() / 4u + group.x / params.splits * 8u;
-    if 4u * first_quad >= end_query() {
+    let split = group.y % params.splits;
+    let first = first_query() + group.y / params.splits * 32u;
+    if first >= end_query() {
         return;
     }
     key_fill_table();
     value_fill_table();
-    workgroupBarrier();
 
-    let quads = first_quad + 2u * team + vec2(0u, 1u);
-    query_starts = (min(quads, vec2((end_query() - 1u) / 4u)) * KV_HEADS + head) * QUERY_COLUMNS;
-    let positions = array(positions_of(4u * quads.x), positions_of(4u * quads.y));
-    let last_position = positions_of(4u * first_quad + 28u).w;
+    team_query = first + 8u * team;
+    let positions = array(positions_of(team_query), positions_of(team_query + 4u));
+    let last_position = positions_of(first + 28u).w;
     var highest = Eight(vec4(NO_SCORE), vec4(NO_SCORE));
     var total = Eight();
     for (var tile_index = split; tile_index < tile_count(); tile_index += params.splits) {
         let tile = tile_at(tile_index);
+        workgroupBarrier();
+        if key_is_coded(tile) {
+            key_share_facts(key_fetch_facts(tile.page));
+        }
+        if value_is_coded(tile) {
+            value_share_facts(value_fetch_facts(tile.page));
+        }
+        workgroupBarrier();
+
         var scores = score(tile);
         var raised = highest;
         for (var i = 0u; i < 8u; i++) { // unrolled
-            scores[i / 4u][i % 4u] = masked(scores[i / 4u][i % 4u], tile, 4u * lane + i % 4u, positions[i / 4u]);
+            let scaled = scores[i / 4u][i % 4u] * params.scale;
+            scores[i / 4u][i % 4u] = masked(scaled, tile, 4u * lane + i % 4u, positions[i / 4u]);
             raised[i / 4u] = max(raised[i / 4u], scores[i / 4u][i % 4u]);
         }
         raised = over_lanes(raised, true);
@@ -202,6 +215,6 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
 
     for (var i = 0u; i < 8u; i++) { // unrolled for speed
         let softmax = vec2(highest[i / 4u][i % 4u], total[i / 4u][i % 4u]);
-        store_results(4u * quads.x + i, split, i / 4u, i % 4u, softmax);
+        store_results(team_query + i, split, i / 4u, i % 4u, softmax);
     }
 }

@@ -1,22 +1,13 @@
-// Prepares the batch's queries for prefill, four to a workgroup.
-
-var<storage, read_write> rotated: array<vec4<f32>>; // [queries / 4][KV_HEADS][QUERY_COLUMNS]
+// Prepares the queries, where the op that appended their tokens has not just done so.
+// Along x are a segment's queries, and along y the KV heads.
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) group: vec3<u32>) {
     thread = index;
     head = group.y;
-    let quad = group.z * GROUP + group.x;
-    let end = params.tokens * GROUP;
-    if 4u * quad >= end {
-        return;
-    }
-    rotate_queries(4u * quad, end);
-    let start = (quad * KV_HEADS + head) * QUERY_COLUMNS;
-    for (var column = thread; column < KEY_ROTATED_COLUMNS; column += THREADS) {
-        rotated[start + column] = rotating[column];
-    }
-    for (var column = thread; column < KEY_PLAIN_COLUMNS; column += THREADS) {
-        rotated[start + KEY_ROTATED_COLUMNS + column] = query_column(4u * quad, end, column);
+    take_segment(group.z);
+    let query = first_query() + group.x;
+    if query < end_query() {
+        rotate_query(query);
     }
 }

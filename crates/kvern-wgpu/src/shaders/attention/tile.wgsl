@@ -1,4 +1,4 @@
-// What a segment attends to, as tiles of up to a page: its sequence's pages in order, and then,
+// What a segment attends to, as tiles of up to a page: its sequence's pages and,
 // where a side is sealed, the sinks, which are masked in the first page.
 
 struct Tile {
@@ -12,7 +12,8 @@ struct Tile {
 
 const HAS_SINKS = KEY_FAMILY == SEALED || VALUE_FAMILY == SEALED;
 
-var<storage> slots: array<vec4<u32>>;
+var<storage> rotated: array<vec4<f32>>; // [KV_HEADS][params.queries][QUERY_COLUMNS / 4]
+var<storage> slots: array<vec2<u32>>;
 var<storage, read_write> partials: array<vec4<f32>>; // [partial][PARTIAL_COLUMNS / 4]
 var<storage, read_write> softmaxes: array<vec2<f32>>; // [partial]: highest score, total weight
 
@@ -20,7 +21,9 @@ fn tile_count() -> u32 {
     return page_index() + 1u + u32(HAS_SINKS && page_index() > 0u);
 }
 
-fn tile_at(index: u32) -> Tile {
+// The slower f16 tiles come first, so that they do not hold up the end of a dispatch.
+fn tile_at(order: u32) -> Tile {
+    let index = tile_count() - 1u - min(order, tile_count() - 1u);
     if index > page_index() {
         return Tile(batch[segment.table], 0u, 0u, SINK_TOKENS, true, true);
     }
@@ -35,11 +38,18 @@ fn masked(scores: vec4<f32>, tile: Tile, row: u32, positions: vec4<u32>) -> vec4
     return select(vec4(MASKED), scores, (vec4(tile.position + row) <= positions) & vec4(is_inside));
 }
 
-// Both products have one shape. A thread has four lanes, which are rows of keys or columns of
-// values, and sums along the other axis eight steps at a time: [half][lane][step].
-alias Octet = array<mat4x4<f32>, 2>;
+// Four lanes' codes for eight steps. Only three-bit and eight-bit codes use the second vector.
+alias Octet = array<vec4<u32>, 2>;
 
-// Adds four steps. `sums` is [lane][query], `cached` [lane][step] and `operands` [step][query].
+// The octets in a run, as a number that compilers cannot see. A loop over them that was unrolled
+// would take more registers, and longer to fetch than to run.
+fn run_octets() -> u32 {
+    return min(4u, params.queries);
+}
+
+// Both products have one shape. A thread has four lanes, which are rows of keys or columns of
+// values, and sums along the other axis a quad of steps at a time.
+// `sums` is [lane][query], `cached` [lane][step] and `operands` [step][query].
 fn accumulate(sums: mat4x4<f32>, cached: mat4x4<f32>, operands: mat4x4<f32>) -> mat4x4<f32> {
     return mat4x4(multiply_add(operands, cached[0], sums[0]), multiply_add(operands, cached[1], sums[1]),
         multiply_add(operands, cached[2], sums[2]), multiply_add(operands, cached[3], sums[3]));
@@ -62,27 +72,21 @@ fn repeated(vector: vec4<f32>) -> mat4x4<f32> {
 
 // Where a page's rows have one scale for the whole window, it goes on the weight. Otherwise each
 // strip's values take their own.
-fn coded_values(tile: Tile, lane: u32, octet: u32) -> Octet {
-    let levels = value_levels(tile, lane / 8u, lane % 8u, octet);
+fn coded_values(tile: Tile, lane: u32, words: Octet, octet: u32, quad: u32) -> mat4x4<f32> {
     if VALUE_HAS_ONE_SCALE {
-        return levels;
+        return value_levels(words, quad);
     }
-    return Octet(rescaled(levels[0], value_scales(tile, lane / 8u, 2u * octet)),
-        rescaled(levels[1], value_scales(tile, lane / 8u, 2u * octet + 1u)));
+    return rescaled(value_levels(words, quad), value_scales(tile, lane / 8u, 2u * octet + quad));
 }
 
-fn dense_values(tile: Tile, lane: u32, octet: u32) -> Octet {
-    var rows: Octet;
-    for (var i = 0u; i < 8u; i++) { // unrolled
-        rows[i / 4u][i % 4u] = value_quad(tile, 8u * octet + i, lane);
-    }
-    return Octet(transpose(rows[0]), transpose(rows[1]));
+fn dense_values(tile: Tile, lane: u32, quad: u32) -> mat4x4<f32> {
+    let row = 4u * quad;
+    return transpose(mat4x4(value_quad(tile, row, lane), value_quad(tile, row + 1u, lane),
+        value_quad(tile, row + 2u, lane), value_quad(tile, row + 3u, lane)));
 }
 
-fn dense_keys(tile: Tile, lane: u32, octet: u32) -> Octet {
-    var rows: Octet;
-    for (var i = 0u; i < 8u; i++) { // unrolled
-        rows[i % 2u][i / 2u] = key_quad(tile, 4u * lane + i / 2u, 2u * octet + i % 2u);
-    }
-    return rows;
+fn dense_keys(tile: Tile, lane: u32, quad: u32) -> mat4x4<f32> {
+    let row = 4u * lane;
+    return mat4x4(key_quad(tile, row, quad), key_quad(tile, row + 1u, quad),
+        key_quad(tile, row + 2u, quad), key_quad(tile, row + 3u, quad));
 }

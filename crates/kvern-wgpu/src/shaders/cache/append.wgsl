@@ -1,8 +1,7 @@
-// Applies RoPE and stores keys and values. Along x are a segment's tokens, and along y the units
-// of a token: the queries of each KV head, then the keys, then the values. A unit of keys is whole
-// heads and whole blocks, so no workgroup reads what another turns.
+// Applies RoPE, stores keys and values, and prepares the queries for attention. Along x are a
+// segment's tokens, and along y the units of a token: each query, then the keys, then the values.
+// A unit of keys is whole heads and whole blocks, so no workgroup reads what another turns.
 
-var<storage, read_write> queries: array<f32>; // [tokens, KV_HEADS, GROUP, HEAD_SIZE]
 var<storage, read_write> keys: array<f32>; // [tokens, KV_HEADS, HEAD_SIZE]
 var<storage> values: array<f32>;
 var<storage, read_write> slots: array<u32>;
@@ -24,39 +23,51 @@ fn value_at(head: u32, column: u32) -> f32 {
     return values[(token * KV_HEADS + head) * HEAD_SIZE + column];
 }
 
-// Turns consecutive heads of the queries or of the keys.
+// Turns consecutive heads of the queries or of the keys. Whatever the pairing, pair i ends up in
+// dimensions i and i + PAIRS, so whole heads are read into `rotating` before any is written.
 fn turn(is_query: bool, first_head: u32, heads: u32) {
-    for (var i = thread; i < heads * PAIRS; i += THREADS) {
-        let pair = i % max(PAIRS, 1u);
-        let dimensions = select(vec2(pair, pair + PAIRS), vec2(2u * pair, 2u * pair + 1u), ADJACENT);
-        let at = (first_head + i / max(PAIRS, 1u)) * HEAD_SIZE + dimensions;
-        let angle = params.turns + 2u * (token * PAIRS + pair);
-        let cosine = bitcast<f32>(batch[angle]);
-        let sine = bitcast<f32>(batch[angle + 1u]);
-        let rotation = mat2x2(cosine, sine, -sine, cosine);
-        if is_query {
-            let turned = rotation * vec2(queries[at.x], queries[at.y]);
-            queries[at.x] = turned.x;
-            queries[at.y] = turned.y;
-        } else {
-            let turned = rotation * vec2(keys[at.x], keys[at.y]);
-            keys[at.x] = turned.x;
-            keys[at.y] = turned.y;
+    const DIVISOR = max(PAIRS, 1u);
+    const ROUND_HEADS = ROTATING_COLUMNS / (2u * DIVISOR);
+    for (var first = first_head; first < first_head + heads; first += ROUND_HEADS) {
+        let pairs = min(ROUND_HEADS, first_head + heads - first) * PAIRS;
+        for (var i = thread; i < pairs; i += THREADS) {
+            let pair = i % DIVISOR;
+            let dimensions = select(vec2(pair, pair + PAIRS), vec2(2u * pair, 2u * pair + 1u), ADJACENT);
+            let at = (first + i / DIVISOR) * HEAD_SIZE + dimensions;
+            let angle = params.turns + 2u * (token * PAIRS + pair);
+            let cosine = bitcast<f32>(batch[angle]);
+            let sine = bitcast<f32>(batch[angle + 1u]);
+            var given: vec2<f32>;
+            if is_query {
+                given = vec2(queries[at.x], queries[at.y]);
+            } else {
+                given = vec2(keys[at.x], keys[at.y]);
+            }
+            rotating[2u * i] = given.x * cosine - given.y * sine;
+            rotating[2u * i + 1u] = given.x * sine + given.y * cosine;
+        }
+        storageBarrier();
+        for (var i = thread; i < pairs; i += THREADS) {
+            let at = (first + i / DIVISOR) * HEAD_SIZE + i % DIVISOR;
+            if is_query {
+                queries[at] = rotating[2u * i];
+                queries[at + PAIRS] = rotating[2u * i + 1u];
+            } else {
+                keys[at] = rotating[2u * i];
+                keys[at + PAIRS] = rotating[2u * i + 1u];
+            }
         }
     }
     storageBarrier();
+    workgroupBarrier();
 }
 
 // The slot keeps one query for each row of the open page, for encoders with error feedback.
-fn keep_query(head: u32) {
-    let query = ((token * KV_HEADS + head) * GROUP + position % GROUP) * HEAD_SIZE;
+fn keep_query(query: u32) {
     let row = head * PAGE_TOKENS + position % PAGE_TOKENS;
     let start = (segment.slot * SLOT_BYTES + KEPT_QUERIES) / 4u + row * KEY_STRIDE / 2u;
     for (var pair = thread; pair < KEY_STRIDE / 2u; pair += THREADS) {
-        var word = 0u;
-        for (var column = 2u * pair; column < min(2u * pair + 2u, HEAD_SIZE); column++) {
-            word |= to_f16(queries[query + column]) << (column % 2u * 16u);
-        }
+        let word = to_f16(query_at(query, 2u * pair)) | (to_f16(query_at(query, 2u * pair + 1u)) << 16u);
         slots[start + pair] = word;
     }
 }
@@ -71,16 +82,20 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     token = segment.first_token + group.x;
     position = segment.position + group.x;
 
-    if group.y < KV_HEADS {
-        turn(true, (token * KV_HEADS + group.y) * GROUP, GROUP);
-        if KEY_FAMILY == SEALED && !is_whole_page() {
-            keep_query(group.y);
-        }
-    } else if group.y < KV_HEADS + KEY_UNIT_COUNT {
-        let head = (group.y - KV_HEADS) * KEY_UNIT_HEADS;
+    const HEADS = KV_HEADS * GROUP;
+    if group.y >= HEADS + KEY_UNIT_COUNT {
+        value_store((group.y - HEADS - KEY_UNIT_COUNT) * VALUE_UNIT_HEADS);
+    } else if group.y >= HEADS {
+        head = (group.y - HEADS) * KEY_UNIT_HEADS;
         turn(false, token * KV_HEADS + head, min(KEY_UNIT_HEADS, KV_HEADS - head));
         key_store(head);
     } else {
-        value_store((group.y - KV_HEADS - KEY_UNIT_COUNT) * VALUE_UNIT_HEADS);
+        head = group.y / GROUP;
+        let query = token * GROUP + group.y % GROUP;
+        turn(true, token * HEADS + group.y, 1u);
+        if KEY_FAMILY == SEALED && !is_whole_page() && group.y % GROUP == position % GROUP {
+            keep_query(query);
+        }
+        rotate_query(query);
     }
 }

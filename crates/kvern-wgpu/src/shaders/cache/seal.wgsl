@@ -2,8 +2,6 @@
 
 var<storage> slots: array<u32>;
 
-var<private> head: u32;
-
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) group: vec3<u32>) {
     thread = index;

@@ -6,6 +6,7 @@ struct Params {
     scale: f32, // on each score, for base 2
     splits: u32, // the workgroups that share one query's pages
     tokens: u32, // in the list's segments
+    queries: u32, // that the rotated queries have room for, in each KV head
 }
 
 // The part of a sequence's new tokens that lies in one page.
@@ -22,6 +23,7 @@ var<immediate> params: Params;
 var<storage> batch: array<u32>;
 
 var<private> segment: Segment;
+var<private> head: u32; // the KV head that the workgroup serves
 
 fn take_segment(index: u32) {
     let at = params.segments + 6u * index;

@@ -10,21 +10,29 @@ fn self_factor(column: u32) -> f32 {
     return select(SELF_NORMALISER, -SELF_NORMALISER, ((word >> (i % 32u)) & 1u) == 1u);
 }
 
+fn self_apply_signs(columns: u32) {
+    for (var column = thread; column < columns; column += THREADS) {
+        rotating[column] *= self_factor(column);
+    }
+    workgroupBarrier();
+}
+
 fn self_rotate(columns: u32, inverse: bool) {
     workgroupBarrier();
+    if !inverse {
+        self_apply_signs(columns);
+    }
     for (var distance = 1u; distance < SELF_ROTATION_BLOCK; distance *= 2u) {
         for (var pair = thread; pair < columns / 2u; pair += THREADS) {
             let low = 2u * pair - (pair & (distance - 1u));
-            let high = low + distance;
-            // The signs come before the first stage, or after the last one of the inverse.
-            let factors = vec2(self_factor(low), self_factor(high));
-            let before = select(vec2(1.0), factors, !inverse && distance == 1u);
-            let after = select(vec2(1.0), factors, inverse && 2u * distance == SELF_ROTATION_BLOCK);
-            let a = rotating[low] * before.x;
-            let b = rotating[high] * before.y;
-            rotating[low] = (a + b) * after.x;
-            rotating[high] = (a - b) * after.y;
+            let a = rotating[low];
+            let b = rotating[low + distance];
+            rotating[low] = a + b;
+            rotating[low + distance] = a - b;
         }
         workgroupBarrier();
+    }
+    if inverse {
+        self_apply_signs(columns);
     }
 }

@@ -3,29 +3,24 @@
 
 var<storage> self_householder: array<vec4<f32>>; // [forward, inverse][128 inputs][32]
 
-var<workgroup> self_quarters: array<array<Lanes, 128>, 4>;
+var<workgroup> self_quarters: array<array<vec4<f32>, 32>, 4>;
 
 fn self_rotate(columns: u32, inverse: bool) {
-    let lane = thread % 32u;
-    let quarter = thread / 32u;
+    let first = thread / 32u * 32u;
     for (var block = 0u; block < columns; block += 128u) {
         workgroupBarrier();
-        var sums = array<Lanes, 4>();
-        for (var first = 32u * quarter; first < 32u * quarter + 32u; first += 16u) {
-            for (var i = 0u; i < 16u; i++) { // unrolled
-                let entries = self_householder[(u32(inverse) * 128u + first + i) * 32u + lane];
-                let input = rotating[block + first + i];
-                for (var j = 0u; j < 4u; j++) { // unrolled
-                    sums[j] += input * entries[j];
-                }
-            }
+        var sums = vec4(0.0);
+        let start = 32u * (u32(inverse) * 128u + first) + thread % 32u;
+        for (var i = 0u; i < 32u; i++) { // unrolled for speed
+            sums += rotating[block + first + i] * self_householder[start + 32u * i];
         }
-        for (var j = 0u; j < 4u; j++) { // unrolled
-            self_quarters[quarter][4u * lane + j] = sums[j];
-        }
+        self_quarters[thread / 32u][thread % 32u] = sums;
         workgroupBarrier();
-        rotating[block + thread] = (self_quarters[0][thread] + self_quarters[1][thread])
-            + (self_quarters[2][thread] + self_quarters[3][thread]);
+        var sum = 0.0;
+        for (var quarter = 0u; quarter < 4u; quarter++) { // unrolled
+            sum += self_quarters[quarter][thread / 4u][thread % 4u];
+        }
+        rotating[block + thread] = sum;
     }
     workgroupBarrier();
 }

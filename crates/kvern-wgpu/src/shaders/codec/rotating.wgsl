@@ -1,4 +1,3 @@
-// The columns that a rotation works on in place. `Lanes` is one row, or four side by side.
-// A rotation starts and ends with a barrier.
+// The columns that a rotation works on in place. A rotation starts and ends with a barrier.
 
-var<workgroup> rotating: array<Lanes, ROTATING_COLUMNS>;
+var<workgroup> rotating: array<f32, ROTATING_COLUMNS>;

@@ -1,10 +1,10 @@
 // One workgroup's tile of the product on cooperative matrices.
 
-fn self_fetch(first_row: u32, first_run: u32) -> array<Run, WEIGHT_LOADS> {
-    var runs: array<Run, WEIGHT_LOADS>;
+fn self_fetch_tile(first_row: u32, first_run: u32) -> array<self_Raw, WEIGHT_LOADS> {
+    var runs: array<self_Raw, WEIGHT_LOADS>;
     for (var i = 0u; i < WEIGHT_LOADS; i++) { // unrolled
         let row = min(first_row + (i * THREADS + thread) / 2u, params.self_part.rows - 1u);
-        runs[i] = self_unpack(row, min(first_run + thread % 2u, params.runs - 1u));
+        runs[i] = self_fetch(row, min(first_run + thread % 2u, params.runs - 1u));
     }
     return runs;
 }
@@ -34,16 +34,16 @@ fn self_multiply(group: vec2<u32>) {
     let first_row = (group.x - params.self_part.first_group) * TILE_ROWS;
     let first_token = group.y * TILE_TOKENS;
     var sums: Sums;
-    var weights = self_fetch(first_row, 0u);
+    var weights = self_fetch_tile(first_row, 0u);
     var inputs = fetch_inputs(first_token, 0u);
     for (var run = 0u; run < params.runs; run += 2u) {
         workgroupBarrier();
         place_inputs(inputs, run);
         for (var i = 0u; i < WEIGHT_LOADS; i++) { // unrolled
-            place_weights(i * THREADS + thread, weights[i]);
+            place_weights(i * THREADS + thread, self_unpack(weights[i], run + thread % 2u));
         }
         workgroupBarrier();
-        weights = self_fetch(first_row, run + 2u);
+        weights = self_fetch_tile(first_row, run + 2u);
         inputs = fetch_inputs(first_token, run + 2u);
         multiply_tiles(&sums);
     }

@@ -5,10 +5,11 @@
 
 var<storage> prepared: array<vec4<u32>>; // [tokens][INPUT_VECTORS][runs]
 
-alias Sums = array<vec4<f32>, TOKENS>; // four rows in a vector
+// For each token, four rows in a vector. One more vector has each token's squared activations.
+alias Sums = array<vec4<f32>, SUMS>;
 
-var<workgroup> thread_sums: array<array<vec4<f32>, THREADS / 8u * 9u>, TOKENS>; // padded
-var<workgroup> octet_sums: array<array<vec4<f32>, THREADS / 8u>, TOKENS>;
+var<workgroup> thread_sums: array<array<vec4<f32>, THREADS / 8u * 9u>, SUMS>; // padded
+var<workgroup> octet_sums: array<array<vec4<f32>, THREADS / 8u>, SUMS>;
 
 fn load_input(token: u32, run: u32) -> Input {
     let first = min(token, params.tokens - 1u) * INPUT_VECTORS;
@@ -28,36 +29,43 @@ fn group_rows() -> u32 {
     return 4u * team_of(THREADS);
 }
 
-// The row and the token, within the workgroup's, whose total this thread gets.
+// The row, within the workgroup's, whose total this thread gets.
 fn own_row() -> u32 {
     return thread & (group_rows() - 1u);
 }
 
-fn own_token() -> u32 {
+fn own_index() -> u32 {
     return thread >> firstTrailingBit(group_rows());
 }
 
+// The token whose total this thread gets; beyond the batch if it gets none.
+fn own_token(group: vec2<u32>) -> u32 {
+    return select(params.tokens, group.y * TOKENS + own_index(), own_index() < TOKENS);
+}
+
 fn own_total(sums: Sums) -> f32 {
-    for (var token = 0u; token < TOKENS; token++) { // unrolled
-        thread_sums[token][thread + thread / 8u] = sums[token];
+    for (var i = 0u; i < SUMS; i++) { // unrolled
+        thread_sums[i][thread + thread / 8u] = sums[i];
     }
     workgroupBarrier();
-    if thread < TOKENS * THREADS / 8u {
-        let token = thread / (THREADS / 8u);
+    if thread < SUMS * THREADS / 8u {
+        let index = thread / (THREADS / 8u);
         let octet = thread % (THREADS / 8u);
         var sum = vec4(0.0);
-        for (var i = 0u; i < 8u; i++) { // unrolled
-            sum += thread_sums[token][9u * octet + i];
+        for (var i = 0u; i < 8u; i++) { // unrolled for speed
+            sum += thread_sums[index][9u * octet + i];
         }
-        octet_sums[token][octet] = sum;
+        octet_sums[index][octet] = sum;
     }
     workgroupBarrier();
-    var total = 0.0;
-    if own_token() < TOKENS {
+    var totals = vec2(0.0);
+    if own_index() < TOKENS {
         let octets = params.team / 8u;
         for (var i = 0u; i < octets; i++) {
-            total += octet_sums[own_token()][own_row() / 4u * octets + i][own_row() % 4u];
+            totals.x += octet_sums[own_index()][own_row() / 4u * octets + i][own_row() % 4u];
+            totals.y += octet_sums[TOKENS][i][own_index()];
         }
     }
-    return total;
+    let factor = inverseSqrt(totals.y / f32(params.columns) + params.epsilon);
+    return totals.x * select(1.0, factor, params.normalises == 1u);
 }

@@ -1,8 +1,7 @@
 // One workgroup's rows of a matvec.
 
 fn self_multiply(group: vec2<u32>) {
-    let row = (group.x - params.self_part.first_group) * group_rows() + own_row();
-    let token = select(params.tokens, group.y * TOKENS + own_token(), own_token() < TOKENS);
-    let held = self_held(token, row);
-    self_store(token, row, combined(held, own_total(self_sums(group))));
+    let held = self_held(own_token(group), self_own_row(group));
+    let weight = norm_weight(self_own_row(group), params.self_part.rows);
+    self_finish(group, combined(held, own_total(self_sums(group))), weight);
 }

@@ -21,14 +21,27 @@ struct Params {
     tokens: u32,
     combine: u32, // what becomes of the value that an output holds
     team: u32, // the threads that share a row in a matvec
+    normalises: u32, // whether the activations still lack their norm's factor
+    epsilon: f32,
 }
 
 var<immediate> params: Params;
 
-// The byte addresses of a block's two pieces.
+// Where a block's two pieces start, in bytes; an aligned body counts vectors.
 struct Block {
     body: u32,
     rest: u32,
 }
 
+// Two bytes, still in the word that they came in.
+struct Short {
+    word: u32,
+    shift: u32,
+}
+
+fn bits_of(bytes: Short) -> u32 {
+    return (bytes.word >> bytes.shift) & 0xffffu;
+}
+
+alias Pair = array<vec4<u32>, 2>;
 alias Values = array<vec4<f32>, 8>;

@@ -1,8 +1,16 @@
 // Q4_0. Rest: d. Body: 32 nibbles, centred on 8.
 
-fn self_unpack(row: u32, run: u32) -> Run {
+struct self_Raw {
+    d: Short,
+    codes: vec4<u32>,
+}
+
+fn self_fetch(row: u32, run: u32) -> self_Raw {
     let block = self_block(row, run);
-    let d = from_f16(self_short(block.rest));
-    let words = self_vector(block.body);
-    return Run(nibbles(words, 0u), nibbles(words, 4u), vec2(d), vec2(-8.0 * d));
+    return self_Raw(self_short(block.rest), self_vector(block, 0u));
+}
+
+fn self_unpack(raw: self_Raw, run: u32) -> Run {
+    let d = from_f16(bits_of(raw.d));
+    return Run(nibbles(raw.codes, 0u), nibbles(raw.codes, 4u), vec2(d), vec2(-8.0 * d));
 }

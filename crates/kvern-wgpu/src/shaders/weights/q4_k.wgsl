@@ -1,12 +1,17 @@
-// Q4_K. Body: 16 bytes of scales, then 32 bytes of nibbles for each two runs.
+// Q4_K. Body: a vector of scales, then two vectors of nibbles for each two runs.
 
-fn self_unpack(row: u32, run: u32) -> Run {
-    let body = self_block(row, run / 8u).body;
-    let index = run % 8u;
-    let line = k_scale_and_offset(self_vector(body), index);
-    let codes = body + 16u + index / 2u * 32u;
-    let shift = index % 2u * 4u;
-    let low = nibbles(self_vector(codes), shift);
-    let high = nibbles(self_vector(codes + 16u), shift);
-    return Run(low, high, line.xx, line.yy);
+struct self_Raw {
+    header: vec4<u32>,
+    codes: Pair,
+}
+
+fn self_fetch(row: u32, run: u32) -> self_Raw {
+    let block = self_block(row, run / 8u);
+    return self_Raw(self_vector(block, 0u), self_pair(block, 1u + (run & 6u)));
+}
+
+fn self_unpack(raw: self_Raw, run: u32) -> Run {
+    let line = k_scale_and_offset(raw.header, run % 8u);
+    let shift = run % 2u * 4u;
+    return Run(nibbles(raw.codes[0], shift), nibbles(raw.codes[1], shift), line.xx, line.yy);
 }

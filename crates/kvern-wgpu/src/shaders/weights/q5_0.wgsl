@@ -1,10 +1,20 @@
 // Q5_0. Rest: d, 32 fifth bits. Body: 32 nibbles. Codes are centred on 16.
 
-fn self_unpack(row: u32, run: u32) -> Run {
+struct self_Raw {
+    d: Short,
+    fifths: array<Short, 2>,
+    codes: vec4<u32>,
+}
+
+fn self_fetch(row: u32, run: u32) -> self_Raw {
     let block = self_block(row, run);
-    let d = from_f16(self_short(block.rest));
-    let words = self_vector(block.body);
-    let low = nibbles(words, 0u) | fifth_bits(self_short(block.rest + 2u));
-    let high = nibbles(words, 4u) | fifth_bits(self_short(block.rest + 4u));
+    let fifths = array(self_short(block.rest + 2u), self_short(block.rest + 4u));
+    return self_Raw(self_short(block.rest), fifths, self_vector(block, 0u));
+}
+
+fn self_unpack(raw: self_Raw, run: u32) -> Run {
+    let d = from_f16(bits_of(raw.d));
+    let low = nibbles(raw.codes, 0u) | fifth_bits(bits_of(raw.fifths[0]));
+    let high = nibbles(raw.codes, 4u) | fifth_bits(bits_of(raw.fifths[1]));
     return Run(low, high, vec2(d), vec2(-16.0 * d));
 }

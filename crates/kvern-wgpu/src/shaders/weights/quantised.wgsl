@@ -43,8 +43,13 @@ fn expand(run: Run) -> Values {
     return values;
 }
 
-// A run of activations: low codes, high codes, and (scale, sum of low, sum of high) as f32.
+// A run of activations: low codes, high codes, and four f32. Those are the scale, the sums of the
+// low and of the high values, and the sum of their squares before any norm.
 alias Input = array<vec4<u32>, INPUT_VECTORS>;
+
+fn squares_of(input: Input) -> f32 {
+    return bitcast<f32>(input[2].w);
+}
 
 fn dot_bytes(a: vec4<u32>, b: vec4<u32>) -> f32 {
     return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z)

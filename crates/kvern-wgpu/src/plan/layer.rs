@@ -1,0 +1,123 @@
+//! What the kernels over one layer's cache share.
+
+use std::ops::Range;
+
+use kvern_formats::{
+    CacheLayout, Encoding, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side,
+};
+use kvern_ops::{Attention, Region, Result};
+
+use super::formats::SIDES;
+use super::{Binding, Bindings, Planner, Scratch, named};
+use crate::shader::{Shader, THREADS, wgsl};
+use crate::tables::List;
+
+/// The most queries that a workgroup of attention takes.
+pub(super) const PREFILL_QUERIES: usize = 32;
+
+/// The columns of the widest head's window.
+fn window(page: &PageLayout) -> usize {
+    (0..page.kv_heads()).map(|head| page.window(head).len()).max().unwrap_or(0)
+}
+
+/// The rotated and the plain columns of a query or of a partial result.
+pub(super) fn columns(page: &PageLayout) -> [usize; 2] {
+    match page.ty().encoding() {
+        Encoding::Dense(_) => [0, page.stride()],
+        Encoding::Blocks(_) => [window(page), 0],
+        Encoding::Sealed(_) => [page.stride(); 2],
+    }
+}
+
+/// What all the kernels over queries start with.
+pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
+    let shader = Shader::for_cache(layout, group).file(wgsl!("attention/head"));
+    SIDES.into_iter().fold(shader, |shader, (name, side)| {
+        let page = layout.page(side);
+        let windows = || (0..page.kv_heads()).map(|head| page.window(head));
+        let (step, has_one_scale, fact_words) = match page.ty().encoding() {
+            Encoding::Blocks(format) => {
+                let blocks = |span: Range<usize>| {
+                    span.end.div_ceil(format.values) - span.start / format.values
+                };
+                let blocks = windows().map(blocks).max().unwrap_or(1);
+                (page.rotation().block().max(STRIP_COLUMNS), blocks == 1, blocks * PAGE_TOKENS / 2)
+            }
+            Encoding::Sealed(_) => (1, true, PAGE_TOKENS / 4 + page.stride() / 2 + 1),
+            Encoding::Dense(_) => (1, true, 1),
+        };
+        let ([rotated, plain], widest) = (columns(page), window(page));
+        shader
+            .count(format_args!("{name}_WINDOW"), widest)
+            .count(format_args!("{name}_WINDOW_STEP"), step)
+            .count(format_args!("{name}_RUN_WORDS"), page.ty().bits().min(8))
+            .count(format_args!("{name}_FACT_LOADS"), fact_words.div_ceil(THREADS))
+            .count(format_args!("{name}_PANELS"), widest.div_ceil(THREADS))
+            .count(format_args!("{name}_ROTATED_COLUMNS"), rotated)
+            .count(format_args!("{name}_PLAIN_COLUMNS"), plain)
+            .constant(
+                format_args!("{name}_WINDOWS_ALIKE"),
+                windows().all(|span| span.len() == widest),
+            )
+            .constant(format_args!("{name}_HAS_ONE_SCALE"), has_one_scale)
+            .file_as(name, wgsl!("cache/window"))
+    })
+}
+
+/// What the kernels that prepare queries start with.
+pub(super) fn query_shader(layout: &CacheLayout, group: usize) -> Shader {
+    let keys = layout.page(Side::Key);
+    head_shader(layout, group)
+        .rotating(columns(keys)[0].max(MAX_HEAD_SIZE))
+        .rotation("key", keys.rotation())
+        .file(wgsl!("cache/query"))
+}
+
+/// The `Params` of `cache/segment.wgsl`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LayerParams {
+    pub turns: usize,
+    pub scale: f32,
+    pub splits: usize,
+    pub queries: usize,
+}
+
+impl LayerParams {
+    pub fn over(self, list: List) -> [usize; 6] {
+        [
+            list.start,
+            self.turns,
+            self.scale.to_bits() as usize,
+            self.splits,
+            list.tokens,
+            self.queries,
+        ]
+    }
+}
+
+impl Planner<'_, '_> {
+    /// Every name that a kernel may use for a layer's own memory, and the layer's parameters.
+    pub(super) fn layer(&mut self, attention: &Attention) -> Result<(Bindings, LayerParams)> {
+        let Attention { query, key, value, cache, heads, .. } = *attention;
+        let layout = self.program.cache(cache)?.layout;
+        let queries = self.program.limits().tokens * (heads / layout.kv_heads()) + PREFILL_QUERIES;
+        let query_bytes = 4 * columns(layout.page(Side::Key)).iter().sum::<usize>();
+        let rotated = self.scratch(Scratch::Prepared, layout.kv_heads() * queries * query_bytes)?;
+        let bindings = named([
+            ("queries", Binding::Buffer(query)),
+            ("rotated", rotated),
+            ("keys", Binding::Buffer(key)),
+            ("key_fresh", Binding::Buffer(key)),
+            ("values", Binding::Buffer(value)),
+            ("value_fresh", Binding::Buffer(value)),
+            ("key_pages", Binding::Cache(cache, Region::Keys)),
+            ("key_halves", Binding::Cache(cache, Region::Keys)),
+            ("key_words", Binding::Cache(cache, Region::Keys)),
+            ("value_pages", Binding::Cache(cache, Region::Values)),
+            ("value_halves", Binding::Cache(cache, Region::Values)),
+            ("value_words", Binding::Cache(cache, Region::Values)),
+            ("slots", Binding::Cache(cache, Region::Slots)),
+        ]);
+        Ok((bindings, LayerParams { queries, ..LayerParams::default() }))
+    }
+}

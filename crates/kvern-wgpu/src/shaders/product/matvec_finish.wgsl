@@ -1,0 +1,15 @@
+// The end of a matvec. One that hands over has one token, and a run of rows in each workgroup.
+
+fn self_own_row(group: vec2<u32>) -> u32 {
+    return (group.x - params.self_part.first_group) * group_rows() + own_row();
+}
+
+fn self_finish(group: vec2<u32>, value: f32, weight: f32) {
+    self_store(own_token(group), self_own_row(group), value);
+    if HANDS_OVER {
+        if thread < 32u {
+            offer_activation(thread, value, weight);
+        }
+        hand_over(0u, params.self_part.rows / 32u, group.x, 1u);
+    }
+}
