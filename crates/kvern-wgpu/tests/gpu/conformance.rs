@@ -1,0 +1,80 @@
+//! The cases that every backend must pass.
+
+use std::process::Command;
+use std::sync::Mutex;
+
+use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
+use kvern_ops::{Backend, DeviceKind, Result};
+
+use crate::{announce, backends, on_each_backend};
+
+/// Most of the time goes on compiling shaders, which a driver does on the thread that asks.
+fn assert_all_pass_in_parallel(backend: &dyn Backend, cases: Vec<Case>) {
+    assert!(!cases.is_empty());
+    let (queue, failures) = (Mutex::new(cases), Mutex::new(Vec::new()));
+    let next = || queue.lock().unwrap().pop();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(8) {
+            scope.spawn(|| {
+                while let Some(case) = next() {
+                    let outcome = case.run(backend);
+                    if outcome != Outcome::Passed {
+                        failures.lock().unwrap().push(format!("{case}: {outcome:?}"));
+                    }
+                }
+            });
+        }
+    });
+    let failures = failures.into_inner().unwrap();
+    assert!(failures.is_empty(), "on {}:\n{}", backend.info().name, failures.join("\n"));
+}
+
+#[test]
+fn every_case_passes() {
+    backends().iter().for_each(|backend| assert_all_pass_in_parallel(backend, cases()));
+}
+
+#[test]
+fn the_known_answers_come_out() -> Result<()> {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/vectors");
+    on_each_backend(|backend| vector_cases(folder).map(|cases| assert_all_pass(backend, cases)))
+}
+
+/// lavapipe takes its subgroup width from the environment, once, so this test runs itself again
+/// for each width.
+#[test]
+fn kernels_with_subgroup_operations_pass_at_other_widths() {
+    const WIDTH: &str = "LP_NATIVE_VECTOR_WIDTH";
+    let is_lavapipe = |backend: &dyn Backend| {
+        backend.info().kind == DeviceKind::SoftwareGpu
+            && backend.info().description.starts_with("llvmpipe")
+    };
+    let Some(lavapipe) = backends().into_iter().find(|backend| is_lavapipe(backend)) else {
+        return announce("SKIPPED, as lavapipe is not installed");
+    };
+    if let Ok(bits) = std::env::var(WIDTH) {
+        let description = &lavapipe.info().description;
+        assert!(description.contains(&format!("{bits} bits")), "{description} is not {bits} wide");
+        let wanted = [
+            "k=kv3,v=kv3,heads=6,kv_heads=3,head_size=80,",
+            "type=F16,tokens=1,rows=100,",
+            "type=Q4_K,tokens=41,rows=100,",
+        ];
+        let mut chosen = cases();
+        chosen.retain(|case| wanted.iter().any(|start| case.name.starts_with(start)));
+        assert_eq!(chosen.len(), wanted.len());
+        return assert_all_pass(&lavapipe, chosen);
+    }
+    for lanes in [4, 16] {
+        let output = Command::new(std::env::current_exe().unwrap())
+            .arg("pass_at_other_widths")
+            .env(WIDTH, (32 * lanes).to_string())
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            output.status.success() && report.contains(" 1 passed"),
+            "{lanes} lanes:\n{report}"
+        );
+    }
+}
