@@ -11,19 +11,9 @@ pub(crate) fn enumerate() -> Vec<(wgpu::Adapter, DeviceInfo)> {
         (wgpu::Backends::VULKAN, "Vulkan"),
         (wgpu::Backends::DX12, "DX12"),
     ];
-    let backends = apis.iter().fold(wgpu::Backends::empty(), |all, (api, _)| all | *api);
-    if !wgpu::Instance::enabled_backend_features().intersects(backends) {
-        return Vec::new();
-    }
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends,
-        // A debug build would otherwise load validation layers, and change its shaders.
-        flags: wgpu::InstanceFlags::empty().with_env(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
-
     let mut found = Vec::new();
     for (api, prefix) in apis {
+        let Some(instance) = instance(api) else { continue };
         let mut adapters = pollster::block_on(instance.enumerate_adapters(api));
         adapters.sort_by_key(rank);
         for (index, adapter) in adapters.into_iter().enumerate() {
@@ -41,6 +31,19 @@ pub(crate) fn enumerate() -> Vec<(wgpu::Adapter, DeviceInfo)> {
     }
     found.sort_by_key(|(adapter, _)| rank(adapter));
     found
+}
+
+/// `None` for an API that this platform lacks.
+fn instance(api: wgpu::Backends) -> Option<wgpu::Instance> {
+    // A debug build would otherwise load validation layers, and change its shaders.
+    let flags = wgpu::InstanceFlags::empty().with_env();
+    #[cfg(not(target_vendor = "apple"))]
+    if api == wgpu::Backends::VULKAN {
+        return import::vulkan::headless_instance(flags);
+    }
+    let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
+    (wgpu::Instance::enabled_backend_features().contains(api))
+        .then(|| wgpu::Instance::new(wgpu::InstanceDescriptor { backends: api, flags, ..defaults }))
 }
 
 fn rank(adapter: &wgpu::Adapter) -> u8 {

@@ -17,6 +17,8 @@ use crate::tables::Tables;
 use crate::weights::DeviceMatrix;
 
 const READBACK_BYTES: u64 = 4 << 20;
+/// The dispatches in a step's first submission.
+const FIRST_SUBMISSION: usize = 16;
 
 /// The memory that an executor needs beside its program's buffers, weights and caches.
 pub(crate) fn working_bytes(program: &Program, plan: &Plan) -> u64 {
@@ -216,14 +218,13 @@ impl GpuExecutor {
     /// each piece while the one before it runs.
     fn submit_step(&mut self, touches_host: bool) -> Result<()> {
         let count = self.launches.len();
-        let mut size =
-            if self.profile.is_some() { Profile::DISPATCHES } else { crate::knob("FIRST", 16) };
+        let mut size = if self.profile.is_some() { Profile::DISPATCHES } else { FIRST_SUBMISSION };
         let mut start = 0;
         while start < count {
             let end = count.min(start + size);
             (start..end).try_for_each(|index| self.ready(self.launches[index]))?;
             self.submit(start..end, touches_host && end == count)?;
-            (start, size) = (end, Profile::DISPATCHES.min(size * crate::knob("GROW", 3) / 2));
+            (start, size) = (end, Profile::DISPATCHES.min(size * 3 / 2));
         }
         Ok(())
     }

@@ -41,14 +41,14 @@ impl Fragments {
     fn of(adapter: &wgpu::Adapter) -> Option<Self> {
         use wgpu::CooperativeScalarType::{F16, F32};
         let (info, limits) = (adapter.get_info(), adapter.limits());
-        let side = crate::knob("SIDE", 16) as u32;
+        let side = 16;
         let is_offered = adapter.cooperative_matrix_properties().iter().any(|shape| {
             [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
                 && (shape.ab_type, shape.cr_type) == (F16, F32)
         });
         let fits = info.subgroup_min_size == info.subgroup_max_size
-            && info.subgroup_max_size <= 32
-            && (side == 8 || limits.max_compute_workgroup_storage_size >= Self::WORKGROUP_BYTES);
+            && 8 * info.subgroup_max_size <= limits.max_compute_invocations_per_workgroup
+            && limits.max_compute_workgroup_storage_size >= Self::WORKGROUP_BYTES;
         (is_offered && fits && adapter.features().contains(COOPERATIVE))
             .then_some(Self { side: side as usize, subgroup_size: info.subgroup_max_size as usize })
     }

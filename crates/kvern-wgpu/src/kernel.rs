@@ -18,9 +18,6 @@ pub(crate) struct Kernel {
 impl Kernel {
     pub fn compile(gpu: &Gpu, label: &str, shader: &Shader) -> Result<Self> {
         let (source, slots) = shader.expand(!gpu.traits.is_software);
-        if let Ok(d) = std::env::var("DUMP") {
-            std::fs::write(format!("{d}/{label} {}.wgsl", source.len()), &source).unwrap();
-        }
         let entries: Vec<_> = (0..)
             .zip(&slots)
             .map(|(binding, slot)| wgpu::BindGroupLayoutEntry {

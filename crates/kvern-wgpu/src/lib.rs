@@ -82,7 +82,3 @@ impl Backend for WgpuBackend {
         Ok(Box::new(GpuExecutor::new(Arc::clone(&self.gpu), program)?))
     }
 }
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}

@@ -3,7 +3,7 @@
 #[cfg(target_vendor = "apple")]
 mod metal;
 #[cfg(not(target_vendor = "apple"))]
-mod vulkan;
+pub(crate) mod vulkan;
 
 use std::ptr::NonNull;
 

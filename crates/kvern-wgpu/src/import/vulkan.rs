@@ -1,12 +1,35 @@
 //! Host memory through `VK_EXT_external_memory_host`. DX12 adapters offer none of this.
 
-use ash::{ext::external_memory_host, vk};
+use ash::{ext::external_memory_host, khr, vk};
 use wgpu::hal::api::Vulkan;
 
 use super::{HostPages, descriptor};
 
 const HANDLE: vk::ExternalMemoryHandleTypeFlags =
     vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+
+/// An instance with no ties to a window system. With them, Mesa's device-selection layer looks for
+/// a display, and prints an error where there is none.
+pub(crate) fn headless_instance(flags: wgpu::InstanceFlags) -> Option<wgpu::Instance> {
+    let descriptor = wgpu::hal::InstanceDescriptor {
+        name: "kvern",
+        flags,
+        memory_budget_thresholds: Default::default(),
+        backend_options: Default::default(),
+        telemetry: None,
+        display: None,
+    };
+    let displays = [khr::wayland_surface::NAME, khr::xcb_surface::NAME, khr::xlib_surface::NAME];
+    // SAFETY: wgpu asks for these extensions only where the driver has them, and uses them only to
+    // make surfaces, of which there are none. The instance goes straight to wgpu.
+    unsafe {
+        let native = wgpu::hal::vulkan::Instance::init_with_callback(
+            &descriptor,
+            Some(Box::new(move |create| create.extensions.retain(|name| !displays.contains(name)))),
+        );
+        Some(wgpu::Instance::from_hal::<Vulkan>(native.ok()?))
+    }
+}
 
 pub(crate) fn is_offered(adapter: &wgpu::Adapter) -> bool {
     // SAFETY: the handle is only read.

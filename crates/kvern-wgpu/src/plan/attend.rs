@@ -9,7 +9,7 @@ use kvern_ops::{Attention, BufferId, Op, Result};
 use super::formats::SIDES;
 use super::layer::{LayerParams, PREFILL_QUERIES, columns, head_shader, query_shader};
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
-use crate::knob;
+
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::List;
 use crate::weights::RUN;
@@ -105,7 +105,7 @@ impl Planner<'_, '_> {
         let merge = add("merge", merge.file(wgsl!("reduce")).file(wgsl!("attention/merge")));
 
         // Enough workgroups to fill a large GPU, or a few cores.
-        let busy = if self.traits.is_software { 16 } else { knob("BUSY", 1024) };
+        let busy = if self.traits.is_software { 16 } else { 1024 };
         Ok(Box::new(move |tables, launches| {
             // An append that has just run left the queries prepared.
             let are_prepared = follows_append && !launches.is_empty();

@@ -62,7 +62,7 @@ impl Planner<'_, '_> {
             return Ok(Handover::NONE);
         };
         let is_quantised = next.matrices().iter().all(|matrix| matrix.ty().dense().is_none());
-        if !(has_runs && is_quantised && *input == output) || crate::knob("FUSE", 1) == 0 {
+        if !(has_runs && is_quantised && *input == output) {
             return Ok(Handover::NONE);
         }
         let scratch = Self::rounded(index);

@@ -110,14 +110,10 @@ impl PartParams {
         Self { words, groups }
     }
 
-    /// Adds a matvec's team, and the epsilon of a norm whose factor it must apply.
-    pub fn for_matvec(mut self, team: usize, epsilon: Option<f32>) -> Self {
+    /// Adds the epsilon of a norm whose factor the kernel must apply.
+    pub fn with_norm(mut self, epsilon: Option<f32>) -> Self {
         let bits = epsilon.unwrap_or(1.0).to_bits() as usize;
-        self.words[Self::COMMON + 4..][..3].copy_from_slice(&[
-            team,
-            epsilon.is_some().into(),
-            bits,
-        ]);
+        self.words[Self::COMMON + 4..][..2].copy_from_slice(&[epsilon.is_some().into(), bits]);
         self
     }
 

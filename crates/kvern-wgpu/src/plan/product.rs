@@ -10,7 +10,7 @@ use super::{
     Binding, Launches, MAX_GROUPS, Planner, Scratch, Step, check_groups, named, used_rows,
 };
 use crate::gpu::Fragments;
-use crate::knob;
+
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
 
@@ -45,21 +45,28 @@ impl Method {
     }
 }
 
-/// The threads of a matvec that share four rows. Small teams spend less on adding up their shares,
-/// so a team is only as large as it takes to keep the device busy.
-fn team(operands: &[Operand]) -> usize {
-    let rows = operands.iter().map(|operand| operand.part.rows.len()).max().unwrap_or(1);
-    let busy = 1 << (4 * knob("FILL", BUSY_THREADS) / rows).max(1).ilog2();
-    operands[0].runs().next_power_of_two().min(busy).clamp(16, 64)
+/// The threads of a matvec that share four rows. A large team reads long stretches of each row.
+fn widest_team(operand: &Operand) -> usize {
+    operand.runs().next_power_of_two().clamp(16, 64)
+}
+
+/// The team of a matvec that hands over. Its workgroups have a run of rows each, and the last of
+/// them would run alone if they did not all fit on the device at once.
+fn handing_team(operand: &Operand) -> usize {
+    let busy = 1 << (4 * BUSY_THREADS / operand.matrix_rows).max(16).ilog2();
+    widest_team(operand).min(busy)
 }
 
 /// A method's shared source, the files that each matrix gets, and a workgroup's rows and tokens.
 type Recipe = (Shader, Vec<&'static str>, [usize; 2]);
 
-fn matvec(tokens: usize, team: usize, handover: &Handover) -> Recipe {
-    // A workgroup that hands over needs a whole run of rows.
-    let threads = if handover.scratch.is_some() { RUN / 4 * team } else { THREADS };
+fn matvec(tokens: usize, operand: &Operand, handover: &Handover) -> Recipe {
+    let (team, threads) = match handover.scratch {
+        Some(_) => (handing_team(operand), RUN / 4 * handing_team(operand)),
+        None => (widest_team(operand), THREADS),
+    };
     let shader = Shader::with_threads("", threads)
+        .count("TEAM", team)
         .count("TOKENS", tokens)
         .count("SUMS", tokens + 1)
         .file(wgsl!("product/matvec"));
@@ -191,7 +198,7 @@ impl Planner<'_, '_> {
                 let (count, is_gated) = sharing(method, rest);
                 let is_whole = count == operands.len() && (is_gated || count == 1);
                 let handover = if is_whole && method == Method::Matvec(1) {
-                    let fits = RUN / 4 * team(operands) <= self.traits.wide_threads;
+                    let fits = RUN / 4 * handing_team(first) <= self.traits.wide_threads;
                     self.handover(first.output, fits && first.matrix_rows.is_multiple_of(RUN))?
                 } else {
                     Handover::NONE
@@ -254,7 +261,7 @@ impl Planner<'_, '_> {
         handover: &Handover,
     ) -> Result<Stage> {
         let (label, (shader, mut files, [group_rows, group_tokens])) = match method {
-            Method::Matvec(tokens) => ("matvec", matvec(tokens, team(operands), handover)),
+            Method::Matvec(tokens) => ("matvec", matvec(tokens, &operands[0], handover)),
             Method::Matmul => ("matmul", matmul()),
             Method::Cooperative(fragments) => ("matmul", cooperative(fragments)),
         };
@@ -283,8 +290,7 @@ impl Planner<'_, '_> {
         let main = if is_gated { wgsl!("product/matvec_gated") } else { wgsl!("product/main") };
         let shader = shader.file(wgsl!("reduce")).file(wgsl!("product/combine")).file(main);
         let epsilon = input.norm.filter(|_| is_rounded).map(|(_, epsilon)| epsilon);
-        let params =
-            PartParams::new(operands, group_rows, is_gated).for_matvec(team(operands), epsilon);
+        let params = PartParams::new(operands, group_rows, is_gated).with_norm(epsilon);
         Ok(Stage::Multiply {
             dispatch: self.dispatch(label, shader, bindings),
             group_tokens,

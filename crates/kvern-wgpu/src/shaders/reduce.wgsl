@@ -9,16 +9,19 @@ struct Place {
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(num_subgroups) subgroups: u32,
+    @builtin(subgroup_invocation_id) member: u32,
 }
 
 var<private> subgroup: u32;
 var<private> subgroups: u32;
+var<private> member: u32; // of its subgroup
 var<workgroup> offers: array<array<vec4<f32>, THREADS / 4u>, CHANNELS>;
 
 fn take_place(place: Place) {
     thread = place.thread;
     subgroup = place.subgroup;
     subgroups = place.subgroups;
+    member = place.member;
 }
 
 fn offer_sum(channel: u32, value: vec4<f32>) {

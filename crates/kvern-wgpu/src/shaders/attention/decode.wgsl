@@ -13,10 +13,7 @@ var<workgroup> part_sums: array<array<array<vec4<f32>, 32>, 4>, 4>; // [part][of
 var<private> rotated_sums: array<mat4x4<f32>, VALUE_PANELS>;
 var<private> plain_sums: array<mat4x4<f32>, VALUE_PANELS>;
 
-// A side's facts and this thread's first run of it are fetched as soon as the last tile's are used
-// up, so that the other side's arithmetic covers the wait.
-var<private> next_keys: key_Run;
-var<private> next_values: value_Run;
+// Fetched a tile ahead, so that arithmetic covers the wait.
 var<private> next_key_facts: key_Facts;
 var<private> next_value_facts: value_Facts;
 
@@ -43,25 +40,25 @@ fn four_weights(octet: u32, quad: u32) -> mat4x4<f32> {
     return mat4x4(weights[at], weights[at + 1u], weights[at + 2u], weights[at + 3u]);
 }
 
+// A thread fetches its first run of a side before a barrier, so that the two waits overlap.
 fn fetch_keys(page: u32, strip: u32) -> key_Run {
     return key_fetch(page, min(strip, key_window_columns() / 32u - 1u), thread % 32u, 0u);
 }
 
 fn fetch_values(page: u32, lane: u32) -> value_Run {
-    return value_fetch(page, min(lane / 8u, value_window_columns() / 32u - 1u), lane % 8u, thread / 32u);
+    return value_fetch(page, min(lane / 8u, value_window_columns() / 32u - 1u),
+        lane % 8u, thread / 32u);
 }
 
-fn fetch_keys_of(tile: Tile) {
+fn fetch_key_facts(tile: Tile) {
     if key_is_coded(tile) {
         next_key_facts = key_fetch_facts(tile.page);
-        next_keys = fetch_keys(tile.page, thread / 32u);
     }
 }
 
-fn fetch_values_of(tile: Tile) {
+fn fetch_value_facts(tile: Tile) {
     if value_is_coded(tile) {
         next_value_facts = value_fetch_facts(tile.page);
-        next_values = fetch_values(tile.page, thread % 32u);
     }
 }
 
@@ -75,12 +72,13 @@ fn share(part: u32, lane: u32, sums: mat4x4<f32>) {
 fn shared_total() -> vec4<f32> {
     let i = thread / 32u;
     let lane = thread % 32u;
-    return (part_sums[0][i][lane] + part_sums[1][i][lane]) + (part_sums[2][i][lane] + part_sums[3][i][lane]);
+    return (part_sums[0][i][lane] + part_sums[1][i][lane])
+        + (part_sums[2][i][lane] + part_sums[3][i][lane]);
 }
 
-fn coded_scores(tile: Tile) -> mat4x4<f32> {
+fn coded_scores(tile: Tile, first_words: key_Run) -> mat4x4<f32> {
     var sums = mat4x4<f32>();
-    var words = next_keys;
+    var words = first_words;
     for (var panel = 0u; panel < KEY_PANELS; panel++) {
         let strip = 4u * panel + thread / 32u;
         if KEY_PANELS > 1u && panel > 0u {
@@ -91,7 +89,8 @@ fn coded_scores(tile: Tile) -> mat4x4<f32> {
             for (var octet = 0u; octet < run_octets(); octet++) {
                 let codes = key_octet(words, octet);
                 for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
-                    run = accumulate(run, key_levels(codes, quad), four_queries(32u * strip + 8u * octet + 4u * quad));
+                    run = accumulate(run, key_levels(codes, quad),
+                        four_queries(32u * strip + 8u * octet + 4u * quad));
                 }
             }
             sums = add_scaled(sums, run, key_scales(tile, strip, thread % 32u));
@@ -105,7 +104,8 @@ fn dense_scores(tile: Tile, lane: u32, part: u32) -> mat4x4<f32> {
     for (var octet = part; octet < KEY_STRIDE / 8u; octet += 4u) {
         for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
             let keys = dense_keys(tile, lane, 2u * octet + quad);
-            sums = accumulate(sums, keys, four_queries(KEY_ROTATED_COLUMNS + 9u * octet + 4u * quad));
+            sums =
+                accumulate(sums, keys, four_queries(KEY_ROTATED_COLUMNS + 9u * octet + 4u * quad));
         }
     }
     return sums;
@@ -115,13 +115,14 @@ fn dense_scores(tile: Tile, lane: u32, part: u32) -> mat4x4<f32> {
 fn mean_scores() -> vec4<f32> {
     var sum = vec4(0.0);
     for (var column = thread; column < KEY_STRIDE; column += THREADS) {
-        sum += queries[KEY_ROTATED_COLUMNS + padded(column)] * from_f16(key_facts[KEY_FACT_MEAN + column / 2u] >> (column % 2u * 16u));
+        sum += queries[KEY_ROTATED_COLUMNS + padded(column)] * from_f16(key_facts[KEY_FACT_MEAN
+            + column / 2u] >> (column % 2u * 16u));
     }
     return sum;
 }
 
 // `tile_weight` is the total of the tile's weights, which the values' mean gets.
-fn add_values(tile: Tile, decay: vec4<f32>, tile_weight: vec4<f32>) {
+fn add_values(tile: Tile, first_words: value_Run, decay: vec4<f32>, tile_weight: vec4<f32>) {
     let part = thread / 32u;
     for (var panel = 0u; panel < VALUE_PANELS; panel++) { // unrolled for speed
         let lane = 32u * panel + thread % 32u;
@@ -129,7 +130,7 @@ fn add_values(tile: Tile, decay: vec4<f32>, tile_weight: vec4<f32>) {
         var plain = rescaled(plain_sums[panel], decay);
         if lane < value_window_columns() / 4u {
             if value_is_coded(tile) {
-                var words = next_values;
+                var words = first_words;
                 if VALUE_PANELS > 1u && panel > 0u {
                     words = fetch_values(tile.page, lane);
                 }
@@ -182,8 +183,8 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
         return;
     }
     var next = tile_at(split);
-    fetch_keys_of(next);
-    fetch_values_of(next);
+    fetch_key_facts(next);
+    fetch_value_facts(next);
     key_fill_table();
     value_fill_table();
     for (var column = thread; column < QUERY_COLUMNS; column += THREADS) {
@@ -203,6 +204,10 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
         let tile = next;
         next = tile_at(index + params.splits);
         let has_next = index + params.splits < tile_count();
+        var key_words = key_Run();
+        if key_is_coded(tile) {
+            key_words = fetch_keys(tile.page, thread / 32u);
+        }
         key_share_facts(next_key_facts);
         workgroupBarrier();
 
@@ -210,13 +215,17 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
             offer_sum(0u, mean_scores());
         }
         if key_is_coded(tile) {
-            share(thread / 32u, thread % 32u, coded_scores(tile));
+            share(thread / 32u, thread % 32u, coded_scores(tile, key_words));
         } else {
             // Dense rows lie along memory, so here neighbouring threads are the parts of one lane.
             share(thread % 4u, thread / 4u, dense_scores(tile, thread / 4u, thread % 4u));
         }
         if has_next {
-            fetch_keys_of(next);
+            fetch_key_facts(next);
+        }
+        var value_words = value_Run();
+        if value_is_coded(tile) {
+            value_words = fetch_values(tile.page, thread % 32u);
         }
         value_share_facts(next_value_facts);
         workgroupBarrier();
@@ -248,9 +257,9 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
         if value_has_mean(tile) {
             tile_weight = take_sum(2u);
         }
-        add_values(tile, decay, tile_weight);
+        add_values(tile, value_words, decay, tile_weight);
         if has_next {
-            fetch_values_of(next);
+            fetch_value_facts(next);
         }
     }
 

@@ -13,7 +13,8 @@ var<workgroup> part_sums: array<array<vec4<f32>, PARTIAL_COLUMNS / 4u>, 4>;
 fn merged(column: u32) -> f32 {
     let quad = column / 4u;
     let i = column % 4u;
-    return (part_sums[0][quad][i] + part_sums[1][quad][i]) + (part_sums[2][quad][i] + part_sums[3][quad][i]);
+    return (part_sums[0][quad][i] + part_sums[1][quad][i])
+        + (part_sums[2][quad][i] + part_sums[3][quad][i]);
 }
 
 @compute @workgroup_size(THREADS)

@@ -44,7 +44,8 @@ fn over_lanes(values: Eight, is_max: bool) -> Eight {
 fn four_columns(quad: u32, column: u32) -> mat4x4<f32> {
     const STEP = QUERY_COLUMNS / 4u;
     let at = rotated_start(team_query) / 4u + 4u * quad * STEP + column / 4u;
-    return transpose(mat4x4(rotated[at], rotated[at + STEP], rotated[at + 2u * STEP], rotated[at + 3u * STEP]));
+    return transpose(mat4x4(rotated[at], rotated[at + STEP], rotated[at
+        + 2u * STEP], rotated[at + 3u * STEP]));
 }
 
 fn add_scores(sums: Sums, keys: mat4x4<f32>, column: u32) -> Sums {
@@ -54,7 +55,8 @@ fn add_scores(sums: Sums, keys: mat4x4<f32>, column: u32) -> Sums {
 
 fn four_weights(quad: u32, index: u32) -> mat4x4<f32> {
     let at = 2u * team + quad;
-    return mat4x4(weights[at][0][index], weights[at][1][index], weights[at][2][index], weights[at][3][index]);
+    return mat4x4(weights[at][0][index], weights[at][1][index],
+        weights[at][2][index], weights[at][3][index]);
 }
 
 fn add_weighted(sums: Sums, values: mat4x4<f32>, index: u32) -> Sums {
@@ -82,7 +84,8 @@ fn score(tile: Tile) -> Sums {
             for (var octet = 0u; octet < run_octets(); octet++) {
                 let codes = key_octet(words, octet);
                 for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
-                    run = add_scores(run, key_levels(codes, quad), 32u * strip + 8u * octet + 4u * quad);
+                    run = add_scores(run, key_levels(codes, quad),
+                        32u * strip + 8u * octet + 4u * quad);
                 }
             }
             sums = Sums(add_scaled(sums[0], run[0], scales), add_scaled(sums[1], run[1], scales));
@@ -91,7 +94,8 @@ fn score(tile: Tile) -> Sums {
         for (var octet = 0u; octet < KEY_STRIDE / 8u; octet++) {
             for (var i = 0u; i < 2u; i++) { // unrolled for speed
                 let quad = 2u * octet + i;
-                sums = add_scores(sums, dense_keys(tile, lane, quad), KEY_ROTATED_COLUMNS + 4u * quad);
+                sums =
+                    add_scores(sums, dense_keys(tile, lane, quad), KEY_ROTATED_COLUMNS + 4u * quad);
             }
         }
     }

@@ -30,7 +30,8 @@ fn tile_at(order: u32) -> Tile {
     let is_open = index == page_index();
     let first_row = select(0u, SINK_TOKENS, HAS_SINKS && index == 0u && !is_open);
     let end_row = select(PAGE_TOKENS, segment.position % PAGE_TOKENS + segment.len, is_open);
-    return Tile(batch[segment.table + index], index * PAGE_TOKENS, first_row, end_row, is_open, false);
+    return Tile(batch[segment.table + index], index * PAGE_TOKENS,
+        first_row, end_row, is_open, false);
 }
 
 fn masked(scores: vec4<f32>, tile: Tile, row: u32, positions: vec4<u32>) -> vec4<f32> {
@@ -51,7 +52,8 @@ fn run_octets() -> u32 {
 // values, and sums along the other axis a quad of steps at a time.
 // `sums` is [lane][query], `cached` [lane][step] and `operands` [step][query].
 fn accumulate(sums: mat4x4<f32>, cached: mat4x4<f32>, operands: mat4x4<f32>) -> mat4x4<f32> {
-    return mat4x4(multiply_add(operands, cached[0], sums[0]), multiply_add(operands, cached[1], sums[1]),
+    return mat4x4(multiply_add(operands, cached[0], sums[0]),
+        multiply_add(operands, cached[1], sums[1]),
         multiply_add(operands, cached[2], sums[2]), multiply_add(operands, cached[3], sums[3]));
 }
 

@@ -24,7 +24,8 @@ fn self_centre(sinks: u32) {
     }
     workgroupBarrier();
     for (var column = 0u; column < SELF_STRIDE; column++) {
-        self_row[column] = select(self_row[column] - from_f16(mean_bits[column]), 0.0, thread < sinks);
+        self_row[column] =
+            select(self_row[column] - from_f16(mean_bits[column]), 0.0, thread < sinks);
     }
 }
 
@@ -92,7 +93,8 @@ fn self_store_strip(start: u32) {
     }
     for (var word = 0u; word < SELF_BITS; word++) {
         let as_value = (thread / 32u * SELF_BITS + word) * 32u + thread % 32u;
-        self_pages[start + select(as_value, word * PAGE_TOKENS + thread, SELF_IS_KEY)] = words[word];
+        self_pages[start + select(as_value, word * PAGE_TOKENS + thread, SELF_IS_KEY)] =
+            words[word];
     }
 }
 
@@ -110,7 +112,8 @@ fn self_seal(page: u32, head: u32, sinks: u32) {
     for (var strip = 0u; strip < SELF_STRIDE / 32u; strip++) {
         for (var i = 0u; i < 32u; i++) {
             let y = self_row[32u * strip + i] * chosen.x;
-            strip_codes[thread][i] = u32(self_nearest(abs(y)).y) | (u32(y < 0.0) << (SELF_BITS - 1u));
+            strip_codes[thread][i] =
+                u32(self_nearest(abs(y)).y) | (u32(y < 0.0) << (SELF_BITS - 1u));
         }
         workgroupBarrier();
         self_store_strip(start + (head * SELF_STRIDE / 32u + strip) * (SELF_STRIP_BYTES / 4u));
@@ -124,7 +127,8 @@ fn self_seal(page: u32, head: u32, sinks: u32) {
         }
         let unit = largest / 255.0;
         let row = 4u * thread;
-        let scales = vec4(row_facts[row], row_facts[row + 1u], row_facts[row + 2u], row_facts[row + 3u]);
+        let scales =
+            vec4(row_facts[row], row_facts[row + 1u], row_facts[row + 2u], row_facts[row + 3u]);
         let bytes = select(vec4(0u), vec4<u32>(scales / unit + 0.5), unit > 0.0);
         self_pages[start + (SELF_SCALES + head * PAGE_TOKENS + row) / 4u] = pack4xU8(bytes);
         self_pages[start + SELF_UNITS / 4u + head] = bitcast<u32>(unit);

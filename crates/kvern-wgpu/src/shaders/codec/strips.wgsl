@@ -7,5 +7,6 @@ fn self_fields(row: u32, column: u32) -> array<vec2<u32>, 2> {
     let word_bytes = 4u * select(32u, PAGE_TOKENS, SELF_IS_KEY);
     let first = column / 32u * SELF_STRIP_BYTES + 4u * first_word + index % 4u;
     let low = index / 4u * SELF_LOW_BITS;
-    return array(vec2(first + low / 8u * word_bytes, low % 8u), vec2(first + 2u * word_bytes, index / 4u));
+    return array(vec2(first + low / 8u * word_bytes, low % 8u),
+        vec2(first + 2u * word_bytes, index / 4u));
 }

@@ -12,10 +12,9 @@ fn self_fetch_tile(first_row: u32, first_run: u32) -> array<self_Raw, WEIGHT_LOA
 // A fragment's layout over the threads is opaque, so it leaves through workgroup memory.
 fn self_finish(fragment: SumFragment, first_token: u32, first_row: u32) {
     let start = subgroup * FRAGMENT * FRAGMENT;
-    let lane = thread % SUBGROUP_SIZE;
     var facts: array<vec2<f32>, LANE_SUMS>;
     for (var i = 0u; i < LANE_SUMS; i++) { // unrolled
-        let at = i * SUBGROUP_SIZE + lane;
+        let at = i * SUBGROUP_SIZE + member;
         let token = first_token + at / FRAGMENT;
         let held = self_held(token, first_row + at % FRAGMENT);
         facts[i] = vec2(held, row_scales[min(token, params.tokens - 1u)]);
@@ -24,7 +23,7 @@ fn self_finish(fragment: SumFragment, first_token: u32, first_row: u32) {
     coopStoreT(fragment, &finished[start], FRAGMENT);
     workgroupBarrier();
     for (var i = 0u; i < LANE_SUMS; i++) { // unrolled
-        let at = i * SUBGROUP_SIZE + lane;
+        let at = i * SUBGROUP_SIZE + member;
         let value = combined(facts[i].x, facts[i].y * finished[start + at]);
         self_store(first_token + at / FRAGMENT, first_row + at % FRAGMENT, value);
     }

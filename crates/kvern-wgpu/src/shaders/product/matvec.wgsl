@@ -1,9 +1,11 @@
 // Products with TOKENS rows of activations, at the speed of memory.
 //
-// A team of `params.team` threads shares four rows of weights, and each thread takes every
+// A team of TEAM threads shares four rows of weights, and each thread takes every
 // team-th run of them. In the end one thread is left with each row of each token.
 
 var<storage> prepared: array<vec4<u32>>; // [tokens][INPUT_VECTORS][runs]
+
+const GROUP_ROWS = 4u * THREADS / TEAM;
 
 // For each token, four rows in a vector. One more vector has each token's squared activations.
 alias Sums = array<vec4<f32>, SUMS>;
@@ -20,22 +22,13 @@ fn load_input(token: u32, run: u32) -> Input {
     return input;
 }
 
-// The team's size is a power of two.
-fn team_of(index: u32) -> u32 {
-    return index >> firstTrailingBit(params.team);
-}
-
-fn group_rows() -> u32 {
-    return 4u * team_of(THREADS);
-}
-
 // The row, within the workgroup's, whose total this thread gets.
 fn own_row() -> u32 {
-    return thread & (group_rows() - 1u);
+    return thread % GROUP_ROWS;
 }
 
 fn own_index() -> u32 {
-    return thread >> firstTrailingBit(group_rows());
+    return thread / GROUP_ROWS;
 }
 
 // The token whose total this thread gets; beyond the batch if it gets none.
@@ -60,9 +53,8 @@ fn own_total(sums: Sums) -> f32 {
     workgroupBarrier();
     var totals = vec2(0.0);
     if own_index() < TOKENS {
-        let octets = params.team / 8u;
-        for (var i = 0u; i < octets; i++) {
-            totals.x += octet_sums[own_index()][own_row() / 4u * octets + i][own_row() % 4u];
+        for (var i = 0u; i < TEAM / 8u; i++) {
+            totals.x += octet_sums[own_index()][own_row() / 4u * (TEAM / 8u) + i][own_row() % 4u];
             totals.y += octet_sums[TOKENS][i][own_index()];
         }
     }

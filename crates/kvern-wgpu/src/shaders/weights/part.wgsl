@@ -20,7 +20,6 @@ struct Params {
     runs: u32, // in a row, rounded up
     tokens: u32,
     combine: u32, // what becomes of the value that an output holds
-    team: u32, // the threads that share a row in a matvec
     normalises: u32, // whether the activations still lack their norm's factor
     epsilon: f32,
 }
