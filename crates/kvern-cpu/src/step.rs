@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kvern_formats::KeyMetric;
 use kvern_ops::{Batch, BufferId, HostBuffer, HostKernels, HostState, Op, Program, Result};
 
 use crate::arena::{Arena, Disjoint};
@@ -50,20 +49,11 @@ impl Needs {
 /// What one thread keeps between items.
 pub struct Worker {
     memory: HostBuffer,
-    metric: KeyMetric,
 }
 
 impl Worker {
     pub fn arena(&mut self) -> Arena<'_> {
         Arena::new(self.memory.as_mut_slice())
-    }
-
-    /// The arena, and room for the metric of a head of `size` columns.
-    pub fn arena_and_metric(&mut self, size: usize) -> (Arena<'_>, &mut KeyMetric) {
-        if self.metric.size() != size {
-            self.metric = KeyMetric::identity(size);
-        }
-        (Arena::new(self.memory.as_mut_slice()), &mut self.metric)
     }
 }
 
@@ -111,12 +101,7 @@ pub struct Kernels<S> {
 impl<S: Isa> Kernels<S> {
     pub fn new(simd: S, pool: Arc<Mutex<Pool>>, threads: usize, program: &Program) -> Result<Self> {
         let needs = Needs::of(program, threads);
-        let worker = |_| {
-            Ok(Worker {
-                memory: HostBuffer::new(needs.each_thread)?,
-                metric: KeyMetric::identity(0),
-            })
-        };
+        let worker = |_| Ok(Worker { memory: HostBuffer::new(needs.each_thread)? });
         Ok(Self {
             simd,
             pool,

@@ -164,7 +164,9 @@ pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, sums: Sums<'_
             for column in (0..sums.columns).step_by(2 * S::LANES) {
                 let mut block = [[S::i32s::splat(simd, 0); 2]; ROWS];
                 for row in 0..ROWS {
-                    block[row] = [S::i32s::splat(simd, -i32::from(S::BIAS) * scales[row].sum); 2];
+                    block[row] =
+                        [S::i32s::splat(simd, scales[row].sum.wrapping_mul(-i32::from(S::BIAS)));
+                            2];
                 }
                 for quad in 0..quads {
                     ahead.advance(simd, first, 8 * S::LANES);

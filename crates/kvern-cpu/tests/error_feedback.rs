@@ -1,9 +1,7 @@
 //! The conformance cases leave error feedback to each encoder. This one must have it.
 
 use kvern_cpu::{CpuBackend, Level};
-use kvern_formats::{
-    CacheLayout, CacheType, KeyMetric, PAGE_TOKENS, Rope, RopePairing, Side, to_f16,
-};
+use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Rope, RopePairing, Side, to_f16};
 use kvern_ops::{
     Attention, Backend, Batch, Capacity, Limits, Op, Program, Reference, Region, Rows, Span,
 };
@@ -68,7 +66,7 @@ fn error_that_matters(page: &[u8], keys: &[f32]) -> f32 {
 fn keys_are_rounded_as_the_reference_rounds_them_and_better_than_without_feedback() {
     let (expected, keys) = seal(&Reference::default());
     let mut plain = vec![0; expected.len()];
-    layout().page(Side::Key).seal(&mut plain, 0, &keys, 0, &KeyMetric::identity(SIZE));
+    layout().page(Side::Key).seal(&mut plain, 0, &keys, 0, None);
     let (with, without) = (error_that_matters(&expected, &keys), error_that_matters(&plain, &keys));
     assert!(with < without / 2.0, "{with} against {without}");
 

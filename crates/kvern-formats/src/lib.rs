@@ -13,7 +13,8 @@
 //!
 //! let mut decoded = vec![0.0; row.len()];
 //! CacheType::Tbq4_0.decode_row(&bytes, &mut decoded, false)?;
-//! assert!(row.iter().zip(&decoded).all(|(a, b)| (a - b).abs() < 0.3));
+//! let squared_error: f32 = row.iter().zip(&decoded).map(|(a, b)| (a - b).powi(2)).sum();
+//! assert!(squared_error < 0.02 * row.iter().map(|a| a * a).sum::<f32>());
 //! # Ok::<(), kvern_formats::Error>(())
 //! ```
 

@@ -11,25 +11,13 @@ const DISTANCES: usize = 256;
 const FARTHEST: f64 = 8192.0;
 
 /// The lower-triangular `G` of a metric `M = Gᵀ·G` on rotated rows.
-#[derive(Debug, Clone)]
-pub struct KeyMetric {
+#[derive(Debug, Clone, Copy)]
+pub struct KeyMetric<'a> {
     size: usize,
-    factor: Vec<f32>,  // [size, size]
-    moments: Vec<f32>, // [size, size], scratch for fitting
+    factor: &'a [f32], // [size, size]
 }
 
-impl KeyMetric {
-    /// The plain metric, under which every direction counts the same.
-    pub fn identity(size: usize) -> Self {
-        let factor = (0..size * size).map(|i| f32::from(i % (size + 1) == 0)).collect();
-        Self { size, factor, moments: vec![0.0; size * size] }
-    }
-
-    /// The number of columns that it measures.
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
+impl KeyMetric<'_> {
     /// Row `index` of `G`, up to and including the diagonal.
     #[inline]
     pub fn row(&self, index: usize) -> &[f32] {
@@ -51,7 +39,8 @@ pub struct MetricTables {
 }
 
 impl MetricTables {
-    /// The tables for sealed keys of this layout, turned by `rope`.
+    /// The tables for sealed keys of this layout, turned by `rope`. Panics when that turns more
+    /// dimensions than a head has.
     pub fn new(layout: &PageLayout, rope: &Rope) -> Self {
         let size = layout.stride();
         let mut partner: Vec<usize> = (0..size).collect();
@@ -83,14 +72,19 @@ impl MetricTables {
         }
     }
 
+    /// The values of working memory that [`Self::fit`] needs for heads of `stride` columns.
+    pub fn scratch_len(stride: usize) -> usize {
+        2 * stride * stride
+    }
+
     /// The metric of one head's page, from one query for each row, `[PAGE_TOKENS, stride]` after
     /// RoPE. `queries` is used up. Nothing is allocated, and the loops run along rows, so that a
     /// backend can inline this where its vector instructions are enabled.
     #[inline(always)]
-    pub fn fit(&self, queries: &mut [f32], metric: &mut KeyMetric) {
+    pub fn fit<'a>(&self, queries: &mut [f32], scratch: &'a mut [f32]) -> KeyMetric<'a> {
         let size = self.partner.len();
-        assert!(queries.len() == PAGE_TOKENS * size && metric.size == size);
-        let (moments, matrix) = (&mut metric.moments[..], &mut metric.factor[..]);
+        assert!(queries.len() == PAGE_TOKENS * size && scratch.len() == Self::scratch_len(size));
+        let (moments, matrix) = scratch.split_at_mut(size * size);
 
         for (query, turns) in queries.chunks_exact_mut(size).zip(&self.to_last_row) {
             self.rope.apply(turns, query);
@@ -127,6 +121,7 @@ impl MetricTables {
         matrix.iter_mut().for_each(|entry| *entry *= normaliser);
         matrix.iter_mut().step_by(size + 1).for_each(|entry| *entry += DAMPING);
         factor_from_last_row(matrix, size);
+        KeyMetric { size, factor: matrix }
     }
 }
 

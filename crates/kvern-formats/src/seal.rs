@@ -44,9 +44,12 @@ impl SealedFormat {
     }
 
     /// The codes and the scale of one rotated row.
-    fn encode(&self, row: &[f32], metric: &KeyMetric) -> (Vec<u8>, f32) {
+    fn encode(&self, row: &[f32], metric: Option<KeyMetric<'_>>) -> (Vec<u8>, f32) {
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(x, y)| x * y).sum::<f32>();
-        let weigh = |x: &[f32]| (0..x.len()).map(|d| dot(metric.row(d), x)).collect::<Vec<_>>();
+        let weigh = |x: &[f32]| match metric {
+            Some(metric) => (0..x.len()).map(|d| dot(metric.row(d), x)).collect(),
+            None => x.to_vec(),
+        };
         let rms = (dot(row, row) / row.len() as f32).sqrt();
         let mut best = (vec![0; row.len()], 0.0);
         if rms < 1e-12 {
@@ -59,7 +62,8 @@ impl SealedFormat {
             let (mut codes, mut levels, mut errors) = (Vec::new(), Vec::new(), Vec::new());
             for (d, &value) in row.iter().enumerate() {
                 // Error feedback: make up here for what the metric sees of the earlier errors.
-                let carried = dot(metric.row(d), &errors) / metric.row(d)[d];
+                let carried =
+                    metric.map_or(0.0, |metric| dot(metric.row(d), &errors) / metric.row(d)[d]);
                 codes.push(self.nearest((value - carried) / step));
                 levels.push(f32::from(self.level(codes[d])));
                 errors.push(step * levels[d] - value);
@@ -79,15 +83,15 @@ impl SealedFormat {
 impl PageLayout {
     /// Seals one head of a page from its `[PAGE_TOKENS, stride]` rows, which hold f16 values.
     ///
-    /// The first `sinks` rows are left out and get scale 0. Values, and keys without error
-    /// feedback, take [`KeyMetric::identity`]. Panics for a type that is not sealed.
+    /// The first `sinks` rows are left out and get scale 0. Without a metric there is no error
+    /// feedback, as for values. Panics for a type that is not sealed.
     pub fn seal(
         &self,
         page: &mut [u8],
         head: usize,
         rows: &[f32],
         sinks: usize,
-        metric: &KeyMetric,
+        metric: Option<KeyMetric<'_>>,
     ) {
         let Encoding::Sealed(format) = self.ty().encoding() else {
             panic!("{} is written a row at a time", self.ty());

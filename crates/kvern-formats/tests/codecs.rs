@@ -1,8 +1,8 @@
 //! Properties of the row codecs and of the page layout, on arbitrary input.
 
 use kvern_formats::{
-    BlockFormat, BlockScale, CacheLayout, CacheType, Encoding, KeyMetric, PAGE_TOKENS, PageLayout,
-    Side, qjl_signs,
+    BlockFormat, BlockScale, CacheLayout, CacheType, Encoding, PAGE_TOKENS, PageLayout, Side,
+    qjl_signs,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -66,7 +66,7 @@ proptest! {
         let rows: Vec<f32> = bits.into_iter().map(|bits| kvern_formats::to_f16(f32::from_bits(bits)).to_f32()).collect();
         let layout = PageLayout::new(ty, side, 1, 32).unwrap();
         let (mut page, mut values) = (vec![0; layout.page_bytes()], [0.0; 32]);
-        layout.seal(&mut page, 0, &rows, 0, &KeyMetric::identity(32));
+        layout.seal(&mut page, 0, &rows, 0, None);
         for row in 0..PAGE_TOKENS {
             layout.read_row(&page, row, &mut values);
             prop_assert!(values.iter().all(|value| value.is_finite()));

@@ -166,7 +166,8 @@ pub trait Executor: Send {
     /// Fetches the start of a buffer.
     fn read(&mut self, buffer: BufferId, bytes: &mut [u8]) -> Result<()>;
 
-    /// Replaces whole words of a cache, given in the layout of [`CacheLayout`].
+    /// Replaces whole words of a cache, given in the layout of [`CacheLayout`]. Its floating-point
+    /// numbers must be finite, also in rows that are not in use.
     fn write_cache(
         &mut self,
         cache: CacheId,

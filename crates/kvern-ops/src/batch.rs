@@ -76,7 +76,7 @@ impl Segment {
     }
 }
 
-/// A ragged batch. Clearing and refilling one allocates nothing once it has grown.
+/// A ragged batch. Clearing one and pushing spans again allocates nothing once it has grown.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
     tokens: Vec<u32>,

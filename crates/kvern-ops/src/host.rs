@@ -77,7 +77,7 @@ impl HostCache {
 
     /// Exclusive access to the memory.
     pub fn lock(&self) -> MutexGuard<'_, HostRegions> {
-        // Any bytes are a valid cache, so a panic elsewhere leaves nothing to repair.
+        // Memory safety does not depend on the bytes, so a panic elsewhere needs no repair.
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -91,6 +91,8 @@ pub enum Op {
     /// For a sealed type, a query reads the earlier pages sealed, and the sinks and its own page
     /// in f16: from the slot, or for a whole-page segment from the key and value buffers, rounded
     /// as the slot would have. So results do not depend on how tokens are batched.
+    ///
+    /// A query that is not finite leaves its own token's output unspecified, and no other.
     Attend {
         /// The buffers and the cache.
         attention: Attention,

@@ -1,7 +1,8 @@
 //! Splitting a program between a GPU and the CPU.
 //!
 //! A cache that both devices touch lies in host memory, where both use it in place. Activations
-//! are small, and are copied when the other device needs them.
+//! are small, and are copied when the other device needs them. So once an op has written a buffer,
+//! the rows beyond its batch are unspecified.
 
 use std::ops::Range;
 
@@ -150,10 +151,13 @@ impl Routing {
             counts[device] += 1;
             Place { device, index: counts[device] - 1, reads: op.reads(), writes: op.writes() }
         });
-        let buffers = (0..self.program.buffers().len()).map(BufferId);
+        let current = self.program.buffers().iter().map(|spec| [spec.bytes; 2]).collect();
         Ok(Box::new(Routed {
             places: places.collect(),
-            is_current: buffers.map(|id| [true, parts[GPU].uses_buffer(id)]).collect(),
+            current,
+            gpu_uses: (0..self.program.buffers().len())
+                .map(|id| parts[GPU].uses_buffer(BufferId(id)))
+                .collect(),
             executors: [cpu.load(&parts[CPU])?, gpu.load(&parts[GPU])?],
             parts,
             program: self.program,
@@ -176,8 +180,10 @@ struct Routed {
     program: Program,
     parts: [Program; 2],
     executors: [Box<dyn Executor>; 2],
-    places: Vec<Place>,         // by op
-    is_current: Vec<[bool; 2]>, // by buffer, then device
+    places: Vec<Place>, // by op
+    /// By buffer, then device: how many of its first bytes are up to date there.
+    current: Vec<[usize; 2]>,
+    gpu_uses: Vec<bool>, // by buffer
     capacity: Capacity,
     transfer: Vec<u8>,
 }
@@ -191,18 +197,24 @@ impl Routed {
     fn run_on_one_device(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         let places = &self.places[ops];
         let (device, first) = (places[0].device, places[0].index);
+        let used = |buffer: BufferId| {
+            let spec = &self.program.buffers()[buffer.0];
+            spec.bytes_of(batch.rows(spec.rows))
+        };
         for place in places {
             for &buffer in &place.reads {
-                if !self.is_current[buffer.0][device] {
-                    let spec = &self.program.buffers()[buffer.0];
-                    self.transfer.resize(spec.bytes_of(batch.rows(spec.rows)), 0);
+                let current = &mut self.current[buffer.0];
+                let wanted = used(buffer).min(current[1 - device]);
+                if current[device] < wanted {
+                    self.transfer.resize(wanted, 0);
                     self.executors[1 - device].read(buffer, &mut self.transfer)?;
                     self.executors[device].write(buffer, &self.transfer)?;
-                    self.is_current[buffer.0][device] = true;
+                    current[device] = wanted;
                 }
             }
-            for buffer in &place.writes {
-                self.is_current[buffer.0] = [device == CPU, device == GPU];
+            for &buffer in &place.writes {
+                let current = &mut self.current[buffer.0];
+                (current[device], current[1 - device]) = (current[device].max(used(buffer)), 0);
             }
         }
         self.executors[device].run(batch, first..first + places.len())
@@ -236,17 +248,20 @@ impl Executor for Routed {
 
     fn write(&mut self, buffer: BufferId, bytes: &[u8]) -> Result<()> {
         self.program.check_transfer(buffer, bytes.len())?;
-        let mut current = self
-            .executors
-            .iter_mut()
-            .zip(self.is_current[buffer.0])
-            .filter(|(_, current)| *current);
-        current.try_for_each(|(executor, _)| executor.write(buffer, bytes))
+        for device in [CPU, GPU] {
+            if device == CPU || self.gpu_uses[buffer.0] {
+                self.executors[device].write(buffer, bytes)?;
+                let current = &mut self.current[buffer.0][device];
+                *current = bytes.len().max(*current);
+            }
+        }
+        Ok(())
     }
 
     fn read(&mut self, buffer: BufferId, bytes: &mut [u8]) -> Result<()> {
         self.program.check_transfer(buffer, bytes.len())?;
-        self.executors[if self.is_current[buffer.0][CPU] { CPU } else { GPU }].read(buffer, bytes)
+        let current = self.current[buffer.0];
+        self.executors[if current[CPU] >= current[GPU] { CPU } else { GPU }].read(buffer, bytes)
     }
 
     fn write_cache(

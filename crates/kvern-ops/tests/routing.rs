@@ -128,6 +128,33 @@ fn a_program_splits_at_any_op() {
 }
 
 #[test]
+fn a_longer_batch_fetches_the_rows_that_a_shorter_one_left_behind() {
+    let mut options = RoutingOptions::default();
+    options.first_gpu_op = 1;
+    let (gpu, cpu) = (Gpu::new(OpKind::Cpy, true), Reference::default());
+    let routed = Routing::plan(&program(), &gpu, &options).unwrap().load(&gpu, &cpu).unwrap();
+    let [routed, whole] = [routed, cpu.load(&program()).unwrap()].map(|mut executor| {
+        for (count, ops) in [(10, 0..1), (2, 1..2), (10, 1..2)] {
+            let mut batch = Batch::default();
+            batch
+                .push(Span {
+                    tokens: &vec![3; count],
+                    position: 0,
+                    slot: 0,
+                    pages: &[0],
+                    outputs: 0,
+                })
+                .unwrap();
+            executor.run(&batch, ops).unwrap();
+        }
+        let mut queries = vec![0; 10 * 4 * WIDTH];
+        executor.read(BufferId(1), &mut queries).unwrap();
+        queries
+    });
+    assert_eq!(routed, whole);
+}
+
+#[test]
 fn a_cache_that_cannot_be_shared_takes_its_other_ops_along() {
     let mut options = RoutingOptions::default();
     options.cpu_ops.push(OpKind::SetRows);

@@ -16,12 +16,13 @@ const F16: DenseType = DenseType::F16;
 /// Fewer tokens than this are stored sooner than another thread could be told of them.
 const TOKENS_WORTH_SHARING: usize = 8;
 
-/// For a whole page of a sealed side: its f16 rows and kept queries, and the encoder.
+/// For a sealed side: a whole page's f16 rows and kept queries, room for a metric, and the encoder.
 fn carve_sealing<'a>(
     arena: &mut Arena<'a>,
     layout: &PageLayout,
-) -> ([&'a mut [u8]; 2], Sealer<'a>) {
-    ([(); 2].map(|()| arena.take(2 * PAGE_TOKENS * layout.stride())), Sealer::new(arena, layout))
+) -> ([&'a mut [u8]; 2], &'a mut [f32], Sealer<'a>) {
+    let pages = [(); 2].map(|()| arena.take(2 * PAGE_TOKENS * layout.stride()));
+    (pages, arena.take(MetricTables::scratch_len(layout.stride())), Sealer::new(arena, layout))
 }
 
 pub fn append_needs(program: &Program, attention: &Attention) -> Needs {
@@ -205,8 +206,8 @@ impl<S: Isa> Append<'_, S> {
             self.encode_rows(F16, side, segment, head, sinks);
         }
 
-        let (mut arena, metric) = worker.arena_and_metric(plan.layout.stride());
-        let ([mut rows, mut queries], mut sealer) = carve_sealing(&mut arena, &plan.layout);
+        let ([mut rows, mut queries], scratch, mut sealer) =
+            carve_sealing(&mut worker.arena(), &plan.layout);
         let tables = self.metric.filter(|_| side == Side::Key);
         if !segment.is_whole_page() {
             // SAFETY: this is the head's open page, in the sequence's only partial segment.
@@ -224,14 +225,14 @@ impl<S: Isa> Append<'_, S> {
         }
 
         if segment.completes_page() {
-            if let Some(tables) = tables {
+            let metric = tables.map(|tables| {
                 vectorized!(simd, {
                     decode_dense(simd, F16, queries, sealer.rows);
-                    tables.fit(sealer.rows, metric);
-                });
-            }
+                    tables.fit(sealer.rows, scratch)
+                })
+            });
             let sinks = if segment.page_index() == 0 { SINK_TOKENS } else { 0 };
-            sealer.encode(simd, &plan.rotator, rows, sinks, tables.map(|_| &*metric));
+            sealer.encode(simd, &plan.rotator, rows, sinks, metric);
             // SAFETY: this is the only call for this head of the segment's page.
             unsafe {
                 sealer.store(simd, &self.pages[side as usize], self.page_start(side, segment), head)

@@ -45,12 +45,6 @@ impl ByteTable {
         Self { bytes, bits: ty.bits(), step }
     }
 
-    /// How many times the other operand is rounded to bytes, each time what the last left over.
-    /// Once would cost eight-bit codes more than their own rounding does.
-    pub fn passes(&self) -> usize {
-        if self.bits == 8 { 2 } else { 1 }
-    }
-
     /// Expands the first `rows` rows, a multiple of 32, of some strips to quads of biased bytes:
     /// `[columns / 4, PAGE_TOKENS]` for keys, and `[rows / 4, columns]` for values.
     #[inline(never)]
@@ -60,7 +54,6 @@ impl ByteTable {
         side: Side,
         strips: &[u8],
         rows: usize,
-
         tile: &mut [u32],
     ) {
         vectorized!(
@@ -81,7 +74,6 @@ impl ByteTable {
         side: Side,
         strips: &[u8],
         rows: usize,
-
         tile: &mut [u32],
     ) {
         let table = S::u8s::block_splat(u8x16::from_slice(simd, &self.bytes));

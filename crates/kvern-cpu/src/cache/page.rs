@@ -68,9 +68,13 @@ impl CodedPage<'_> {
         columns: &Range<usize>,
         pass: usize,
     ) -> Ahead {
-        let (bits, passes) = (plan.layout.ty().bits(), plan.table.passes());
-        let column = plan.windows[head].start + columns.start + pass * columns.len() / passes;
-        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits / passes)
+        // A pass can fetch four bits for each code, so only the widest codes need both.
+        let (bits, start) = (plan.layout.ty().bits(), plan.windows[head].start + columns.start);
+        if 4 * pass >= bits {
+            return Ahead::NOTHING;
+        }
+        let column = start + pass * columns.len() / 2;
+        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits.min(4))
     }
 
     /// Fills `mean` from a sealed page. Returns whether there is one.

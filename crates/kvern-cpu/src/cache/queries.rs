@@ -106,7 +106,7 @@ impl<'a> QueryBlock<'a> {
                             &mut self.query_bytes[bytes_at(query)..],
                         );
                         self.query_scales[scale_at(query)] = first;
-                        if keys.table.passes() == 2 {
+                        if keys.passes() == 2 {
                             let (from, row) = (bytes_at(query), self.count + query);
                             self.query_bytes
                                 .copy_within(from..from + values.len() / 4, bytes_at(row));
@@ -180,7 +180,7 @@ impl<'a> QueryBlock<'a> {
             }
             for (group, (index, part)) in plan.scale_groups(self.head).enumerate() {
                 let steps = page.steps(simd, plan, index);
-                for pass in 0..plan.table.passes() {
+                for pass in 0..plan.passes() {
                     let first = pass * count;
                     let product = ByteProduct {
                         left: Table {
@@ -291,7 +291,7 @@ impl<'a> QueryBlock<'a> {
             }
             for (index, part) in plan.scale_groups(self.head) {
                 self.weights.round(simd, self.scores, &page.steps(simd, plan, index));
-                for pass in 0..plan.table.passes() {
+                for pass in 0..plan.passes() {
                     if pass > 0 {
                         self.weights.refine(simd);
                     }

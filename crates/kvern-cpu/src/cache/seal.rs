@@ -71,7 +71,7 @@ impl<'a> Sealer<'a> {
         rotator: &Rotator,
         halves: &[u8],
         sinks: usize,
-        metric: Option<&KeyMetric>,
+        metric: Option<KeyMetric<'_>>,
     ) {
         let (stride, width) = (self.layout.stride(), CHAINS * S::LANES);
         vectorized!(simd, {
@@ -117,7 +117,7 @@ impl<'a> Sealer<'a> {
 
     /// Tries each width of grid on the rows in `values`, and keeps each row's best.
     #[inline(always)]
-    fn encode_lanes<S: Isa>(&mut self, simd: S, metric: Option<&KeyMetric>, first: usize) {
+    fn encode_lanes<S: Isa>(&mut self, simd: S, metric: Option<KeyMetric<'_>>, first: usize) {
         let (stride, zero) = (self.layout.stride(), [splat(simd, 0.0); CHAINS]);
         let (mut energy, mut weighed_energy) = (zero, zero);
         for d in 0..stride {
@@ -165,7 +165,7 @@ impl<'a> Sealer<'a> {
     fn trial<S: Isa>(
         &mut self,
         simd: S,
-        metric: Option<&KeyMetric>,
+        metric: Option<KeyMetric<'_>>,
         step: Lanes<S>,
     ) -> (Lanes<S>, Lanes<S>) {
         let zero = [splat(simd, 0.0); CHAINS];

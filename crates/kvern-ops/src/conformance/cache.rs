@@ -62,7 +62,10 @@ enum Data {
     Normal,
     /// Every key has the same vector of length 600 added, as a key bias does.
     Offset,
-    /// Some rows are zero, huge or not finite. The output must only be finite.
+    /// One key draws most of the weight, and the rest falls evenly on values that are alike.
+    Peaked,
+    /// Some rows are zero, huge or not finite. The output must only be finite, apart from that of
+    /// a prefill's first token, whose query is not.
     Extreme,
 }
 
@@ -97,7 +100,11 @@ pub fn cases() -> Vec<Case> {
         {
             scenarios.push(Scenario { types, heads, kv_heads, head_size, ..short });
         }
-        scenarios.push(Scenario { types, data: Data::Extreme, ..short });
+        scenarios.extend([Data::Peaked, Data::Extreme].map(|data| Scenario {
+            types,
+            data,
+            ..short
+        }));
         // Each type meets one of another family on either side.
         let other = CacheType::ALL[(index + 5) % CacheType::ALL.len()];
         scenarios.push(Scenario { types: [ty, other], ..short });
@@ -153,7 +160,7 @@ impl Scenario {
         let attention = Attention::new(operands, program.add_cache(layout), self.heads);
         // One shape turns only part of each head. A bias lives in dimensions that barely turn.
         let pairs = if self.head_size == 96 { 24 } else { self.head_size / 2 };
-        let speed = if self.data == Data::Offset { 0.0 } else { 1.0 };
+        let speed = if matches!(self.data, Data::Offset | Data::Peaked) { 0.0 } else { 1.0 };
         let frequencies =
             (0..pairs).map(|i| speed * 1e4f64.powf(-(i as f64) / pairs as f64)).collect();
         let pairing = if self.head_size.is_multiple_of(64) {
@@ -189,7 +196,25 @@ impl Scenario {
                 .map(|(noise, mean)| noise + mean)
                 .collect::<Vec<_>>()
         });
+        if self.data == Data::Peaked {
+            // Token 9 scores 5.6 above the others, whose weights are then under half a byte's step.
+            let [queries, keys, values] = &mut inputs;
+            let (width, peak) =
+                (self.kv_heads * self.head_size, 5.6 / (self.head_size as f32).sqrt());
+            queries.fill(1.0);
+            keys.iter_mut()
+                .enumerate()
+                .for_each(|(i, key)| *key = if i / width == 9 { peak } else { *key / 100.0 });
+            let common = Random::new(0).normal(width, 10.0);
+            values
+                .iter_mut()
+                .zip(common.iter().cycle())
+                .for_each(|(value, common)| *value += common);
+        }
         if self.data == Data::Extreme {
+            if tokens > 2 {
+                inputs[0][3] = f32::NAN;
+            }
             for values in &mut inputs[1..] {
                 let mut rows = values.chunks_mut(self.kv_heads * self.head_size).step_by(9);
                 for (extreme, row) in
@@ -235,7 +260,7 @@ impl Scenario {
                 truth[1].extend(second);
             }
         }
-        if self.run == Run::Attend || self.data == Data::Extreme {
+        if self.run == Run::Attend || matches!(self.data, Data::Peaked | Data::Extreme) {
             return Ok(());
         }
         [Side::Key, Side::Value]
@@ -324,7 +349,8 @@ impl Scenario {
     fn check_output(&self, actual: &[f32], expected: &[f32], batch: &Batch) -> Check {
         let what = format!("the output of the step from position {}", batch.segments()[0].position);
         if self.data == Data::Extreme {
-            return expect(actual.iter().all(|value| value.is_finite()), || {
+            let spoiled = if batch.tokens().len() > 2 { self.heads * self.head_size } else { 0 };
+            return expect(actual[spoiled..].iter().all(|value| value.is_finite()), || {
                 format!("{what} is not finite")
             });
         }

@@ -1,7 +1,7 @@
 //! Storing keys and values in a paged cache, and attending over them.
 
 use kvern_formats::{
-    CacheLayout, DenseType, KeyMetric, MetricTables, PAGE_TOKENS, Rope, SINK_TOKENS, Side, to_f16,
+    CacheLayout, DenseType, MetricTables, PAGE_TOKENS, Rope, SINK_TOKENS, Side, to_f16,
 };
 
 use super::{Step, Table, dot};
@@ -158,14 +158,14 @@ impl SealedAppend<'_> {
             }
             if segment.completes_page() {
                 let mut rows = vec![0.0; PAGE_TOKENS * stride];
-                let mut metric = KeyMetric::identity(stride);
-                if side == Side::Key {
+                let mut scratch = vec![0.0; MetricTables::scratch_len(stride)];
+                let metric = (side == Side::Key).then(|| {
                     F16.decode(&open[layout.query_offset(head, 0)..], &mut rows);
-                    MetricTables::new(page_layout, self.rope).fit(&mut rows, &mut metric);
-                }
+                    MetricTables::new(page_layout, self.rope).fit(&mut rows, &mut scratch)
+                });
                 F16.decode(&open[layout.open_offset(side, head, 0)..], &mut rows);
                 let sinks = if segment.page_index() == 0 { SINK_TOKENS } else { 0 };
-                page_layout.seal(page, head, &rows, sinks, &metric);
+                page_layout.seal(page, head, &rows, sinks, metric);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! `set_rows` and `cpy`, on buffers in the published layouts.
 
-use kvern_formats::{KeyMetric, PAGE_TOKENS, to_f16};
+use kvern_formats::{PAGE_TOKENS, to_f16};
 
 use super::{Step, Table};
 use crate::{BufferId, Result};
@@ -34,7 +34,7 @@ impl Step<'_> {
                     .zip(row)
                     .for_each(|(rounded, &value)| *rounded = to_f16(value).to_f32());
             }
-            layout.seal(page, 0, &padded, 0, &KeyMetric::identity(stride));
+            layout.seal(page, 0, &padded, 0, None);
         }
         Ok(())
     }
