@@ -20,8 +20,8 @@ pub(crate) fn headless_instance(flags: wgpu::InstanceFlags) -> Option<wgpu::Inst
         display: None,
     };
     let displays = [khr::wayland_surface::NAME, khr::xcb_surface::NAME, khr::xlib_surface::NAME];
-    // SAFETY: wgpu asks for these extensions only where the driver has them, and uses them only to
-    // make surfaces, of which there are none. The instance goes straight to wgpu.
+    // SAFETY: wgpu forbids taking away what it relies on. It asks for these three only where the
+    // driver has them, and uses them only to make surfaces, of which there are none.
     unsafe {
         let native = wgpu::hal::vulkan::Instance::init_with_callback(
             &descriptor,

@@ -5,19 +5,22 @@ use std::sync::Mutex;
 
 use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
 use kvern_ops::{Backend, DeviceKind, Result};
+use kvern_wgpu::WgpuBackend;
 
 use crate::{announce, backends, on_each_backend};
 
-/// Most of the time goes on compiling shaders, which a driver does on the thread that asks.
+/// Most of the time goes on compiling shaders. lavapipe does that on one thread for each device,
+/// so each worker opens its own.
 fn assert_all_pass_in_parallel(backend: &dyn Backend, cases: Vec<Case>) {
     assert!(!cases.is_empty());
     let (queue, failures) = (Mutex::new(cases), Mutex::new(Vec::new()));
     let next = || queue.lock().unwrap().pop();
     std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(8) {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(4) {
             scope.spawn(|| {
+                let own = WgpuBackend::open(&backend.info().name).unwrap();
                 while let Some(case) = next() {
-                    let outcome = case.run(backend);
+                    let outcome = case.run(&own);
                     if outcome != Outcome::Passed {
                         failures.lock().unwrap().push(format!("{case}: {outcome:?}"));
                     }

@@ -20,7 +20,8 @@ fn self_fact_word(index: u32) -> u32 {
     }
     let scale = (SELF_SCALES + head * PAGE_TOKENS) / 4u + index;
     let mean = SELF_MEANS / 4u + head * SELF_STRIDE / 2u + index - SELF_FACT_MEAN;
-    return select(select(SELF_UNITS / 4u + head, mean, index < SELF_FACT_UNIT), scale, index < SELF_FACT_MEAN);
+    return select(select(SELF_UNITS / 4u + head, mean, index < SELF_FACT_UNIT),
+        scale, index < SELF_FACT_MEAN);
 }
 
 fn self_fetch_facts(page: u32) -> self_Facts {
@@ -46,7 +47,8 @@ fn self_four_halves(word: u32) -> vec4<f32> {
 // The scales of four rows in one strip of the window; zero beyond the tile.
 fn self_scales(tile: Tile, strip: u32, quad: u32) -> vec4<f32> {
     if SELF_FAMILY == SEALED {
-        return vec4<f32>(bytes_of(self_facts[quad])) * bitcast<f32>(self_facts[SELF_FACT_LOADS * THREADS - 1u]);
+        let unit = bitcast<f32>(self_facts[SELF_FACT_LOADS * THREADS - 1u]);
+        return vec4<f32>(bytes_of(self_facts[quad])) * unit;
     }
     let block = (self_window_start() + 32u * strip) / SELF_BLOCK - self_first_block();
     let scales = self_four_halves(block * PAGE_TOKENS / 2u + 2u * quad) * SELF_GAIN;

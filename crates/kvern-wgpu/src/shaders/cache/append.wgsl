@@ -32,7 +32,8 @@ fn turn(is_query: bool, first_head: u32, heads: u32) {
         let pairs = min(ROUND_HEADS, first_head + heads - first) * PAIRS;
         for (var i = thread; i < pairs; i += THREADS) {
             let pair = i % DIVISOR;
-            let dimensions = select(vec2(pair, pair + PAIRS), vec2(2u * pair, 2u * pair + 1u), ADJACENT);
+            let dimensions =
+                select(vec2(pair, pair + PAIRS), vec2(2u * pair, 2u * pair + 1u), ADJACENT);
             let at = (first + i / DIVISOR) * HEAD_SIZE + dimensions;
             let angle = params.turns + 2u * (token * PAIRS + pair);
             let cosine = bitcast<f32>(batch[angle]);
@@ -67,7 +68,8 @@ fn keep_query(query: u32) {
     let row = head * PAGE_TOKENS + position % PAGE_TOKENS;
     let start = (segment.slot * SLOT_BYTES + KEPT_QUERIES) / 4u + row * KEY_STRIDE / 2u;
     for (var pair = thread; pair < KEY_STRIDE / 2u; pair += THREADS) {
-        let word = to_f16(query_at(query, 2u * pair)) | (to_f16(query_at(query, 2u * pair + 1u)) << 16u);
+        let word =
+            to_f16(query_at(query, 2u * pair)) | (to_f16(query_at(query, 2u * pair + 1u)) << 16u);
         slots[start + pair] = word;
     }
 }

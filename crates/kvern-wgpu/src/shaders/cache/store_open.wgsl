@@ -2,7 +2,8 @@
 
 fn self_store(head: u32) {
     for (var pair = thread; pair < SELF_STRIDE / 2u; pair += THREADS) {
-        let word = to_f16(self_at(head, 2u * pair)) | (to_f16(self_at(head, 2u * pair + 1u)) << 16u);
+        let word =
+            to_f16(self_at(head, 2u * pair)) | (to_f16(self_at(head, 2u * pair + 1u)) << 16u);
         if position < SINK_TOKENS {
             slots[self_slot_row(segment.slot, head, position) / 4u + pair] = word;
         }

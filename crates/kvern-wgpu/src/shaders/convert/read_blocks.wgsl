@@ -20,7 +20,8 @@ fn source_level(block: u32, index: u32) -> f32 {
 fn source_load(row: u32, first: u32) {
     let blocks = (params.width + SOURCE_BLOCK - 1u) / SOURCE_BLOCK;
     for (var i = thread; i < CHUNK; i += THREADS) {
-        let block = (row * blocks + min((first + i) / SOURCE_BLOCK, blocks - 1u)) * SOURCE_BLOCK_BYTES;
+        let block =
+            (row * blocks + min((first + i) / SOURCE_BLOCK, blocks - 1u)) * SOURCE_BLOCK_BYTES;
         let d = from_f16(source_bytes(block + SOURCE_SCALE_OFFSET));
         rotating[i] = source_level(block, i % SOURCE_BLOCK) * (d * SOURCE_GAIN);
     }

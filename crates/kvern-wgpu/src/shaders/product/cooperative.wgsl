@@ -60,10 +60,12 @@ fn multiply_tiles(sums: ptr<function, Sums>) {
         let first = corner() * PITCH + depth * FRAGMENT / 4u;
         var inputs: array<InputFragment, TOKEN_FRAGMENTS>;
         for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unrolled
-            inputs[t] = coopLoadT<InputFragment>(&input_tile[first.x + t * FRAGMENT * PITCH], PITCH);
+            inputs[t] =
+                coopLoadT<InputFragment>(&input_tile[first.x + t * FRAGMENT * PITCH], PITCH);
         }
         for (var r = 0u; r < ROW_FRAGMENTS; r++) { // unrolled
-            let weights = coopLoad<WeightFragment>(&weight_tile[first.y + r * FRAGMENT * PITCH], PITCH);
+            let weights =
+                coopLoad<WeightFragment>(&weight_tile[first.y + r * FRAGMENT * PITCH], PITCH);
             for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unrolled
                 (*sums)[t][r] = coopMultiplyAdd(inputs[t], weights, (*sums)[t][r]);
             }

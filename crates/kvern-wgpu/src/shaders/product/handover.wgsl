@@ -40,7 +40,8 @@ fn hand_over(token: u32, runs: u32, first_run: u32, count: u32) {
     var sum = 0.0;
     for (var word = 0u; word < 4u; word++) {
         let at = start + thread % 2u * 16u + 4u * word;
-        let values = vec4(handing[at].x, handing[at + 1u].x, handing[at + 2u].x, handing[at + 3u].x);
+        let values =
+            vec4(handing[at].x, handing[at + 1u].x, handing[at + 2u].x, handing[at + 3u].x);
         let rounded = round(values * (127.0 / peak));
         handed[codes + word] = pack4xI8(vec4<i32>(rounded));
         sum += total_of(rounded);

@@ -13,6 +13,7 @@ fn self_multiply(group: vec2<u32>) {
     for (var i = 0u; i < 64u; i++) {
         let token = first_token + thread / ROW_STEP + i / 8u * TOKEN_STEP;
         let row = first_row + thread % ROW_STEP + i % 8u * ROW_STEP;
-        self_store(token, row, combined(self_held(token, row), totals[i / 8u][i / 4u % 2u][i % 4u]));
+        self_store(token, row,
+            combined(self_held(token, row), totals[i / 8u][i / 4u % 2u][i % 4u]));
     }
 }

@@ -66,7 +66,8 @@ fn main(
     take_place(place);
     let token = group.y;
     // Fetched before the row is measured, so that the two waits on memory overlap.
-    var values = weighted(input_quad(token, group.x * THREADS + thread), group.x * THREADS + thread);
+    var values =
+        weighted(input_quad(token, group.x * THREADS + thread), group.x * THREADS + thread);
     var factor = 1.0;
     if HAS_NORM || FORM == HALVES {
         let measured = measure(token);
@@ -89,7 +90,8 @@ fn main(
         }
         if FORM == FLOATS {
             for (var i = 0u; i < 4u; i++) { // unrolled
-                prepared[4u * (row + quad % 8u * params.runs + quad / 8u) + i] = bitcast<u32>(values[i]);
+                prepared[4u * (row + quad % 8u * params.runs + quad / 8u) + i] =
+                    bitcast<u32>(values[i]);
             }
         } else {
             prepared[2u * (row + quad)] = pack2x16float(values.xy);

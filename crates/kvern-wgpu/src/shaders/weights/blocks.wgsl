@@ -17,7 +17,8 @@ fn self_block(row: u32, index: u32) -> Block {
         return Block(start / 16u + index * SELF_BODY_VECTORS, start + rest);
     }
     let block = start + index * SELF_BLOCK_BYTES;
-    return Block(block + SELF_BODY_START, block + select(0u, SELF_BODY_BYTES, SELF_BODY_START == 0u));
+    return Block(block + SELF_BODY_START, block
+        + select(0u, SELF_BODY_BYTES, SELF_BODY_START == 0u));
 }
 
 // An unaligned fetch can reach past the last row, for bytes that it then drops.

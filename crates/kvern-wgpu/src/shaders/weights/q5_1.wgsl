@@ -10,7 +10,8 @@ struct self_Raw {
 fn self_fetch(row: u32, run: u32) -> self_Raw {
     let block = self_block(row, run);
     let fifths = array(self_short(block.rest + 4u), self_short(block.rest + 6u));
-    return self_Raw(self_short(block.rest), self_short(block.rest + 2u), fifths, self_vector(block, 0u));
+    return self_Raw(self_short(block.rest), self_short(block.rest + 2u),
+        fifths, self_vector(block, 0u));
 }
 
 fn self_unpack(raw: self_Raw, run: u32) -> Run {

@@ -8,7 +8,8 @@ struct self_Raw {
 
 fn self_fetch(row: u32, run: u32) -> self_Raw {
     let block = self_block(row, run / 8u);
-    return self_Raw(self_vector(block, 0u), self_pair(block, 1u), self_pair(block, 3u + (run & 6u)));
+    return self_Raw(self_vector(block, 0u), self_pair(block, 1u),
+        self_pair(block, 3u + (run & 6u)));
 }
 
 fn self_unpack(raw: self_Raw, run: u32) -> Run {
