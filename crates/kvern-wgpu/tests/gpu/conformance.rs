@@ -72,6 +72,8 @@ fn kernels_with_subgroup_operations_pass_at_other_widths() {
         let output = Command::new(std::env::current_exe().unwrap())
             .arg("pass_at_other_widths")
             .env(WIDTH, (32 * lanes).to_string())
+            // Mesa's cache could hand back what it compiled for another width.
+            .env("MESA_SHADER_CACHE_DISABLE", "true")
             .output()
             .unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
