@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kvern_ops::{Batch, BufferId, HostBuffer, HostKernels, HostState, Op, Program, Result};
+use kvern_ops::{Batch, BufferId, Error, HostBuffer, HostKernels, HostState, Op, Program, Result};
 
 use crate::arena::{Arena, Disjoint};
 use crate::cache::{self, CacheOps};
@@ -33,7 +33,7 @@ impl Needs {
             Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
                 Conversion::new(program, *source, *target).needs()
             }
-            Op::Embed { .. } | Op::SelectRows { .. } => Self::default(),
+            _ => Self::default(),
         });
         needs.fold(Self::default(), |a, b| Self {
             shared: a.shared.max(b.shared),
@@ -224,6 +224,12 @@ impl<S: Isa> HostKernels for Kernels<S> {
                 Op::Cpy { source, target, qjl } => {
                     let [from, to] = buffers.bytes([*source, *target]);
                     Conversion::new(program, *source, *target).copy(team, from, *qjl, to);
+                }
+                _ => {
+                    return Err(Error::Unsupported(format!(
+                        "the CPU has no kernel for {}",
+                        op.kind()
+                    )));
                 }
             }
         }

@@ -31,19 +31,11 @@ fn seal(backend: &dyn Backend) -> (Vec<u8>, Vec<f32>) {
         .map(|i| if READ.contains(&(i % SIZE)) { random.f32() - 0.5 } else { 0.0 })
         .collect();
     let mut executor = backend.load(&program).unwrap();
-    executor.reserve(Capacity { pages: 2, slots: 1 }).unwrap();
+    executor.reserve(Capacity::new(2, 1)).unwrap();
     executor.write(operands[0], bytemuck::cast_slice(&queries)).unwrap();
     executor.write(operands[1], bytemuck::cast_slice(&keys)).unwrap();
     let mut batch = Batch::default();
-    batch
-        .push(Span {
-            tokens: &[0; PAGE_TOKENS],
-            position: PAGE_TOKENS,
-            slot: 0,
-            pages: &[1, 0],
-            outputs: 0,
-        })
-        .unwrap();
+    batch.push(Span::new(&[0; PAGE_TOKENS], PAGE_TOKENS, 0, &[1, 0])).unwrap();
     executor.run(&batch, 0..1).unwrap();
 
     let mut page = vec![0; layout().page(Side::Key).page_bytes()];

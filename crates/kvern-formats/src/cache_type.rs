@@ -93,6 +93,7 @@ impl CacheType {
 
     /// The type's family, with its tables.
     #[inline]
+    #[doc(hidden)]
     pub const fn encoding(self) -> Encoding {
         self.facts().1
     }

@@ -119,6 +119,7 @@ impl PageLayout {
     }
 
     /// The rotation that a row gets before it is coded.
+    #[doc(hidden)]
     pub fn rotation(&self) -> Rotation {
         match self.ty.encoding() {
             Encoding::Dense(_) => Rotation::Identity,
@@ -136,6 +137,7 @@ impl PageLayout {
     /// The columns that a head's values are spread over: whole strips and whole rotation blocks.
     /// For the block types this can take in parts of its neighbours, and the head then starts
     /// `head * stride - window.start` columns in.
+    #[doc(hidden)]
     pub fn window(&self, head: usize) -> Range<usize> {
         let (start, end) = (head * self.stride(), (head + 1) * self.stride());
         match self.ty.encoding() {

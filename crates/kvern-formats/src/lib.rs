@@ -36,17 +36,24 @@ mod seal;
 mod tensor;
 mod weights;
 
-pub use block::{BlockFormat, BlockScale, Packing, ScaleRule, qjl_signs};
 pub use bytes::SharedBytes;
-pub use cache_type::{CacheType, Encoding};
-pub use dense::{DenseType, MAX_MAGNITUDE, finite, to_f16};
+pub use cache_type::CacheType;
+pub use dense::{MAX_MAGNITUDE, finite};
 pub use error::Error;
 pub use layout::{
     CacheLayout, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, SINK_TOKENS, STRIP_COLUMNS, Side,
 };
-pub use metric::{KeyMetric, MetricTables};
 pub use rope::{Rope, RopePairing};
-pub use rotation::{HOUSEHOLDER_SIZE, Rotation, householder_matrix};
-pub use seal::{SCALE_TRIALS, SealedFormat};
 pub use tensor::{Matrix, Norm};
 pub use weights::WeightType;
+
+// What kvern's backends build their kernels from. It changes with them, and is not for other crates.
+#[doc(hidden)]
+pub use {
+    block::{BlockFormat, BlockScale, Packing, ScaleRule, qjl_signs},
+    cache_type::Encoding,
+    dense::{DenseType, to_f16},
+    metric::{KeyMetric, MetricTables},
+    rotation::{HOUSEHOLDER_SIZE, Rotation, householder_matrix},
+    seal::{SCALE_TRIALS, SealedFormat},
+};

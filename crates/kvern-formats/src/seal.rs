@@ -85,6 +85,7 @@ impl PageLayout {
     ///
     /// The first `sinks` rows are left out and get scale 0. Without a metric there is no error
     /// feedback, as for values. Panics for a type that is not sealed.
+    #[doc(hidden)]
     pub fn seal(
         &self,
         page: &mut [u8],
@@ -124,6 +125,7 @@ impl PageLayout {
     /// The mean that a sealed head subtracts from its `[rows, stride]` values. Short value rows
     /// count for more, because they are the ones that large weights fall on.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn page_mean(&self, rows: &[f32], mean: &mut [f32]) {
         mean.fill(0.0);
         let mut total = 0.0;

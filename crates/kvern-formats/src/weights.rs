@@ -103,6 +103,7 @@ impl WeightType {
 
     /// The floating-point type, for the weights that are not quantised.
     #[inline]
+    #[doc(hidden)]
     pub const fn dense(self) -> Option<DenseType> {
         match self {
             Self::F32 => Some(DenseType::F32),

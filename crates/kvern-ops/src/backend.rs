@@ -52,6 +52,7 @@ impl DeviceInfo {
 
 /// How many pages and slots each cache of a program holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
 pub struct Capacity {
     /// Pages, over all sequences.
     pub pages: usize,
@@ -60,6 +61,11 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// This many pages and slots.
+    pub const fn new(pages: usize, slots: usize) -> Self {
+        Self { pages, slots }
+    }
+
     /// The larger of each count.
     pub fn max(self, other: Self) -> Self {
         Self { pages: self.pages.max(other.pages), slots: self.slots.max(other.slots) }

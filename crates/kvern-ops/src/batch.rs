@@ -9,6 +9,7 @@ use crate::{Capacity, Op, Program, Result, Rows};
 
 /// The next tokens of one sequence.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Span<'a> {
     /// At least one, and no more than [`Span::longest`] allows.
     pub tokens: &'a [u32],
@@ -22,7 +23,17 @@ pub struct Span<'a> {
     pub outputs: usize,
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
+    /// A span that wants no outputs.
+    pub fn new(tokens: &'a [u32], position: usize, slot: usize, pages: &'a [u32]) -> Self {
+        Self { tokens, position, slot, pages, outputs: 0 }
+    }
+
+    /// The same span, wanting outputs for its last `outputs` tokens.
+    pub fn with_outputs(self, outputs: usize) -> Self {
+        Self { outputs, ..self }
+    }
+
     /// The most tokens that one span can take from `position`. One that starts inside a page
     /// ends in that page, because a slot holds a single open page.
     pub fn longest(position: usize) -> usize {

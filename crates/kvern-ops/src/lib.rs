@@ -21,6 +21,8 @@ pub use backend::{Backend, Capacity, DeviceInfo, DeviceKind, Executor, MemoryUse
 pub use batch::{Batch, Segment, Span};
 pub use error::{Error, Result};
 pub use host::{HostBuffer, HostCache, HostRegions};
+// The CPU backend's share of the bookkeeping. It is not for other crates.
+#[doc(hidden)]
 pub use host_executor::{HostExecutor, HostKernels, HostState};
 pub use op::{Attention, BufferId, CacheId, Op, OpKind};
 pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};

@@ -40,9 +40,8 @@ impl Attention {
 
 /// One step of a program. Buffers are f32 unless an op says otherwise, and an op touches only the
 /// rows that the batch uses.
-///
-/// Backends match on this exhaustively, so that a new op cannot be forgotten in one of them.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub enum Op {
     /// Looks up the batch's tokens.
     Embed {

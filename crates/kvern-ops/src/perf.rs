@@ -165,7 +165,7 @@ fn load(backend: &dyn Backend, program: &Program, inputs: usize) -> Result<Box<d
 fn batch_at(position: usize, tokens: usize) -> Result<Batch> {
     let pages: Vec<u32> = (0..(position + tokens).div_ceil(PAGE_TOKENS) as u32).collect();
     let mut batch = Batch::default();
-    batch.push(Span { tokens: &vec![0; tokens], position, slot: 0, pages: &pages, outputs: 0 })?;
+    batch.push(Span::new(&vec![0; tokens], position, 0, &pages))?;
     Ok(batch)
 }
 
@@ -218,21 +218,21 @@ fn append(backend: &dyn Backend, ty: CacheType) -> Result<Prepared> {
     let bytes = layout.bytes(pages, 0) as usize + PREFILL * 2 * KV_WIDTH * 4;
     let copies = copies_of(bytes);
     let mut executor = load(backend, &attention_program(layout, copies)?, 3)?;
-    executor.reserve(Capacity { pages, slots: 1 })?;
+    executor.reserve(Capacity::new(pages, 1))?;
     Ok(Prepared { executor, batch: batch_at(0, PREFILL)?, first_op: 0, copies, bytes })
 }
 
 /// Attention of the last `tokens` of `depth` positions, over pages that the backend encoded.
 fn attend(backend: &dyn Backend, ty: CacheType, tokens: usize, depth: usize) -> Result<Prepared> {
     let layout = CacheLayout::new(ty, ty, KV_HEADS, HEAD_SIZE)?;
-    let capacity = Capacity { pages: depth / PAGE_TOKENS, slots: 1 };
+    let capacity = Capacity::new(depth / PAGE_TOKENS, 1);
     let bytes = layout.bytes(capacity.pages, 0) as usize;
     let copies = copies_of(bytes);
     let mut executor = load(backend, &attention_program(layout, copies)?, 3)?;
     executor.reserve(capacity)?;
     executor.run(&batch_at(0, PREFILL - 1)?, 0..1)?;
     for region in Region::ALL {
-        let mut sample = vec![0; region.bytes(&layout, Capacity { pages: 2, slots: 1 })];
+        let mut sample = vec![0; region.bytes(&layout, Capacity::new(2, 1))];
         executor.read_cache(CacheId(0), region, 0, &mut sample)?;
         let contents = sample.repeat(region.bytes(&layout, capacity) / sample.len().max(1));
         (0..copies)

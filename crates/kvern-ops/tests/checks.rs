@@ -13,10 +13,6 @@ fn assert_refused<T>(result: Result<T>, expected: &str) {
     assert!(message.contains(expected), "{message:?} lacks {expected:?}");
 }
 
-fn span<'a>(tokens: &'a [u32], position: usize, slot: usize, pages: &'a [u32]) -> Span<'a> {
-    Span { tokens, position, slot, pages, outputs: 0 }
-}
-
 fn batch_of(span: Span<'_>) -> Batch {
     let mut batch = Batch::default();
     batch.push(span).unwrap();
@@ -86,17 +82,20 @@ fn operands_that_do_not_fit_are_refused() {
 
 #[test]
 fn spans_that_would_collide_are_refused() {
-    let mut batch = batch_of(span(&[0; 3], 130, 0, &[4, 5]));
-    assert_refused(batch.push(span(&[0], 0, 0, &[6])), "two spans share slot 0");
-    assert_refused(batch.push(span(&[0], 0, 1, &[5])), "page 5 would be written twice");
-    assert_refused(batch.push(span(&[0; 200], 0, 1, &[7, 7])), "page 7 would be written twice");
-    assert_refused(batch.push(span(&[0; 200], 0, 1, &[7])), "need 2 pages, not 1");
+    let mut batch = batch_of(Span::new(&[0; 3], 130, 0, &[4, 5]));
+    assert_refused(batch.push(Span::new(&[0], 0, 0, &[6])), "two spans share slot 0");
+    assert_refused(batch.push(Span::new(&[0], 0, 1, &[5])), "page 5 would be written twice");
     assert_refused(
-        batch.push(span(&[0; 9], 120, 1, &[7, 8])),
+        batch.push(Span::new(&[0; 200], 0, 1, &[7, 7])),
+        "page 7 would be written twice",
+    );
+    assert_refused(batch.push(Span::new(&[0; 200], 0, 1, &[7])), "need 2 pages, not 1");
+    assert_refused(
+        batch.push(Span::new(&[0; 9], 120, 1, &[7, 8])),
         "leave the page that they start inside",
     );
     // A full page may be read by any number of sequences.
-    batch.push(span(&[0], 128, 1, &[4, 6])).unwrap();
+    batch.push(Span::new(&[0], 128, 1, &[4, 6])).unwrap();
     assert_eq!(batch.positions().collect::<Vec<_>>(), [130, 131, 132, 128]);
 }
 
@@ -110,22 +109,22 @@ fn tokens_pages_and_slots_must_exist() {
     let rope = Rope::new(RopePairing::Halves, Vec::new());
     program.push(Op::Append { attention: Attention::new(operands, cache, 1), rope }).unwrap();
     let mut executor = Reference::default().load(&program).unwrap();
-    executor.reserve(Capacity { pages: 2, slots: 1 }).unwrap();
+    executor.reserve(Capacity::new(2, 1)).unwrap();
 
     assert_refused(
-        executor.run(&batch_of(span(&[10], 0, 0, &[0])), 0..2),
+        executor.run(&batch_of(Span::new(&[10], 0, 0, &[0])), 0..2),
         "token 10 is out of range",
     );
     assert_refused(
-        executor.run(&batch_of(span(&[0], 0, 0, &[2])), 0..2),
+        executor.run(&batch_of(Span::new(&[0], 0, 0, &[2])), 0..2),
         "page 2 is not among the 2 reserved",
     );
     assert_refused(
-        executor.run(&batch_of(span(&[0], 0, 1, &[0])), 0..2),
+        executor.run(&batch_of(Span::new(&[0], 0, 1, &[0])), 0..2),
         "slot 1 is not among the 1 reserved",
     );
     assert_refused(
-        executor.run(&batch_of(span(&[0; 5], 0, 0, &[0])), 0..2),
+        executor.run(&batch_of(Span::new(&[0; 5], 0, 0, &[0])), 0..2),
         "5 tokens do not fit a step of 4",
     );
     assert_refused(
@@ -133,11 +132,8 @@ fn tokens_pages_and_slots_must_exist() {
         "lie outside the cache",
     );
     assert_refused(executor.read_cache(CacheId(1), Region::Keys, 0, &mut []), "no op uses cache 1");
-    assert_refused(
-        executor.reserve(Capacity { pages: usize::MAX, slots: 1 }),
-        "could not allocate",
-    );
-    executor.run(&batch_of(span(&[9], 0, 0, &[1])), 0..2).unwrap();
+    assert_refused(executor.reserve(Capacity::new(usize::MAX, 1)), "could not allocate");
+    executor.run(&batch_of(Span::new(&[9], 0, 0, &[1])), 0..2).unwrap();
 }
 
 #[test]

@@ -83,9 +83,9 @@ fn program() -> Program {
 fn outcome(mut executor: Box<dyn Executor>) -> (Vec<u8>, u64) {
     let prompt: Vec<u32> = (0..128).map(|i| i * 7 % 64).collect();
     for (tokens, position) in [(&prompt[..], 0), (&[5], 128)] {
-        executor.reserve(Capacity { pages: position / 128 + 1, slots: 1 }).unwrap();
+        executor.reserve(Capacity::new(position / 128 + 1, 1)).unwrap();
         let mut batch = Batch::default();
-        batch.push(Span { tokens, position, slot: 0, pages: &[0, 1], outputs: 0 }).unwrap();
+        batch.push(Span::new(tokens, position, 0, &[0, 1])).unwrap();
         executor.run(&batch, 0..9).unwrap();
     }
     let mut bytes = vec![0; 4 * WIDTH];
@@ -136,15 +136,7 @@ fn a_longer_batch_fetches_the_rows_that_a_shorter_one_left_behind() {
     let [routed, whole] = [routed, cpu.load(&program()).unwrap()].map(|mut executor| {
         for (count, ops) in [(10, 0..1), (2, 1..2), (10, 1..2)] {
             let mut batch = Batch::default();
-            batch
-                .push(Span {
-                    tokens: &vec![3; count],
-                    position: 0,
-                    slot: 0,
-                    pages: &[0],
-                    outputs: 0,
-                })
-                .unwrap();
+            batch.push(Span::new(&vec![3; count], 0, 0, &[0])).unwrap();
             executor.run(&batch, ops).unwrap();
         }
         let mut queries = vec![0; 10 * 4 * WIDTH];

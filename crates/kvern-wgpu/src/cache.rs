@@ -36,7 +36,7 @@ impl GpuCache {
     /// Checks that kernels could bind every region at this capacity.
     pub fn check_capacity(&self, gpu: &Gpu, capacity: Capacity) -> Result<()> {
         Region::ALL.into_iter().try_for_each(|region| {
-            let Capacity { pages, slots } = capacity;
+            let Capacity { pages, slots, .. } = capacity;
             let what = format_args!("one layer's {region:?} for {pages} pages and {slots} slots");
             gpu.traits.check_binding(what, region.bytes(&self.spec.layout, capacity) as u64)
         })

@@ -26,7 +26,30 @@
 //! ```
 //!
 //! Another engine can use the codecs and kernels without the models: [`formats`] encodes and
-//! decodes rows, and [`Device::backend`] runs any program of [`ops`].
+//! decodes rows, and [`Device::backend`] runs any program of [`ops`]. This one encodes two rows
+//! on the device, into rows 5 and 2 of a `tbq4_0` buffer:
+//!
+//! ```
+//! use kvern::ops::{Batch, Limits, Op, Program, Rows};
+//! use kvern::{CacheType, Device, DeviceChoice};
+//!
+//! let mut program = Program::new(Limits::new(1, 1));
+//! let source = program.add_buffer(Rows::Fixed(2), 32)?;
+//! let target = program.add_typed_buffer(Rows::Fixed(8), 32, CacheType::Tbq4_0)?;
+//! program.push(Op::SetRows { source, target })?;
+//!
+//! let mut executor = Device::open(&DeviceChoice::Auto, None)?.backend().load(&program)?;
+//! executor.write(source, &1f32.to_le_bytes().repeat(64))?;
+//! let mut batch = Batch::default();
+//! batch.set_row_indices(&[5, 2])?;
+//! executor.run(&batch, 0..1)?;
+//!
+//! let (mut bytes, mut row) = ([0; 8 * 18], [0.0; 32]);
+//! executor.read(target, &mut bytes)?;
+//! CacheType::Tbq4_0.decode_row(&bytes[5 * 18..6 * 18], &mut row, false)?;
+//! assert!((row.iter().sum::<f32>() / 32.0 - 1.0).abs() < 0.1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod device;
 mod error;

@@ -32,7 +32,7 @@ impl Pool {
             return Ok(slot);
         }
         let slot = self.capacity.slots;
-        executor.reserve(Capacity { slots: slot + 1, ..self.capacity })?;
+        executor.reserve(Capacity::new(self.capacity.pages, slot + 1))?;
         self.capacity.slots += 1;
         Ok(slot)
     }
@@ -71,10 +71,10 @@ impl Pool {
         if u32::try_from(pages).is_err() {
             return Err(Error::OutOfMemory(format!("a cache cannot hold {pages} pages")));
         }
-        match executor.reserve(Capacity { pages, ..old }) {
+        match executor.reserve(Capacity::new(pages, old.slots)) {
             Err(Error::OutOfMemory(_)) if pages > needed => {
                 pages = needed;
-                executor.reserve(Capacity { pages, ..old })?;
+                executor.reserve(Capacity::new(pages, old.slots))?;
             }
             outcome => outcome?,
         }

@@ -243,7 +243,7 @@ impl Session {
             let position = self.tokens(sequence)?.len();
             self.reserve(sequence, position + tokens.len())?;
             let (slot, pages) = (sequence.slot, &self.sequences[sequence.slot].pages);
-            self.batch.push(Span { tokens, position, slot, pages, outputs })?;
+            self.batch.push(Span::new(tokens, position, slot, pages).with_outputs(outputs))?;
         }
         self.compute(wait).inspect_err(|_| self.logits.clear())?;
         for input in inputs {

@@ -242,13 +242,7 @@ impl Scenario {
             let mut batch = Batch::default();
             for sequence in (0..2).filter(|&sequence| step[sequence] > 0) {
                 let (tokens, position) = (&vec![0; step[sequence]], lengths[sequence]);
-                batch.push(Span {
-                    tokens,
-                    position,
-                    slot: SLOTS[sequence],
-                    pages: &page_table(sequence),
-                    outputs: 0,
-                })?;
+                batch.push(Span::new(tokens, position, SLOTS[sequence], &page_table(sequence)))?;
                 lengths[sequence] += step[sequence];
             }
             trial.grow(&batch)?;
@@ -415,7 +409,7 @@ impl Trial {
     /// Reserves just what a batch needs, so that caches grow while they hold data.
     fn grow(&mut self, batch: &Batch) -> Check {
         let pages = batch.page_tables().iter().max().map_or(0, |&page| page as usize + 1);
-        let grown = self.capacity.max(Capacity { pages, slots: 3 });
+        let grown = self.capacity.max(Capacity::new(pages, 3));
         for loaded in [&mut self.tested, &mut self.reference] {
             loaded.executor.reserve(grown)?;
             for region in Region::ALL {

@@ -62,7 +62,7 @@ impl Loaded {
 pub fn plain_batch(tokens: &[u32], outputs: usize) -> crate::Result<Batch> {
     let pages: Vec<u32> = (0..tokens.len() as u32).collect();
     let mut batch = Batch::default();
-    batch.push(Span { tokens, position: 0, slot: 0, pages: &pages, outputs })?;
+    batch.push(Span::new(tokens, 0, 0, &pages).with_outputs(outputs))?;
     Ok(batch)
 }
 

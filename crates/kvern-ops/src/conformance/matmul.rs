@@ -121,7 +121,7 @@ fn select_rows(backend: &dyn Backend) -> Check {
     program.push(Op::SelectRows { input, output })?;
     let mut batch = Batch::default();
     for (slot, outputs) in [1, 0, 3].into_iter().enumerate() {
-        batch.push(Span { tokens: &[0; 5], position: 0, slot, pages: &[slot as u32], outputs })?;
+        batch.push(Span::new(&[0; 5], 0, slot, &[slot as u32]).with_outputs(outputs))?;
     }
     compare(backend, &program, &batch, &[(input, Random::new(2).normal(15 * 100, 1.0))], 0.0)
 }

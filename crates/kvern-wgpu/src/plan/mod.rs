@@ -228,6 +228,9 @@ impl Planner<'_, '_> {
             Op::SelectRows { input, output } => Ok(self.select_rows(*input, *output)),
             Op::SetRows { source, target } => Ok(self.convert(*source, *target, true, false)),
             Op::Cpy { source, target, qjl } => Ok(self.convert(*source, *target, false, *qjl)),
+            _ => {
+                Err(kvern_ops::Error::Unsupported(format!("there is no kernel for {}", op.kind())))
+            }
         }
     }
 

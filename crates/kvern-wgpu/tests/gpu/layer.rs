@@ -13,7 +13,7 @@ const STEPS: [(usize, usize); 5] = [(0, 124), (124, 3), (127, 1), (128, 1), (129
 const LAYER_ERROR: f32 = 0.03;
 
 fn capacity(position: usize, count: usize) -> Capacity {
-    Capacity { pages: (position + count).div_ceil(PAGE_TOKENS), slots: 1 }
+    Capacity::new((position + count).div_ceil(PAGE_TOKENS), 1)
 }
 
 #[test]

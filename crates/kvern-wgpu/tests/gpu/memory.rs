@@ -20,7 +20,7 @@ fn rows_times_matrix(backend: &dyn Backend, matrix: &Matrix, tokens: &[u32]) -> 
     program.push(Op::Project { input, norm: None, targets, accumulate: false })?;
 
     let mut batch = Batch::default();
-    batch.push(Span { tokens, position: 0, slot: 0, pages: &[0], outputs: 0 })?;
+    batch.push(Span::new(tokens, 0, 0, &[0]))?;
     let mut executor = backend.load(&program)?;
     executor.run(&batch, 0..2)?;
     read(&mut *executor, output, tokens.len() * matrix.rows())
@@ -71,7 +71,7 @@ fn scratch_is_as_foretold_and_does_not_grow_with_the_context() -> Result<()> {
     on_each_backend(|backend| {
         let mut executor = backend.load(&program)?;
         for pages in [1, 256] {
-            executor.reserve(Capacity { pages, slots: 1 })?;
+            executor.reserve(Capacity::new(pages, 1))?;
             executor.run(&batch((pages - 1) * PAGE_TOKENS, 1)?, 0..program.ops().len())?;
             assert!(read_logits(&mut *executor, logits, 1)?.iter().all(|logit| logit.is_finite()));
             let memory = executor.memory();
@@ -88,12 +88,12 @@ fn a_cache_that_cannot_grow_says_so_and_still_works() -> Result<()> {
     let (program, logits) = layer(CacheType::Kv4)?;
     on_each_backend(|backend| {
         let mut executor = backend.load(&program)?;
-        executor.reserve(Capacity { pages: 1, slots: 1 })?;
+        executor.reserve(Capacity::new(1, 1))?;
         executor.run(&batch(0, 1)?, 0..program.ops().len())?;
         executor.run(&batch(1, 1)?, 0..program.ops().len())?;
         let before = read_logits(&mut *executor, logits, 1)?;
 
-        let refusal = executor.reserve(Capacity { pages: 1 << 24, slots: 1 });
+        let refusal = executor.reserve(Capacity::new(1 << 24, 1));
         let Err(Error::OutOfMemory(message)) = refusal else { panic!("{refusal:?}") };
         assert!(message.contains("16777216 pages") && message.contains("MiB"), "{message}");
 

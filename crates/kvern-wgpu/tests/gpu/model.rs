@@ -89,7 +89,7 @@ pub fn batch(position: usize, count: usize) -> Result<Batch> {
         (position..position + count).map(|i| (7 * i % VOCABULARY) as u32).collect();
     let pages: Vec<_> = (0..(position + count).div_ceil(PAGE_TOKENS) as u32).collect();
     let mut batch = Batch::default();
-    batch.push(Span { tokens: &tokens, position, slot: 0, pages: &pages, outputs: 0 })?;
+    batch.push(Span::new(&tokens, position, 0, &pages))?;
     Ok(batch)
 }
 
