@@ -6,7 +6,7 @@
 //! ```
 //! use kvern_formats::CacheType;
 //!
-//! let row: Vec<f32> = (0..64).map(|i| (i as f32).sin()).collect();
+//! let row: Vec<f32> = (0..64).map(|i| (i * i * 37 % 101 - 50) as f32).collect();
 //! let mut bytes = vec![0; CacheType::Tbq4_0.row_bytes(row.len()).unwrap()];
 //! CacheType::Tbq4_0.encode_row(&row, &mut bytes)?;
 //! assert_eq!(bytes.len(), 36);
