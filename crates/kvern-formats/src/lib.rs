@@ -33,6 +33,7 @@ mod rope;
 mod rotation;
 mod row;
 mod seal;
+mod split_mix;
 mod tensor;
 mod weights;
 
@@ -47,7 +48,7 @@ pub use rope::{Rope, RopePairing};
 pub use tensor::{Matrix, Norm};
 pub use weights::WeightType;
 
-// What kvern's backends build their kernels from. It changes with them, and is not for other crates.
+// What kvern's own crates build on. It changes with them, and is not for anyone else's.
 #[doc(hidden)]
 pub use {
     block::{BlockFormat, BlockScale, Packing, ScaleRule, qjl_signs},
@@ -56,4 +57,5 @@ pub use {
     metric::{KeyMetric, MetricTables},
     rotation::{HOUSEHOLDER_SIZE, Rotation, householder_matrix},
     seal::{SCALE_TRIALS, SealedFormat},
+    split_mix::SplitMix64,
 };

@@ -3,6 +3,8 @@
 use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
+use crate::SplitMix64;
+
 /// The side of TurboQuant's dense rotation.
 pub const HOUSEHOLDER_SIZE: usize = 128;
 
@@ -45,7 +47,7 @@ impl Rotation {
         let mut random = SplitMix64(u64::from_le_bytes(*b"kvern-kv"));
         Self::Hadamard {
             block: 1 << columns.trailing_zeros(),
-            negated: std::array::from_fn(|_| random.next() as u32),
+            negated: std::array::from_fn(|_| random.next_u64() as u32),
         }
     }
 
@@ -170,7 +172,7 @@ pub fn householder_matrix() -> &'static [[f32; HOUSEHOLDER_SIZE]] {
 /// The columns of `A`: Box-Muller pairs, each rounded to `f32`.
 fn gaussian_columns() -> Vec<[f64; HOUSEHOLDER_SIZE]> {
     let mut random = SplitMix64(0x517c_c1b7_2722_0a95);
-    let mut uniform = || ((random.next() >> 11) as f64 + 0.5) / (1u64 << 53) as f64;
+    let mut uniform = || ((random.next_u64() >> 11) as f64 + 0.5) / (1u64 << 53) as f64;
     let mut columns = vec![[0.0; HOUSEHOLDER_SIZE]; HOUSEHOLDER_SIZE];
     for pair in columns.as_flattened_mut().chunks_exact_mut(2) {
         let radius = (-2.0 * uniform().ln()).sqrt();
@@ -179,16 +181,4 @@ fn gaussian_columns() -> Vec<[f64; HOUSEHOLDER_SIZE]> {
         pair[1] = f64::from((radius * sin) as f32);
     }
     columns
-}
-
-/// The generator that the formats are defined with, so it may never change.
-struct SplitMix64(u64);
-
-impl SplitMix64 {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
-    }
 }

@@ -3,6 +3,8 @@
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 
+use kvern_formats::SplitMix64;
+
 use crate::error::require;
 use crate::{Error, Result};
 
@@ -138,7 +140,7 @@ impl Sampler {
 
         let weight = |logit: f32| f64::from(((logit - best.logit) / options.temperature).exp());
         let total: f64 = candidates.iter().map(|candidate| weight(candidate.logit)).sum();
-        let chosen = reach(candidates, total * random.fraction(), weight);
+        let chosen = reach(candidates, total * fraction(random), weight);
         Ok(candidates.get(chosen).unwrap_or(&best).token)
     }
 }
@@ -206,21 +208,7 @@ fn reach(candidates: &[Candidate], target: f64, weight: impl Fn(f32) -> f64) -> 
     reached.unwrap_or(candidates.len().saturating_sub(1))
 }
 
-/// Steele, Lea and Flood's generator. It is written out because a seed must mean the same in
-/// every release, which the general random crates do not promise.
-#[derive(Debug, Clone)]
-struct SplitMix64(u64);
-
-impl SplitMix64 {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    /// Uniform above 0 and up to 1, so that a token of no weight is never reached.
-    fn fraction(&mut self) -> f64 {
-        ((self.next() >> 11) + 1) as f64 / (1u64 << 53) as f64
-    }
+/// Uniform above 0 and up to 1, so that a token of no weight is never reached.
+fn fraction(random: &mut SplitMix64) -> f64 {
+    ((random.next_u64() >> 11) + 1) as f64 / (1u64 << 53) as f64
 }
