@@ -6,6 +6,7 @@
 mod cache;
 mod check;
 mod convert;
+mod feedback;
 mod matmul;
 mod vectors;
 
@@ -74,8 +75,10 @@ impl fmt::Display for Case {
 
 /// All the cases that compare a backend with [`crate::Reference`], grouped by op.
 pub fn cases() -> Vec<Case> {
-    let mut cases: Vec<_> =
-        [matmul::cases(), cache::cases(), convert::cases()].into_iter().flatten().collect();
+    let mut cases: Vec<_> = [matmul::cases(), cache::cases(), convert::cases(), feedback::cases()]
+        .into_iter()
+        .flatten()
+        .collect();
     cases.sort_by_key(|case| case.op);
     cases
 }
