@@ -24,6 +24,10 @@ SCALE_BYTES = {
     "Q4_K": range(4),
     "Q5_K": range(4),
     "Q6_K": range(208, 210),
+    "Q2_K": range(80, 84),
+    "Q3_K": range(108, 110),
+    "IQ4_NL": range(2),
+    "IQ4_XS": range(2),
 }
 
 

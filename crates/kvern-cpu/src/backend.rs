@@ -73,8 +73,8 @@ impl Backend for CpuBackend {
         &self.info
     }
 
-    fn supports(&self, _: &Program, _: &Op) -> Result<()> {
-        Ok(())
+    fn supports(&self, program: &Program, op: &Op) -> Result<()> {
+        program.check_features(op, &[])
     }
 
     fn scratch_bytes(&self, program: &Program) -> u64 {

@@ -3,7 +3,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kvern_ops::{Batch, BufferId, Error, HostBuffer, HostKernels, HostState, Op, Program, Result};
+use kvern_ops::{
+    Append, Attend, Batch, BufferId, Embed, Error, GatedProject, HostBuffer, HostKernels,
+    HostState, Op, Program, Project, Result, Target,
+};
 
 use crate::arena::{Arena, Disjoint};
 use crate::cache::{self, CacheOps};
@@ -25,11 +28,14 @@ impl Needs {
     /// The most that any op of a program needs.
     pub fn of(program: &Program, threads: usize) -> Self {
         let needs = program.ops().iter().map(|op| match op {
-            Op::Project { input, norm, .. } | Op::GatedProject { input, norm, .. } => {
+            Op::Project(Project { input, norm, .. })
+            | Op::GatedProject(GatedProject { input, norm, .. }) => {
                 matmul::needs(&op.matrices(), program.buffers()[input.0].max_rows, norm.is_some())
             }
-            Op::Append { attention, .. } => cache::append_needs(program, attention),
-            Op::Attend { attention, .. } => cache::attend_needs(program, attention, threads),
+            Op::Append(Append { attention, .. }) => cache::append_needs(program, attention),
+            Op::Attend(Attend { attention, .. }) => {
+                cache::attend_needs(program, attention, threads)
+            }
             Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
                 Conversion::new(program, *source, *target).needs()
             }
@@ -151,9 +157,10 @@ impl<S: Isa> HostKernels for Kernels<S> {
         for index in ops {
             let (op, shared) = (&program.ops()[index], self.shared.as_mut_slice());
             match op {
-                Op::Project { input, .. } | Op::GatedProject { input, .. }
+                Op::Project(Project { input, .. })
+                | Op::GatedProject(GatedProject { input, .. })
                     if batch.rows(program.buffers()[input.0].rows) == 0 => {}
-                Op::Embed { table, output } => {
+                Op::Embed(Embed { table, output, .. }) => {
                     let [output] = buffers.floats([*output]);
                     let (simd, output) = (team.simd, Disjoint::new(output));
                     team.for_each(batch.tokens().len(), |_, index| {
@@ -166,8 +173,8 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         }
                     });
                 }
-                Op::Project { input, norm, targets, accumulate } => {
-                    let matrices = targets.iter().map(|(matrix, _)| matrix);
+                Op::Project(Project { input, norm, targets, accumulate, .. }) => {
+                    let matrices = targets.iter().map(|target| &target.matrix);
                     let prepared = Activations::prepare(
                         team,
                         shared,
@@ -175,24 +182,24 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         norm.as_ref(),
                         matrices,
                     );
-                    for (matrix, output) in targets {
+                    for Target { matrix, output, .. } in targets {
                         let [input, output] = buffers.floats([*input, *output]);
                         prepared.over(input).project(team, matrix, output, *accumulate);
                     }
                 }
-                Op::GatedProject { input, norm, gate, up, output } => {
+                Op::GatedProject(GatedProject { input, norm, gate, up, output, .. }) => {
                     let [input, output] = buffers.floats([*input, *output]);
                     let prepared =
                         Activations::prepare(team, shared, input, norm.as_ref(), [gate, up]);
                     prepared.over(input).project_gated(team, gate, up, output);
                 }
-                Op::Append { attention, .. } => {
+                Op::Append(Append { attention, .. }) => {
                     let operands =
                         buffers.floats([attention.query, attention.key, attention.value]);
                     let mut cache = state.caches[attention.cache.0].lock();
                     self.cache_ops.append(team, index, batch, operands, cache.regions_mut());
                 }
-                Op::Attend { attention, scale, output } => {
+                Op::Attend(Attend { attention, scale, output, .. }) => {
                     let operands =
                         buffers.floats([attention.query, attention.key, attention.value, *output]);
                     let mut cache = state.caches[attention.cache.0].lock();

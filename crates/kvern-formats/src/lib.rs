@@ -21,6 +21,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("kvern reads little-endian files in place, so it needs a little-endian target");
 
+mod activation;
 mod block;
 mod bytes;
 mod cache_type;
@@ -37,6 +38,7 @@ mod split_mix;
 mod tensor;
 mod weights;
 
+pub use activation::Activation;
 pub use bytes::SharedBytes;
 pub use cache_type::CacheType;
 pub use dense::{MAX_MAGNITUDE, finite};
@@ -45,7 +47,7 @@ pub use layout::{
     CacheLayout, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, SINK_TOKENS, STRIP_COLUMNS, Side,
 };
 pub use rope::{Rope, RopePairing};
-pub use tensor::{Matrix, Norm};
+pub use tensor::{HeadSharing, Matrix, Norm};
 pub use weights::WeightType;
 
 // What kvern's own crates build on. It changes with them, and is not for anyone else's.
@@ -58,4 +60,5 @@ pub use {
     rotation::{HOUSEHOLDER_SIZE, Rotation, householder_matrix},
     seal::{SCALE_TRIALS, SealedFormat},
     split_mix::SplitMix64,
+    weights::IQ4_LEVELS,
 };

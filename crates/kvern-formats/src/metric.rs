@@ -72,6 +72,19 @@ impl MetricTables {
         }
     }
 
+    /// What is added to the metric's diagonal, once that has a mean of 1.
+    pub const DAMPING: f32 = DAMPING;
+
+    /// The means of `[c·cᵀ, c·sᵀ, s·sᵀ]`, as `[stride, stride]`.
+    pub fn products(&self) -> &[[f32; 3]] {
+        &self.products
+    }
+
+    /// For each row of a page, each pair's `[cos, sin]` of the turn from there to the last row.
+    pub fn to_last_row(&self) -> &[Vec<[f32; 2]>] {
+        &self.to_last_row
+    }
+
     /// The values of working memory that [`Self::fit`] needs for heads of `stride` columns.
     pub fn scratch_len(stride: usize) -> usize {
         2 * stride * stride

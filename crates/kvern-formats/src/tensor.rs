@@ -1,5 +1,6 @@
 //! Weights whose shape and size have been checked.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Error, SharedBytes, WeightType};
@@ -47,7 +48,7 @@ impl Matrix {
         self.cols
     }
 
-    /// All rows, end to end. Clones of a matrix share the address, which so identifies it.
+    /// All rows, end to end. Clones of a matrix share the address and length, which identify it.
     #[inline]
     pub fn data(&self) -> &SharedBytes {
         &self.data
@@ -63,6 +64,24 @@ impl Matrix {
     pub fn row(&self, index: usize) -> &[u8] {
         &self.data[index * self.row_bytes()..][..self.row_bytes()]
     }
+
+    /// Some of the rows, in the same memory. `None` unless there are some, and all exist.
+    pub fn slice(&self, rows: Range<usize>) -> Option<Self> {
+        if rows.is_empty() || rows.end > self.rows {
+            return None;
+        }
+        let data = self.data.slice(rows.start * self.row_bytes()..rows.end * self.row_bytes())?;
+        Some(Self { rows: rows.len(), data, ..*self })
+    }
+}
+
+/// Which of fewer key heads each head reads, as the weights order them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum HeadSharing {
+    /// `head / (heads / key_heads)`, as in Hugging Face's files.
+    Grouped,
+    /// `head % key_heads`, as in the delta net layers of GGUF's.
+    Tiled,
 }
 
 /// RMS normalisation: `x / sqrt(mean(x²) + epsilon) * weight`.

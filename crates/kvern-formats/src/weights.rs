@@ -30,7 +30,19 @@ pub enum WeightType {
     Q5K,
     /// 256 values: 128 bytes of nibbles, 64 of upper bit pairs, 16 signed scales, `d`.
     Q6K,
+    /// 256 values: 16 bytes of four-bit scales and minimums, 64 of bit pairs, `d`, `dmin`.
+    Q2K,
+    /// 256 values: 32 bytes of third bits, 64 of bit pairs, 12 of six-bit scales, `d`.
+    Q3K,
+    /// 32 values: `d`, 16 bytes of nibbles that pick among uneven levels.
+    Iq4Nl,
+    /// 256 values: `d`, 6 bytes of six-bit scales, 128 bytes of nibbles as in [`Self::Iq4Nl`].
+    Iq4Xs,
 }
+
+/// What the nibbles of `IQ4_NL` and `IQ4_XS` stand for.
+pub const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 impl WeightType {
     /// Every supported type.
@@ -43,9 +55,13 @@ impl WeightType {
         Self::Q4_1,
         Self::Q5_0,
         Self::Q5_1,
+        Self::Q2K,
+        Self::Q3K,
         Self::Q4K,
         Self::Q5K,
         Self::Q6K,
+        Self::Iq4Nl,
+        Self::Iq4Xs,
     ];
 
     /// Name, ggml type id, values in a block, bytes in a block.
@@ -63,6 +79,10 @@ impl WeightType {
             Self::Q4K => ("Q4_K", 12, 256, 144),
             Self::Q5K => ("Q5_K", 13, 256, 176),
             Self::Q6K => ("Q6_K", 14, 256, 210),
+            Self::Q2K => ("Q2_K", 10, 256, 84),
+            Self::Q3K => ("Q3_K", 11, 256, 110),
+            Self::Iq4Nl => ("IQ4_NL", 20, 32, 18),
+            Self::Iq4Xs => ("IQ4_XS", 23, 256, 136),
         }
     }
 
@@ -140,6 +160,10 @@ impl WeightType {
             let (scale, minimum) = k_scale_and_minimum(&block[4..16], i / 32);
             half(0) * f32::from(scale) * f32::from(code) - half(2) * f32::from(minimum)
         };
+        // Q2_K and Q3_K keep four runs of 32 values in each 32 bytes.
+        let bit_pair =
+            |offset: usize| (block[offset + i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2)) & 3;
+        let level = |code: u8| f32::from(IQ4_LEVELS[usize::from(code)]);
         match self {
             Self::F32 | Self::F16 | Self::BF16 => unreachable!("{self} has no blocks"),
             Self::Q8_0 => half(0) * f32::from(block[2 + i] as i8),
@@ -156,6 +180,28 @@ impl WeightType {
                 let high = (block[128 + part * 32 + j % 32] >> (j / 32 * 2)) & 3;
                 let scale = f32::from(block[192 + i / 16] as i8);
                 half(208) * scale * (f32::from(low | high << 4) - 32.0)
+            }
+            Self::Q2K => {
+                let (scale, minimum) = (block[i / 16] & 15, block[i / 16] >> 4);
+                half(80) * f32::from(scale) * f32::from(bit_pair(16))
+                    - half(82) * f32::from(minimum)
+            }
+            Self::Q3K => {
+                // Each 16 values have a scale: a nibble of 8 bytes, and a bit pair of the next 4.
+                let group = i / 16;
+                let low = (block[96 + group % 8] >> (group / 8 * 4)) & 15;
+                let high = (block[104 + group % 4] >> (group / 4 * 2)) & 3;
+                let code = bit_pair(32) | ((block[i % 32] >> (i / 32)) & 1) << 2;
+                half(108) * (f32::from(low | high << 4) - 32.0) * (f32::from(code) - 4.0)
+            }
+            Self::Iq4Nl => half(0) * level(nibble(2)),
+            Self::Iq4Xs => {
+                // Each 32 values have a scale: a bit pair of 2 bytes, and a nibble of the next 4.
+                let run = i / 32;
+                let low = (block[4 + run / 2] >> (run % 2 * 4)) & 15;
+                let high = (block[2 + run / 4] >> (run % 4 * 2)) & 3;
+                let code = (block[8 + run * 16 + i % 16] >> (i / 16 % 2 * 4)) & 15;
+                half(0) * (f32::from(low | high << 4) - 32.0) * level(code)
             }
         }
     }

@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use kvern_formats::{CacheLayout, Side};
-
-use crate::error::require;
-use crate::{Batch, BufferId, CacheId, Op, Program, Result};
+use crate::{Batch, BufferId, CacheId, Capacity, Op, Program, Region, Result};
 
 /// What sort of device a backend runs on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,80 +47,13 @@ impl DeviceInfo {
     }
 }
 
-/// How many pages and slots each cache of a program holds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-#[non_exhaustive]
-pub struct Capacity {
-    /// Pages, over all sequences.
-    pub pages: usize,
-    /// Sequences.
-    pub slots: usize,
-}
-
-impl Capacity {
-    /// This many pages and slots.
-    pub const fn new(pages: usize, slots: usize) -> Self {
-        Self { pages, slots }
-    }
-
-    /// The larger of each count.
-    pub fn max(self, other: Self) -> Self {
-        Self { pages: self.pages.max(other.pages), slots: self.slots.max(other.slots) }
-    }
-}
-
-/// One of the three allocations of a cache, each an array of equal items.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Region {
-    /// The pages of keys.
-    Keys,
-    /// The pages of values.
-    Values,
-    /// The slots.
-    Slots,
-}
-
-impl Region {
-    /// All three, in the order of their discriminants.
-    pub const ALL: [Self; 3] = [Self::Keys, Self::Values, Self::Slots];
-
-    /// The size of this region in a cache. It saturates, so an absurd size fails to allocate.
-    pub fn bytes(self, layout: &CacheLayout, capacity: Capacity) -> usize {
-        match self {
-            Self::Keys => layout.page(Side::Key).page_bytes().saturating_mul(capacity.pages),
-            Self::Values => layout.page(Side::Value).page_bytes().saturating_mul(capacity.pages),
-            Self::Slots => layout.slot_bytes().saturating_mul(capacity.slots),
-        }
-    }
-
-    /// Checks that `len` bytes from `offset` lie inside this region, on whole 32-bit words.
-    pub fn check(
-        self,
-        layout: &CacheLayout,
-        capacity: Capacity,
-        offset: usize,
-        len: usize,
-    ) -> Result<Range<usize>> {
-        let (size, end) = (self.bytes(layout, capacity), offset.saturating_add(len));
-        require!(
-            end <= size,
-            "bytes {offset} to {end} lie outside the cache's {size} bytes of {self:?}"
-        );
-        require!(
-            (offset | len).is_multiple_of(4),
-            "a cache transfer must cover whole 32-bit words"
-        );
-        Ok(offset..end)
-    }
-}
-
 /// The bytes that an executor holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub struct MemoryUse {
     /// Weight matrices, mapped or uploaded.
     pub weights: u64,
-    /// Pages and slots.
+    /// Pages, slots and recurrent states.
     pub cache: u64,
     /// Everything else: buffers, and the kernels' working memory.
     pub scratch: u64,
@@ -142,6 +72,8 @@ pub trait Backend: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     /// Whether it can run one of a program's ops. The error says why not.
+    ///
+    /// A backend must start with [`Program::check_features`].
     fn supports(&self, program: &Program, op: &Op) -> Result<()>;
 
     /// What [`MemoryUse::scratch`] would be, without loading anything.
@@ -172,8 +104,8 @@ pub trait Executor: Send {
     /// Fetches the start of a buffer.
     fn read(&mut self, buffer: BufferId, bytes: &mut [u8]) -> Result<()>;
 
-    /// Replaces whole words of a cache, given in the layout of [`CacheLayout`]. Its floating-point
-    /// numbers must be finite, also in rows that are not in use.
+    /// Replaces whole words of a cache, given in the layout of its [`crate::CacheShape`]. The
+    /// floating-point numbers of pages and slots must be finite, also in rows that are not in use.
     fn write_cache(
         &mut self,
         cache: CacheId,
@@ -182,7 +114,7 @@ pub trait Executor: Send {
         bytes: &[u8],
     ) -> Result<()>;
 
-    /// Fetches whole words of a cache, in the layout of [`CacheLayout`].
+    /// Fetches whole words of a cache, in the layout of its [`crate::CacheShape`].
     fn read_cache(
         &mut self,
         cache: CacheId,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use kvern_formats::PAGE_TOKENS;
 
 use crate::error::require;
-use crate::{Capacity, Op, Program, Result, Rows};
+use crate::{CacheShape, Capacity, Embed, Op, PagePool, Program, Result, Rows};
 
 /// The next tokens of one sequence.
 #[derive(Debug, Clone, Copy)]
@@ -17,8 +17,14 @@ pub struct Span<'a> {
     pub position: usize,
     /// The sequence's slot.
     pub slot: usize,
-    /// The sequence's page table, at least up to the page of the last token.
+    /// The sequence's page table, at least up to the page of the last token. It may be empty
+    /// for a program with no cache of [`PagePool::Full`].
     pub pages: &'a [u32],
+    /// The same for [`PagePool::Window`]. The entries before every window are never read, and may
+    /// hold anything.
+    pub window_pages: &'a [u32],
+    /// For recurrent ops: [`Recurrence::from`] and [`Recurrence::to`].
+    pub states: Option<(Option<usize>, usize)>,
     /// How many of the last tokens want an output.
     pub outputs: usize,
 }
@@ -26,7 +32,18 @@ pub struct Span<'a> {
 impl<'a> Span<'a> {
     /// A span that wants no outputs.
     pub fn new(tokens: &'a [u32], position: usize, slot: usize, pages: &'a [u32]) -> Self {
-        Self { tokens, position, slot, pages, outputs: 0 }
+        Self { tokens, position, slot, pages, window_pages: &[], states: None, outputs: 0 }
+    }
+
+    /// The same span, with a page table for the caches that have a window.
+    pub fn with_window_pages(self, window_pages: &'a [u32]) -> Self {
+        Self { window_pages, ..self }
+    }
+
+    /// The same span, whose recurrent ops start from the state `from`, or from zeros, and end in
+    /// the state `to`. They leave `from` as it is, so it can serve as a checkpoint.
+    pub fn with_states(self, from: Option<usize>, to: usize) -> Self {
+        Self { states: Some((from, to)), ..self }
     }
 
     /// The same span, wanting outputs for its last `outputs` tokens.
@@ -56,7 +73,7 @@ pub struct Segment {
     pub position: usize,
     /// The sequence's slot.
     pub slot: usize,
-    /// Where the sequence's page table starts in [`Batch::page_tables`].
+    /// Where the sequence's page table starts in [`Batch::page_tables`], in either pool.
     pub table: usize,
 }
 
@@ -69,6 +86,11 @@ impl Segment {
     /// The number of full pages before its own.
     pub fn page_index(&self) -> usize {
         self.position / PAGE_TOKENS
+    }
+
+    /// The first position that its first token sees.
+    pub fn first_visible(&self, window: Option<usize>) -> usize {
+        window.map_or(0, |window| (self.position + 1).saturating_sub(window))
     }
 
     /// Its rows in its own page.
@@ -87,29 +109,55 @@ impl Segment {
     }
 }
 
+/// A whole span, as recurrent ops see it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recurrence {
+    /// The index in the batch of its first token.
+    pub first_token: usize,
+    /// The number of tokens: at least 1.
+    pub len: usize,
+    /// The state before its first token; `None` for zeros. No span of the batch ends in it.
+    pub from: Option<usize>,
+    /// Where the state after its last token goes. What that held is never read.
+    pub to: usize,
+}
+
+impl Recurrence {
+    /// The indices of its tokens in the batch.
+    pub fn tokens(&self) -> Range<usize> {
+        self.first_token..self.first_token + self.len
+    }
+}
+
 /// A ragged batch. Clearing one and pushing spans again allocates nothing once it has grown.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
     tokens: Vec<u32>,
     segments: Vec<Segment>,
-    page_tables: Vec<u32>,
+    page_tables: [Vec<u32>; 2], // by pool
+    recurrences: Vec<Recurrence>,
     outputs: Vec<u32>,
     row_indices: Vec<u32>,
 }
 
 impl Batch {
+    /// What [`Self::page_tables`] holds for a span that has no table in a pool.
+    pub const NO_PAGE: u32 = u32::MAX;
+
     /// Empties the batch.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.segments.clear();
-        self.page_tables.clear();
+        self.page_tables.iter_mut().for_each(Vec::clear);
+        self.recurrences.clear();
         self.outputs.clear();
         self.row_indices.clear();
     }
 
-    /// Adds one sequence's tokens. No two spans may share a slot or write the same page.
+    /// Adds one sequence's tokens. No two spans may share a slot, or write the same page or state.
     pub fn push(&mut self, span: Span<'_>) -> Result<()> {
-        let Span { tokens, position, slot, pages, outputs } = span;
+        let Span { tokens, position, slot, pages, window_pages, states, outputs } = span;
         let count = tokens.len();
         require!(count > 0, "a span has no tokens");
         require!(
@@ -117,24 +165,48 @@ impl Batch {
             "{count} tokens from position {position} leave the page that they start inside"
         );
         require!(outputs <= count, "{count} tokens cannot give {outputs} outputs");
-        let page_count = position.saturating_add(count).div_ceil(PAGE_TOKENS);
         require!(
-            page_count <= pages.len(),
-            "{count} tokens from position {position} need {page_count} pages, not {}",
-            pages.len()
+            position.saturating_add(count) < 1 << 31,
+            "position {position} is beyond any context"
         );
         require!(
             self.segments.iter().all(|other| other.slot != slot),
             "two spans share slot {slot}"
         );
-        let written = &pages[position / PAGE_TOKENS..page_count];
-        for (index, &page) in written.iter().enumerate() {
-            let taken = written[..index].contains(&page)
-                || self.segments.iter().any(|other| self.own_page(other) == page as usize);
-            require!(!taken, "page {page} would be written twice");
+        let page_count = (position + count).div_ceil(PAGE_TOKENS);
+        let tables = PagePool::ALL.into_iter().zip([pages, window_pages]);
+        for (pool, pages) in tables.clone().filter(|(_, pages)| !pages.is_empty()) {
+            require!(
+                page_count <= pages.len(),
+                "{count} tokens from position {position} need {page_count} pages, not {}",
+                pages.len()
+            );
+            let written = &pages[position / PAGE_TOKENS..page_count];
+            for (index, &page) in written.iter().enumerate() {
+                let taken = written[..index].contains(&page)
+                    || self
+                        .segments
+                        .iter()
+                        .any(|other| self.own_page(other, pool) == page as usize);
+                require!(!taken, "page {page} would be written twice");
+            }
+        }
+        let (first_token, table) = (self.tokens.len(), self.page_tables[0].len());
+        if let Some((from, to)) = states {
+            let span = Recurrence { first_token, len: count, from, to };
+            for other in self.recurrences.iter().chain([&span]) {
+                require!(other.from != Some(to), "state {to} would be both read and written");
+                require!(
+                    from != Some(other.to),
+                    "state {} would be both read and written",
+                    other.to
+                );
+            }
+            let is_taken = self.recurrences.iter().any(|other| other.to == to);
+            require!(!is_taken, "state {to} would be written twice");
+            self.recurrences.push(span);
         }
 
-        let (first_token, table) = (self.tokens.len(), self.page_tables.len());
         self.segments.extend((0..count).step_by(PAGE_TOKENS).map(|offset| Segment {
             first_token: first_token + offset,
             len: (count - offset).min(PAGE_TOKENS),
@@ -143,7 +215,11 @@ impl Batch {
             table,
         }));
         self.tokens.extend_from_slice(tokens);
-        self.page_tables.extend_from_slice(&pages[..page_count]);
+        for (pool, pages) in tables {
+            let all = &mut self.page_tables[pool as usize];
+            all.extend(pages.iter().take(page_count));
+            all.resize(table + page_count, Self::NO_PAGE);
+        }
         self.outputs
             .extend((self.tokens.len() - outputs..self.tokens.len()).map(|index| index as u32));
         Ok(())
@@ -170,9 +246,15 @@ impl Batch {
         &self.segments
     }
 
-    /// All spans' page tables, end to end.
-    pub fn page_tables(&self) -> &[u32] {
-        &self.page_tables
+    /// All spans' page tables, end to end. Both pools' are equally long.
+    pub fn page_tables(&self, pool: PagePool) -> &[u32] {
+        &self.page_tables[pool as usize]
+    }
+
+    /// The spans that have states, in the order of their tokens. A recurrent op runs only when
+    /// that is all of them.
+    pub fn recurrences(&self) -> &[Recurrence] {
+        &self.recurrences
     }
 
     /// The ascending indices of the tokens that want an output.
@@ -185,14 +267,15 @@ impl Batch {
         &self.row_indices
     }
 
-    /// The pages that a segment attends to; the last is its own.
-    pub fn pages(&self, segment: &Segment) -> &[u32] {
-        &self.page_tables[segment.table..=segment.table + segment.page_index()]
+    /// A segment's page table from position 0; the last page is its own. With a window, those
+    /// before the page of [`Segment::first_visible`] must not be read.
+    pub fn pages(&self, segment: &Segment, pool: PagePool) -> &[u32] {
+        &self.page_tables(pool)[segment.table..=segment.table + segment.page_index()]
     }
 
     /// The page that a segment writes.
-    pub fn own_page(&self, segment: &Segment) -> usize {
-        self.page_tables[segment.table + segment.page_index()] as usize
+    pub fn own_page(&self, segment: &Segment, pool: PagePool) -> usize {
+        self.page_tables(pool)[segment.table + segment.page_index()] as usize
     }
 
     /// Each token's position.
@@ -224,13 +307,16 @@ impl Batch {
             ops.start <= ops.end && ops.end <= program.ops().len(),
             "there are no ops {ops:?}"
         );
-        let first_beyond =
-            |ids: &[u32], count: usize| ids.iter().copied().find(|&id| id as usize >= count);
-        let mut uses_cache = false;
+        let (mut has_full, mut widest, mut has_states) = (false, None, false);
         for op in &program.ops()[ops.clone()] {
-            uses_cache |= op.cache().is_some();
+            match op.cache().map(|id| &program.caches()[id.0].shape) {
+                Some(CacheShape::Full(_)) => has_full = true,
+                Some(CacheShape::Window(_, window)) => widest = widest.max(Some(*window)),
+                Some(CacheShape::State(_)) => has_states = true,
+                None => {}
+            }
             let (what, count, beyond) = match op {
-                Op::Embed { table, .. } => {
+                Op::Embed(Embed { table, .. }) => {
                     ("token", table.rows(), first_beyond(&self.tokens, table.rows()))
                 }
                 Op::SetRows { source, target } => {
@@ -250,22 +336,43 @@ impl Batch {
                 beyond.unwrap_or(0)
             );
         }
-        if uses_cache {
-            let beyond = first_beyond(&self.page_tables, capacity.pages);
+        if has_full {
+            self.check_pages(None, capacity)?;
+        }
+        if widest.is_some() {
+            self.check_pages(widest, capacity)?;
+        }
+        if has_states { self.check_states(capacity.states) } else { Ok(()) }
+    }
+
+    fn check_pages(&self, window: Option<usize>, capacity: Capacity) -> Result<()> {
+        let pool = PagePool::of(window);
+        let count = capacity.pages_in(pool).min(Self::NO_PAGE as usize);
+        for span in self.segments.chunk_by(|a, b| a.slot == b.slot) {
+            let first = span[0].first_visible(window) / PAGE_TOKENS;
+            let beyond = first_beyond(&self.pages(&span[span.len() - 1], pool)[first..], count);
+            require!(beyond != Some(Self::NO_PAGE), "a span lacks pages of the {pool:?} pool");
             require!(
                 beyond.is_none(),
-                "page {} is not among the {} reserved",
-                beyond.unwrap_or(0),
-                capacity.pages
+                "page {} is not among the {count} reserved",
+                beyond.unwrap_or(0)
             );
-            for Segment { slot, .. } in &self.segments {
-                require!(
-                    *slot < capacity.slots,
-                    "slot {slot} is not among the {} reserved",
-                    capacity.slots
-                );
-            }
+            let (slot, slots) = (span[0].slot, capacity.slots);
+            require!(slot < slots, "slot {slot} is not among the {slots} reserved");
         }
         Ok(())
     }
+
+    fn check_states(&self, count: usize) -> Result<()> {
+        let covered: usize = self.recurrences.iter().map(|span| span.len).sum();
+        require!(covered == self.tokens.len(), "a span names no states for the recurrent ops");
+        for state in self.recurrences.iter().flat_map(|span| [span.from, Some(span.to)]).flatten() {
+            require!(state < count, "state {state} is not among the {count} reserved");
+        }
+        Ok(())
+    }
+}
+
+fn first_beyond(ids: &[u32], count: usize) -> Option<u32> {
+    ids.iter().copied().find(|&id| id as usize >= count)
 }

@@ -2,10 +2,9 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kvern_formats::CacheLayout;
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::{Capacity, Error, Region, Result};
+use crate::{CacheShape, Capacity, Error, Region, Result};
 
 /// Zeroed memory that starts and ends on a page of the operating system, as GPU APIs need in
 /// order to import it. It takes no physical memory until it is touched.
@@ -69,9 +68,9 @@ pub struct HostCache(Arc<Mutex<HostRegions>>);
 
 impl HostCache {
     /// A cache with no pages.
-    pub fn new(layout: CacheLayout) -> Self {
+    pub fn new(shape: CacheShape) -> Self {
         let regions =
-            HostRegions { layout, capacity: Capacity::default(), buffers: Default::default() };
+            HostRegions { shape, capacity: Capacity::default(), buffers: Default::default() };
         Self(Arc::new(Mutex::new(regions)))
     }
 
@@ -85,7 +84,7 @@ impl HostCache {
 /// The memory of a locked [`HostCache`].
 #[derive(Debug)]
 pub struct HostRegions {
-    layout: CacheLayout,
+    shape: CacheShape,
     capacity: Capacity,
     buffers: [Option<Arc<HostBuffer>>; 3], // by region
 }
@@ -95,7 +94,7 @@ impl HostRegions {
     pub fn reserve(&mut self, capacity: Capacity) -> Result<()> {
         let capacity = capacity.max(self.capacity);
         for region in Region::ALL {
-            let bytes = region.bytes(&self.layout, capacity);
+            let bytes = region.bytes(&self.shape, capacity);
             let old = &*self.regions_mut()[region as usize];
             if bytes > old.len() {
                 let mut grown = HostBuffer::new(bytes)?;
@@ -126,7 +125,7 @@ impl HostRegions {
 
     /// Whole words of one region, checked against its size.
     pub fn slice_mut(&mut self, region: Region, offset: usize, len: usize) -> Result<&mut [u8]> {
-        let range = region.check(&self.layout, self.capacity, offset, len)?;
+        let range = region.check(&self.shape, self.capacity, offset, len)?;
         let [keys, values, slots] = self.regions_mut();
         Ok(match region {
             Region::Keys => &mut keys[range],

@@ -53,7 +53,7 @@ impl<K: HostKernels> HostExecutor<K> {
         let buffers = program.buffers().iter().map(|spec| HostBuffer::new(spec.bytes));
         let caches = program.caches().iter();
         let caches =
-            caches.map(|spec| spec.host.clone().unwrap_or_else(|| HostCache::new(spec.layout)));
+            caches.map(|spec| spec.host.clone().unwrap_or_else(|| HostCache::new(spec.shape)));
         Ok(Self {
             program: program.clone(),
             state: HostState { buffers: buffers.collect::<Result<_>>()?, caches: caches.collect() },

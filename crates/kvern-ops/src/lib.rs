@@ -7,6 +7,7 @@ mod backend;
 mod batch;
 pub mod conformance;
 mod error;
+mod feature;
 mod host;
 mod host_executor;
 mod op;
@@ -15,16 +16,22 @@ mod program;
 mod random;
 mod reference;
 mod routing;
+mod shape;
 pub mod support;
 
-pub use backend::{Backend, Capacity, DeviceInfo, DeviceKind, Executor, MemoryUse, Region};
-pub use batch::{Batch, Segment, Span};
+pub use backend::{Backend, DeviceInfo, DeviceKind, Executor, MemoryUse};
+pub use batch::{Batch, Recurrence, Segment, Span};
 pub use error::{Error, Result};
+pub use feature::Feature;
 pub use host::{HostBuffer, HostCache, HostRegions};
 // The CPU backend's share of the bookkeeping. It is not for other crates.
 #[doc(hidden)]
 pub use host_executor::{HostExecutor, HostKernels, HostState};
-pub use op::{Attention, BufferId, CacheId, Op, OpKind};
+pub use op::{
+    Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, Embed,
+    GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Target,
+};
 pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};
 pub use reference::Reference;
 pub use routing::{CachePlacement, Fallback, Routing, RoutingOptions};
+pub use shape::{CacheShape, Capacity, PagePool, Region};

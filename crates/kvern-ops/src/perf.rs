@@ -6,12 +6,15 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use kvern_formats::{CacheLayout, CacheType, Matrix, PAGE_TOKENS, Rope, RopePairing, WeightType};
+use kvern_formats::{
+    Activation, CacheLayout, CacheType, Matrix, PAGE_TOKENS, Rope, RopePairing, WeightType,
+};
 
 use crate::random::Random;
 use crate::{
-    Attention, Backend, Batch, BufferId, CacheId, Capacity, DeviceKind, Executor, Limits, Op,
-    OpKind, Program, Region, Result, Rows, Span,
+    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, CacheShape, Capacity, DeviceKind,
+    Executor, GatedDeltaNet, GatedLinearAttn, GatedProject, Limits, Op, OpKind, Program, Project,
+    Region, Result, Rows, Span,
 };
 
 const WIDTH: usize = 4096;
@@ -32,6 +35,7 @@ enum Work {
     Append { ty: CacheType },
     Attend { ty: CacheType, tokens: usize, depth: usize },
     Copy { from: CacheType, to: CacheType },
+    Recur { tokens: usize },
 }
 
 /// One op to time.
@@ -91,6 +95,12 @@ pub fn cases() -> Vec<PerfCase> {
             add(OpKind::Cpy, format!("from={from},to={to}"), Work::Copy { from, to });
         }
     }
+    for op in [OpKind::GatedLinearAttn, OpKind::GatedDeltaNet] {
+        for tokens in [1, PREFILL, 4096] {
+            let name = format!("heads={HEADS},head_size={HEAD_SIZE},tokens={tokens}");
+            add(op, name, Work::Recur { tokens });
+        }
+    }
     cases.sort_by_key(|case| case.op);
     cases
 }
@@ -118,6 +128,7 @@ impl PerfCase {
             Work::Append { ty } => append(backend, ty)?,
             Work::Attend { ty, tokens, depth } => attend(backend, ty, tokens, depth)?,
             Work::Copy { from, to } => copy(backend, from, to)?,
+            Work::Recur { tokens } => recur(backend, self.op, tokens)?,
         };
         // A GPU needs many ops in a submission to hide the wait. The processor is slow enough to
         // take one at a time, which keeps a case short.
@@ -178,11 +189,11 @@ fn product(backend: &dyn Backend, ty: WeightType, tokens: usize, gated: bool) ->
     let (input, output) =
         (program.add_buffer(Rows::Tokens, cols)?, program.add_buffer(Rows::Tokens, rows)?);
     for _ in 0..copies_of(bytes) {
-        program.push(if gated {
-            Op::GatedProject { input, norm: None, gate: matrix()?, up: matrix()?, output }
+        if gated {
+            program.push(GatedProject::new(input, matrix()?, matrix()?, output))?;
         } else {
-            Op::Project { input, norm: None, targets: vec![(matrix()?, output)], accumulate: false }
-        })?;
+            program.push(Project::new(input, [(matrix()?, output)]))?;
+        }
     }
     Ok(Prepared {
         executor: load(backend, &program, 1)?,
@@ -204,10 +215,10 @@ fn attention_program(layout: CacheLayout, copies: usize) -> Result<Program> {
     let frequencies = (0..HEAD_SIZE / 2).map(|i| 5e5f64.powf(-2.0 * i as f64 / HEAD_SIZE as f64));
     let rope = Rope::new(RopePairing::Adjacent, frequencies.collect());
     for attention in layers.clone() {
-        program.push(Op::Append { attention, rope: rope.clone() })?;
+        program.push(Append::new(attention, rope.clone()))?;
     }
     for attention in layers {
-        program.push(Op::Attend { attention, scale: (HEAD_SIZE as f32).sqrt().recip(), output })?;
+        program.push(Attend::new(attention, (HEAD_SIZE as f32).sqrt().recip(), output))?;
     }
     Ok(program)
 }
@@ -232,9 +243,10 @@ fn attend(backend: &dyn Backend, ty: CacheType, tokens: usize, depth: usize) -> 
     executor.reserve(capacity)?;
     executor.run(&batch_at(0, PREFILL - 1)?, 0..1)?;
     for region in Region::ALL {
-        let mut sample = vec![0; region.bytes(&layout, Capacity::new(2, 1))];
+        let shape = CacheShape::Full(layout);
+        let mut sample = vec![0; region.bytes(&shape, Capacity::new(2, 1))];
         executor.read_cache(CacheId(0), region, 0, &mut sample)?;
-        let contents = sample.repeat(region.bytes(&layout, capacity) / sample.len().max(1));
+        let contents = sample.repeat(region.bytes(&shape, capacity) / sample.len().max(1));
         (0..copies)
             .try_for_each(|cache| executor.write_cache(CacheId(cache), region, 0, &contents))?;
     }
@@ -269,4 +281,43 @@ fn copy(backend: &dyn Backend, from: CacheType, to: CacheType) -> Result<Prepare
     let (mut executor, batch) = (load(backend, &program, 1)?, Batch::default());
     executor.run(&batch, 0..copies)?;
     Ok(Prepared { executor, batch, first_op: copies, copies, bytes })
+}
+
+/// One sequence through a state of its own in each copy.
+fn recur(backend: &dyn Backend, op: OpKind, tokens: usize) -> Result<Prepared> {
+    let is_linear = op == OpKind::GatedLinearAttn;
+    let widths: &[usize] = if is_linear { &[WIDTH; 5] } else { &[3 * WIDTH, HEADS, HEADS, WIDTH] };
+    let bytes = 4 * (tokens * widths.iter().sum::<usize>() + 2 * WIDTH * HEAD_SIZE);
+    let mut program = Program::new(Limits::new(tokens, 1));
+    let buffers = widths.iter().map(|&width| program.add_buffer(Rows::Tokens, width));
+    let buffers = buffers.collect::<Result<Vec<_>>>()?;
+    let (copies, shape) = (copies_of(bytes), [HEADS, HEAD_SIZE]);
+    for _ in 0..copies {
+        let state = program.add_state(WIDTH * HEAD_SIZE);
+        match buffers[..] {
+            [query, key, value, gate, output] => program.push(GatedLinearAttn::new(
+                [query, key, value, gate],
+                shape,
+                state,
+                output,
+            ))?,
+            _ => {
+                let (inputs, rates) = ([buffers[0], buffers[1], buffers[2]], [-0.1; HEADS].into());
+                program.push(GatedDeltaNet::new(inputs, rates, shape, state, buffers[3]))?
+            }
+        }
+    }
+    let mut executor = load(backend, &program, 3)?;
+    if is_linear {
+        let mut gates = Random::new(3).normal(tokens * WIDTH, 2.0);
+        gates.iter_mut().for_each(|gate| *gate = Activation::Decay.apply(*gate - 2.0));
+        executor.write(buffers[3], bytemuck::cast_slice(&gates))?;
+    }
+    executor.reserve(Capacity::default().with_states(2))?;
+    let batch_between = |from, to| {
+        let mut batch = Batch::default();
+        batch.push(Span::new(&vec![0; tokens], 0, 0, &[]).with_states(from, to)).map(|()| batch)
+    };
+    executor.run(&batch_between(None, 0)?, 0..copies)?;
+    Ok(Prepared { executor, batch: batch_between(Some(0), 1)?, first_op: 0, copies, bytes })
 }

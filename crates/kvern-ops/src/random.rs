@@ -44,6 +44,10 @@ impl Random {
             WeightType::Q4K => &[(0, 1.0 / 250.0), (2, 1.0 / 33.0)],
             WeightType::Q5K => &[(0, 1.0 / 500.0), (2, 1.0 / 33.0)],
             WeightType::Q6K => &[(208, 1.0 / 1370.0)],
+            WeightType::Q2K => &[(80, 1.0 / 14.0), (82, 1.0 / 9.0)],
+            WeightType::Q3K => &[(108, 1.0 / 43.0)],
+            WeightType::Iq4Nl => &[(0, 1.0 / 68.0)],
+            WeightType::Iq4Xs => &[(0, 1.0 / 1260.0)],
             _ => unreachable!("{ty} needs its scales listed here"),
         };
         self.0.fill(&mut bytes);

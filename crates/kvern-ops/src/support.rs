@@ -1,9 +1,12 @@
 //! Which ops and types each backend says that it runs.
 
-use kvern_formats::{CacheLayout, CacheType, Rope, RopePairing, WeightType};
+use kvern_formats::{Activation, CacheLayout, CacheType, Rope, RopePairing, WeightType};
 
 use crate::random::Random;
-use crate::{Attention, Limits, Op, OpKind, Program, Result, Rows};
+use crate::{
+    Append, Attend, Attention, Convolve, Elementwise, Embed, GatedDeltaNet, GatedLinearAttn,
+    GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rows, Target,
+};
 
 /// One op on one type.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,20 +55,12 @@ fn weight_ops(ty: WeightType) -> Result<Program> {
     let mut program = Program::new(Limits::new(512, 1));
     let (input, output) =
         (program.add_buffer(Rows::Tokens, WIDTH)?, program.add_buffer(Rows::Tokens, WIDTH)?);
-    program.push(Op::Embed { table: matrix.clone(), output })?;
-    program.push(Op::Project {
-        input,
-        norm: None,
-        targets: vec![(matrix.clone(), output)],
-        accumulate: false,
-    })?;
-    program.push(Op::GatedProject {
-        input,
-        norm: None,
-        gate: matrix.clone(),
-        up: matrix,
-        output,
-    })?;
+    program.push(Embed::new(matrix.clone(), output).with_scale(2.0))?;
+    let target = Target::new(matrix.clone(), output).with_bias(Some([1.0; WIDTH].into()));
+    program.push(Project::new(input, [target]))?;
+    let gated = GatedProject::new(input, matrix.clone(), matrix, output);
+    program.push(gated.clone())?;
+    program.push(gated.with_activation(Activation::Gelu))?;
     Ok(program)
 }
 
@@ -73,14 +68,16 @@ fn cache_ops(ty: CacheType) -> Result<Program> {
     let mut program = Program::new(Limits::new(512, 1));
     let mut buffer = || program.add_buffer(Rows::Tokens, WIDTH);
     let (operands, output) = ([buffer()?, buffer()?, buffer()?], buffer()?);
-    let attention =
-        Attention::new(operands, program.add_cache(CacheLayout::new(ty, ty, 2, WIDTH / 2)?), 2);
-    let rope = Rope::new(RopePairing::Adjacent, vec![1.0; WIDTH / 4]);
-    program.push(Op::Append { attention: attention.clone(), rope })?;
-    program.push(Op::Attend { attention, scale: 1.0, output })?;
+    let layout = CacheLayout::new(ty, ty, 2, WIDTH / 2)?;
+    for cache in [program.add_cache(layout), program.add_window_cache(layout, 1024)] {
+        let attention = Attention::new(operands, cache, 2);
+        let rope = Rope::new(RopePairing::Adjacent, vec![1.0; WIDTH / 4]);
+        let norm = Random::new(0).norm(WIDTH / 2);
+        program.push(Append::new(attention.clone(), rope).with_head_norms([norm.clone(), norm]))?;
+        program.push(Attend::new(attention, 1.0, output))?;
+    }
     if ty == CacheType::F32 {
-        let selected = program.add_buffer(Rows::Outputs, WIDTH)?;
-        program.push(Op::SelectRows { input: output, output: selected })?;
+        push_f32_ops(&mut program)?;
     }
     let coded = program.add_typed_buffer(Rows::Fixed(128), WIDTH, ty)?;
     for float in [CacheType::F32, CacheType::F16] {
@@ -92,4 +89,21 @@ fn cache_ops(ty: CacheType) -> Result<Program> {
         }
     }
     Ok(program)
+}
+
+/// The ops that take nothing but f32.
+fn push_f32_ops(program: &mut Program) -> Result<()> {
+    let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
+    let inputs = [buffer(WIDTH)?, buffer(WIDTH)?, buffer(WIDTH)?, buffer(WIDTH)?];
+    let (input, output) = (inputs[0], buffer(WIDTH)?);
+    let delta_inputs = [buffer(3 * WIDTH)?, buffer(2)?, buffer(2)?];
+    let selected = program.add_buffer(Rows::Outputs, WIDTH)?;
+    let [shifted, linear, delta] =
+        [WIDTH, WIDTH * WIDTH / 2, WIDTH * WIDTH / 2].map(|values| program.add_state(values));
+    program.push(Op::SelectRows { input, output: selected })?;
+    program.push(Normalize::new(input, Random::new(0).norm(WIDTH), output))?;
+    program.push(Elementwise::new(input, Activation::Sigmoid, output))?;
+    program.push(Convolve::new(input, [1.0; 2 * WIDTH].into(), shifted, output))?;
+    program.push(GatedLinearAttn::new(inputs, [2, WIDTH / 2], linear, output))?;
+    program.push(GatedDeltaNet::new(delta_inputs, [-1.0; 2].into(), [2, WIDTH / 2], delta, output))
 }

@@ -3,8 +3,8 @@
 use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
 use kvern_ops::conformance::{assert_all_pass, vector_cases};
 use kvern_ops::{
-    Attention, Backend, Batch, CacheId, Capacity, Limits, Op, Program, Reference, Region, Result,
-    Rows, Span,
+    Append, Attention, Backend, Batch, CacheId, Capacity, Embed, Limits, Op, Program, Project,
+    Reference, Region, Result, Rows, Span,
 };
 
 #[track_caller]
@@ -48,12 +48,7 @@ fn operands_that_do_not_fit_are_refused() {
     let [coded, sealed] = [CacheType::Q8_0, CacheType::Kv4]
         .map(|ty| program.add_typed_buffer(Rows::Fixed(128), 32, ty).unwrap());
     let matrix = Matrix::new(WeightType::F32, 32, 32, vec![0; 4096].into()).unwrap();
-    let project = |input, output| Op::Project {
-        input,
-        norm: None,
-        targets: vec![(matrix.clone(), output)],
-        accumulate: false,
-    };
+    let project = |input, output| Project::new(input, [(matrix.clone(), output)]);
 
     assert_refused(program.push(project(narrow, narrow)), "one buffer is used for two operands");
     assert_refused(
@@ -105,9 +100,9 @@ fn tokens_pages_and_slots_must_exist() {
     let operands = [(); 3].map(|()| program.add_buffer(Rows::Tokens, 32).unwrap());
     let cache = program.add_cache(CacheLayout::new(CacheType::Kv4, CacheType::F16, 1, 32).unwrap());
     let table = Matrix::new(WeightType::F32, 10, 32, vec![0; 1280].into()).unwrap();
-    program.push(Op::Embed { table, output: operands[0] }).unwrap();
+    program.push(Embed::new(table, operands[0])).unwrap();
     let rope = Rope::new(RopePairing::Halves, Vec::new());
-    program.push(Op::Append { attention: Attention::new(operands, cache, 1), rope }).unwrap();
+    program.push(Append::new(Attention::new(operands, cache, 1), rope)).unwrap();
     let mut executor = Reference::default().load(&program).unwrap();
     executor.reserve(Capacity::new(2, 1)).unwrap();
 

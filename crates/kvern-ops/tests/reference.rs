@@ -7,7 +7,7 @@ use kvern_ops::conformance::{assert_all_pass, cases, vector_cases};
 fn the_reference_gives_the_known_answers() {
     let cases =
         vector_cases(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/vectors")).unwrap();
-    assert_eq!(cases.len(), 7 * 3);
+    assert_eq!(cases.len(), 7 * 3 + 2);
     assert_all_pass(&Reference::default(), cases);
 }
 

@@ -2,9 +2,9 @@
 
 use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
 use kvern_ops::{
-    Attention, Backend, Batch, BufferId, CacheId, CachePlacement, Capacity, DeviceInfo, DeviceKind,
-    Error, Executor, Limits, Op, OpKind, Program, Reference, Result, Routing, RoutingOptions, Rows,
-    Span,
+    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, CachePlacement, Capacity,
+    DeviceInfo, DeviceKind, Embed, Error, Executor, Limits, Op, OpKind, Program, Project,
+    Reference, Result, Routing, RoutingOptions, Rows, Span,
 };
 
 const WIDTH: usize = 64;
@@ -54,25 +54,17 @@ fn program() -> Program {
     let mut program = Program::new(Limits::new(130, 1));
     let [hidden, query, key, value, attended] =
         [(); 5].map(|()| program.add_buffer(Rows::Tokens, WIDTH).unwrap());
-    let mut ops = vec![Op::Embed { table: matrix(), output: hidden }];
+    let mut ops: Vec<Op> = vec![Embed::new(matrix(), hidden).into()];
     for _ in 0..2 {
         let cache =
             program.add_cache(CacheLayout::new(CacheType::Kv4, CacheType::Tbq3_0, 2, 32).unwrap());
         let attention = Attention::new([query, key, value], cache, 2);
         let targets = [query, key, value].map(|output| (matrix(), output)).to_vec();
         ops.extend([
-            Op::Project { input: hidden, norm: None, targets, accumulate: false },
-            Op::Append {
-                attention: attention.clone(),
-                rope: Rope::new(RopePairing::Halves, vec![0.1; 16]),
-            },
-            Op::Attend { attention, scale: 1.0, output: attended },
-            Op::Project {
-                input: attended,
-                norm: None,
-                targets: vec![(matrix(), hidden)],
-                accumulate: true,
-            },
+            Project::new(hidden, targets).into(),
+            Append::new(attention.clone(), Rope::new(RopePairing::Halves, vec![0.1; 16])).into(),
+            Attend::new(attention, 1.0, attended).into(),
+            Project::new(attended, [(matrix(), hidden)]).accumulating().into(),
         ]);
     }
     ops.into_iter().try_for_each(|op| program.push(op)).unwrap();

@@ -38,7 +38,7 @@ impl GpuCache {
         Region::ALL.into_iter().try_for_each(|region| {
             let Capacity { pages, slots, .. } = capacity;
             let what = format_args!("one layer's {region:?} for {pages} pages and {slots} slots");
-            gpu.traits.check_binding(what, region.bytes(&self.spec.layout, capacity) as u64)
+            gpu.traits.check_binding(what, region.bytes(&self.spec.shape, capacity) as u64)
         })
     }
 
@@ -50,7 +50,7 @@ impl GpuCache {
             return host.lock().reserve(capacity);
         }
         for region in Region::ALL {
-            let bytes = region.bytes(&self.spec.layout, capacity) as u64;
+            let bytes = region.bytes(&self.spec.shape, capacity) as u64;
             let held = &mut self.buffers[region as usize];
             if bytes <= held.as_ref().map_or(0, wgpu::Buffer::size) {
                 continue;

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_ops::{
-    Batch, BufferId, CacheId, Capacity, Error, Executor, HostCache, MemoryUse, Op, Program, Region,
-    Result,
+    Append, Batch, BufferId, CacheId, Capacity, Error, Executor, HostCache, MemoryUse, Op, Program,
+    Region, Result,
 };
 
 use crate::cache::GpuCache;
@@ -122,7 +122,7 @@ impl GpuExecutor {
     fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         let ops = &self.program.ops()[ops];
         let ropes = self.plan.ropes.iter().map(|known| {
-            let turns = |op: &Op| matches!(op, Op::Append { rope, .. } if rope == known);
+            let turns = |op: &Op| matches!(op, Op::Append(Append { rope, .. }) if rope == known);
             ops.iter().any(turns).then_some(known)
         });
         self.tables.fill(batch, ropes);
@@ -306,7 +306,7 @@ impl Executor for GpuExecutor {
         bytes: &[u8],
     ) -> Result<()> {
         let cache = self.cache(id)?;
-        region.check(&cache.spec.layout, self.capacity, offset, bytes.len())?;
+        region.check(&cache.spec.shape, self.capacity, offset, bytes.len())?;
         if let Some(host) = &cache.spec.host {
             host.lock().slice_mut(region, offset, bytes.len())?.copy_from_slice(bytes);
         } else if let Some(buffer) = cache.buffer(region) {
@@ -325,7 +325,7 @@ impl Executor for GpuExecutor {
         bytes: &mut [u8],
     ) -> Result<()> {
         let cache = self.cache(id)?;
-        region.check(&cache.spec.layout, self.capacity, offset, bytes.len())?;
+        region.check(&cache.spec.shape, self.capacity, offset, bytes.len())?;
         if let Some(host) = &cache.spec.host {
             bytes.copy_from_slice(host.lock().slice_mut(region, offset, bytes.len())?);
         } else if let Some(buffer) = cache.buffer(region) {

@@ -1,7 +1,7 @@
 //! A batch as kernels read it: one array of words, and where each table lies in it.
 
 use kvern_formats::Rope;
-use kvern_ops::{Batch, Op, Program, Segment};
+use kvern_ops::{Batch, Op, PagePool, Program, Segment};
 
 /// The longest segment that attends with the decode kernel.
 const SHORT_SEGMENT: usize = 4;
@@ -62,7 +62,7 @@ impl Tables {
         self.tokens = self.table(batch.tokens()).len;
         self.outputs = self.table(batch.outputs());
         self.row_indices = self.table(batch.row_indices());
-        let pages = self.table(batch.page_tables()).start;
+        let pages = self.table(batch.page_tables(PagePool::Full)).start;
         self.short = self.list(batch, pages, |segment| segment.len <= SHORT_SEGMENT);
         self.long = self.list(batch, pages, |segment| segment.len > SHORT_SEGMENT);
         self.completing = self.list(batch, pages, Segment::completes_page);

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use kvern_formats::{CacheLayout, Matrix};
 use kvern_model::{FeedForward, Model};
-use kvern_ops::{Attention, BufferId, Limits, Op, Program, Rows};
+use kvern_ops::{
+    Append, Attend, Attention, BufferId, Embed, GatedProject, Limits, Op, Program, Project, Rows,
+};
 
 use crate::error::require;
 use crate::{Result, SessionOptions};
@@ -32,7 +34,7 @@ impl Forward {
 
         let mut rows = Rows::Tokens;
         let mut stream = builder.buffer(Role::Stream, rows, model.width)?;
-        builder.program.push(Op::Embed { table: model.embedding.clone(), output: stream })?;
+        builder.program.push(Embed::new(model.embedding.clone(), stream))?;
         let mut layer_starts = Vec::new();
         for (index, layer) in model.layers.iter().enumerate() {
             layer_starts.push(builder.program.ops().len());
@@ -50,13 +52,11 @@ impl Forward {
         let Builder { mut program, .. } = builder;
         layer_starts.push(program.ops().len());
         let logits = program.add_buffer(rows, model.vocab_size)?;
-        program.push(Op::Project {
-            input: stream,
-            norm: Some(model.output_norm.clone()),
-            targets: vec![(model.output.clone(), logits)],
-            accumulate: false,
-        })?;
-        let last_append = program.ops().iter().rposition(|op| matches!(op, Op::Append { .. }));
+        program.push(
+            Project::new(stream, [(model.output.clone(), logits)])
+                .with_norm(model.output_norm.clone()),
+        )?;
+        let last_append = program.ops().iter().rposition(|op| matches!(op, Op::Append(_)));
         let cache_ops_end = last_append.map_or(0, |index| index + 1);
         Ok(Self { program, logits, layer_starts, cache_ops_end })
     }
@@ -104,35 +104,33 @@ impl Builder {
         let cache = self.program.add_cache(layout);
         let attention = Attention::new([query, key, value], cache, block.heads);
 
-        self.program.push(Op::Project {
-            input: stream,
-            norm: Some(block.norm.clone()),
-            targets: vec![
-                (block.query.clone(), query),
-                (block.key.clone(), key),
-                (block.value.clone(), value),
-            ],
-            accumulate: false,
-        })?;
-        self.program.push(Op::Append { attention: attention.clone(), rope: block.rope.clone() })?;
-        self.program.push(Op::Attend { attention, scale: block.scale, output: attended })?;
+        self.program.push(
+            Project::new(
+                stream,
+                [
+                    (block.query.clone(), query),
+                    (block.key.clone(), key),
+                    (block.value.clone(), value),
+                ],
+            )
+            .with_norm(block.norm.clone()),
+        )?;
+        self.program.push(Append::new(attention.clone(), block.rope.clone()))?;
+        self.program.push(Attend::new(attention, block.scale, attended))?;
         self.add_product(&block.output, attended, stream)
     }
 
     fn feed_forward(&mut self, block: &FeedForward, rows: Rows, stream: BufferId) -> Result<()> {
         let hidden = self.buffer(Role::Hidden, rows, block.gate.rows())?;
-        self.program.push(Op::GatedProject {
-            input: stream,
-            norm: Some(block.norm.clone()),
-            gate: block.gate.clone(),
-            up: block.up.clone(),
-            output: hidden,
-        })?;
+        self.program.push(
+            GatedProject::new(stream, block.gate.clone(), block.up.clone(), hidden)
+                .with_norm(block.norm.clone()),
+        )?;
         self.add_product(&block.down, hidden, stream)
     }
 
     fn add_product(&mut self, matrix: &Matrix, input: BufferId, stream: BufferId) -> Result<()> {
         let targets = vec![(matrix.clone(), stream)];
-        Ok(self.program.push(Op::Project { input, norm: None, targets, accumulate: true })?)
+        Ok(self.program.push(Project::new(input, targets).accumulating())?)
     }
 }

@@ -29,7 +29,8 @@ pub struct Plan {
 pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<Plan> {
     let context = options.context_for(model)?;
     let forward = Forward::new(model, options)?;
-    let layouts = || forward.program.caches().iter().map(|cache| cache.layout);
+    let layouts =
+        || forward.program.caches().iter().filter_map(|cache| cache.shape.layout().copied());
 
     // The host's memory, and a GPU's where that is separate.
     let mut host = Budget::new(device.cpu().info().memory_bytes);

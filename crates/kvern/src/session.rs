@@ -86,7 +86,11 @@ impl Session {
             vocab_size: model.vocab_size,
             context,
             step_tokens: options.step_tokens,
-            is_sealed: forward.program.caches().iter().any(|cache| cache.layout.is_sealed()),
+            is_sealed: forward
+                .program
+                .caches()
+                .iter()
+                .any(|cache| cache.shape.layout().is_some_and(|layout| layout.is_sealed())),
             pool: Pool::new(context.div_ceil(PAGE_TOKENS)),
             sequences: Vec::new(),
             batch: Batch::default(),

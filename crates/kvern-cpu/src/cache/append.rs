@@ -4,7 +4,7 @@ use kvern_formats::{
     BlockFormat, DenseType, Encoding, MetricTables, PAGE_TOKENS, PageLayout, SINK_TOKENS,
     STRIP_COLUMNS, Side,
 };
-use kvern_ops::{Attention, Batch, Program, Segment};
+use kvern_ops::{Attention, Batch, PagePool, Program, Segment};
 
 use super::{CacheOps, LayerPlan, RopePlan, Sealer, codes, copy_finite};
 use crate::arena::{Arena, Disjoint};
@@ -26,7 +26,7 @@ fn carve_sealing<'a>(
 }
 
 pub fn append_needs(program: &Program, attention: &Attention) -> Needs {
-    let layout = &program.caches()[attention.cache.0].layout;
+    let layout = program.layout(attention);
     let need = |side: Side| match layout.page(side) {
         page if page.ty().is_sealed() => Arena::measure(|arena| carve_sealing(arena, page)),
         page => Arena::measure(|arena| arena.take::<f32>(page.columns())),
@@ -145,7 +145,7 @@ impl<S: Isa> Append<'_, S> {
     }
 
     fn page_start(&self, side: Side, segment: &Segment) -> usize {
-        self.batch.own_page(segment) * self.layer.side(side).page_bytes
+        self.batch.own_page(segment, PagePool::Full) * self.layer.side(side).page_bytes
     }
 
     fn dense(&self, ty: DenseType, side: Side, segment: &Segment, head: usize) {

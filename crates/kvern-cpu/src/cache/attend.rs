@@ -7,7 +7,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use kvern_formats::{DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
-use kvern_ops::{Attention, Batch, Program, Segment};
+use kvern_ops::{Attention, Batch, PagePool, Program, Segment};
 
 use super::page::{CodedPage, DensePage, PageView};
 use super::queries::QueryBlock;
@@ -211,7 +211,8 @@ impl CacheReader<'_> {
         own_rows: &'v mut [u8],
     ) -> PageView<'v> {
         let (layout, plan) = (&self.layer.layout, self.layer.side(side));
-        let (segment, head, table) = (&item.segment, item.head, self.batch.pages(&item.segment));
+        let (segment, head, table) =
+            (&item.segment, item.head, self.batch.pages(&item.segment, PagePool::Full));
         let page_at = |index: usize| {
             &self.pages[side as usize][table[index] as usize * plan.page_bytes..][..plan.page_bytes]
         };

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_formats::{CacheLayout, Encoding, MetricTables, PageLayout, Rope, Side, finite};
-use kvern_ops::{Attention, Op, Program};
+use kvern_ops::{Append, Attend, Attention, Op, Program};
 
 pub use self::append::append_needs;
 use self::attend::Item;
@@ -85,7 +85,7 @@ struct LayerPlan {
 
 impl LayerPlan {
     fn new(program: &Program, attention: &Attention, bias: u8) -> Self {
-        let layout = program.caches()[attention.cache.0].layout;
+        let layout = *program.layout(attention);
         let sides = [Side::Key, Side::Value].map(|side| SidePlan::new(*layout.page(side), bias));
         let widest = sides.iter().flat_map(|side| &side.windows).map(Range::len).max().unwrap_or(0);
         Self { layout, heads: attention.heads, sides, width: widest.next_multiple_of(32) }
@@ -131,10 +131,11 @@ impl CacheOps {
             items: Vec::new(),
         };
         for (index, op) in program.ops().iter().enumerate() {
-            let (Op::Append { attention, .. } | Op::Attend { attention, .. }) = op else {
+            let (Op::Append(Append { attention, .. }) | Op::Attend(Attend { attention, .. })) = op
+            else {
                 continue;
             };
-            let shape = (program.caches()[attention.cache.0].layout, attention.heads);
+            let shape = (*program.layout(attention), attention.heads);
             let known = ops
                 .layers
                 .iter()
@@ -143,7 +144,7 @@ impl CacheOps {
                 .cloned();
             let layer =
                 known.unwrap_or_else(|| Arc::new(LayerPlan::new(program, attention, S::BIAS)));
-            if let Op::Append { rope, .. } = op {
+            if let Op::Append(Append { rope, .. }) = op {
                 let known = ops
                     .ropes
                     .iter()

@@ -7,9 +7,10 @@ use kvern_formats::{
 use super::check::{Loaded, distance, expect, expect_close, length};
 use super::{Case, Check};
 use crate::random::Random;
+use crate::reference::normalise;
 use crate::{
-    Attention, Backend, Batch, BufferId, CacheId, Capacity, Limits, Op, OpKind, Program, Reference,
-    Region, Rows, Span,
+    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, CacheShape, Capacity, Limits, Op,
+    OpKind, PagePool, Program, Reference, Region, Rows, Span,
 };
 
 /// The tokens that each sequence gets in each step. Between them they make whole pages, fill a
@@ -78,6 +79,8 @@ struct Scenario {
     steps: &'static [[usize; 2]],
     run: Run,
     data: Data,
+    window: Option<usize>,
+    has_head_norms: bool,
 }
 
 pub fn cases() -> Vec<Case> {
@@ -90,6 +93,8 @@ pub fn cases() -> Vec<Case> {
         steps: STEPS,
         run: Run::Both,
         data: Data::Normal,
+        window: None,
+        has_head_norms: false,
     };
     let short = Scenario { steps: SHORT_STEPS, ..base };
     for (index, &ty) in CacheType::ALL.iter().enumerate() {
@@ -108,6 +113,30 @@ pub fn cases() -> Vec<Case> {
         // Each type meets one of another family on either side.
         let other = CacheType::ALL[(index + 5) % CacheType::ALL.len()];
         scenarios.push(Scenario { types: [ty, other], ..short });
+        scenarios.push(Scenario { types, window: Some(100), ..base });
+        if matches!(ty, CacheType::F16 | CacheType::Kv4 | CacheType::Tbq4K) {
+            // Windows that hide some of the sinks, lie inside a page, and span several.
+            for window in [1, 128, 130, 258] {
+                scenarios.push(Scenario { types, window: Some(window), ..base });
+            }
+            let gemma = Scenario {
+                types,
+                heads: 4,
+                kv_heads: 2,
+                head_size: 256,
+                has_head_norms: true,
+                ..short
+            };
+            scenarios.push(Scenario {
+                window: Some(1100),
+                steps: DEEP_STEPS,
+                heads: 2,
+                kv_heads: 1,
+                ..gemma
+            });
+            scenarios.push(Scenario { run: Run::Append, ..gemma });
+            scenarios.push(Scenario { run: Run::Append, head_size: 96, ..gemma });
+        }
         if ty.is_sealed() {
             scenarios.push(Scenario { types, data: Data::Offset, ..short });
         }
@@ -125,12 +154,14 @@ pub fn cases() -> Vec<Case> {
     scenarios.extend(pairs.map(|types| Scenario { types, ..short }));
 
     let case = |scenario: Scenario| {
-        let Scenario { types: [key, value], heads, kv_heads, head_size, steps, run, data } =
+        let Scenario { types: [key, value], heads, kv_heads, head_size, steps, run, data, .. } =
             scenario;
         let depth: usize = steps.iter().map(|step| step[0]).sum();
-        let name = format!(
+        let mut name = format!(
             "k={key},v={value},heads={heads},kv_heads={kv_heads},head_size={head_size},depth={depth},run={run:?},data={data:?}"
         );
+        name.extend(scenario.window.map(|window| format!(",window={window}")));
+        name.extend(scenario.has_head_norms.then_some(",head_norms=true"));
         let op = if run == Run::Append { OpKind::SetRows } else { OpKind::Attention };
         Case::new(op, name, move |backend| scenario.check(backend))
     };
@@ -147,7 +178,7 @@ fn page_table(sequence: usize) -> Vec<u32> {
 struct Trial {
     tested: Loaded,
     reference: Loaded,
-    layout: CacheLayout,
+    shape: CacheShape,
     capacity: Capacity,
 }
 
@@ -157,7 +188,11 @@ impl Scenario {
         let mut buffer = |heads: usize| program.add_buffer(Rows::Tokens, heads * self.head_size);
         let operands = [buffer(self.heads)?, buffer(self.kv_heads)?, buffer(self.kv_heads)?];
         let output = buffer(self.heads)?;
-        let attention = Attention::new(operands, program.add_cache(layout), self.heads);
+        let cache = match self.window {
+            Some(window) => program.add_window_cache(layout, window),
+            None => program.add_cache(layout),
+        };
+        let attention = Attention::new(operands, cache, self.heads);
         // One shape turns only part of each head. A bias lives in dimensions that barely turn.
         let pairs = if self.head_size == 96 { 24 } else { self.head_size / 2 };
         let speed = if matches!(self.data, Data::Offset | Data::Peaked) { 0.0 } else { 1.0 };
@@ -168,15 +203,10 @@ impl Scenario {
         } else {
             RopePairing::Halves
         };
-        program.push(Op::Append {
-            attention: attention.clone(),
-            rope: Rope::new(pairing, frequencies),
-        })?;
-        program.push(Op::Attend {
-            attention,
-            scale: (self.head_size as f32).sqrt().recip(),
-            output,
-        })?;
+        let norms = [1, 2].map(|seed| Random::new(seed).norm(self.head_size));
+        let append = Append::new(attention.clone(), Rope::new(pairing, frequencies));
+        program.push(append.with_head_norms(self.has_head_norms.then_some(norms)))?;
+        program.push(Attend::new(attention, (self.head_size as f32).sqrt().recip(), output))?;
         Ok(program)
     }
 
@@ -233,7 +263,8 @@ impl Scenario {
         let program = self.program(layout)?;
         let (tested, reference) =
             (Loaded::new(backend, &program)?, Loaded::new(&Reference::default(), &program)?);
-        let mut trial = Trial { tested, reference, layout, capacity: Capacity::default() };
+        let shape = program.caches()[CACHE.0].shape;
+        let mut trial = Trial { tested, reference, shape, capacity: Capacity::default() };
         let mut random = Random::new(self.head_size as u64);
         let mut lengths = [0; 2];
         // Keys and values as they should be stored: [side][sequence][position, width].
@@ -242,7 +273,16 @@ impl Scenario {
             let mut batch = Batch::default();
             for sequence in (0..2).filter(|&sequence| step[sequence] > 0) {
                 let (tokens, position) = (&vec![0; step[sequence]], lengths[sequence]);
-                batch.push(Span::new(tokens, position, SLOTS[sequence], &page_table(sequence)))?;
+                let (mut table, span) =
+                    (page_table(sequence), Span::new(tokens, position, SLOTS[sequence], &[]));
+                batch.push(match self.window {
+                    Some(window) => {
+                        table[..(position + 1).saturating_sub(window) / PAGE_TOKENS]
+                            .fill(Batch::NO_PAGE);
+                        span.with_window_pages(&table)
+                    }
+                    None => Span { pages: &table, ..span },
+                })?;
                 lengths[sequence] += step[sequence];
             }
             trial.grow(&batch)?;
@@ -260,7 +300,7 @@ impl Scenario {
         [Side::Key, Side::Value]
             .into_iter()
             .zip(&truth)
-            .try_for_each(|(side, truth)| self.check_pages(&mut trial, side, truth))
+            .try_for_each(|(side, truth)| self.check_pages(&mut trial, &layout, side, truth))
     }
 
     /// Runs and checks one batch. Returns its keys, after RoPE, and its values.
@@ -271,15 +311,21 @@ impl Scenario {
         inputs: [Vec<f32>; 3],
     ) -> Check<[Vec<f32>; 2]> {
         let mut turned = inputs.clone();
-        let Op::Append { rope, .. } = &trial.tested.program.ops()[0] else { unreachable!() };
-        for (values, heads) in turned.iter_mut().zip([self.heads, self.kv_heads]) {
-            for (row, position) in values.chunks_mut(heads * self.head_size).zip(batch.positions())
+        let Op::Append(Append { head_norms, rope, .. }) = &trial.tested.program.ops()[0] else {
+            unreachable!()
+        };
+        for (index, heads) in [self.heads, self.kv_heads].into_iter().enumerate() {
+            for (row, position) in
+                turned[index].chunks_mut(heads * self.head_size).zip(batch.positions())
             {
                 let turns: Vec<_> = rope.turns(position).collect();
-                row.chunks_mut(self.head_size).for_each(|head| rope.apply(&turns, head));
+                for head in row.chunks_mut(self.head_size) {
+                    head_norms.iter().for_each(|norms| normalise(head, &norms[index]));
+                    rope.apply(&turns, head);
+                }
             }
         }
-        let Trial { tested, reference, layout, capacity } = trial;
+        let Trial { tested, reference, shape, capacity } = trial;
         let (tested_inputs, reference_inputs) = match self.run {
             Run::Append => (&inputs, &inputs),
             Run::Attend => (&turned, &inputs),
@@ -299,7 +345,7 @@ impl Scenario {
                     CACHE,
                     region,
                     0,
-                    &region_bytes(from, layout, *capacity, region)?,
+                    &region_bytes(from, shape, *capacity, region)?,
                 )?;
             }
             Ok(())
@@ -354,14 +400,20 @@ impl Scenario {
     }
 
     /// Decodes what the backend stored, with the formats' own scalar code.
-    fn check_pages(&self, trial: &mut Trial, side: Side, truth: &[Vec<f32>; 2]) -> Check {
-        let Trial { tested, reference, layout, capacity } = trial;
+    fn check_pages(
+        &self,
+        trial: &mut Trial,
+        layout: &CacheLayout,
+        side: Side,
+        truth: &[Vec<f32>; 2],
+    ) -> Check {
+        let Trial { tested, reference, shape, capacity } = trial;
         let (page_layout, width) = (layout.page(side), self.kv_heads * self.head_size);
         let (ty, page_bytes) = (page_layout.ty(), page_layout.page_bytes());
         let region = if side == Side::Key { Region::Keys } else { Region::Values };
-        let pages = region_bytes(tested, layout, *capacity, region)?;
-        let reference_pages = region_bytes(reference, layout, *capacity, region)?;
-        let slots = region_bytes(tested, layout, *capacity, Region::Slots)?;
+        let pages = region_bytes(tested, shape, *capacity, region)?;
+        let reference_pages = region_bytes(reference, shape, *capacity, region)?;
+        let slots = region_bytes(tested, shape, *capacity, Region::Slots)?;
         let mut unused =
             pages[..page_bytes].iter().chain(&slots[layout.slot_bytes()..2 * layout.slot_bytes()]);
         expect(unused.all(|&byte| byte == STALE), || {
@@ -408,13 +460,16 @@ impl Scenario {
 impl Trial {
     /// Reserves just what a batch needs, so that caches grow while they hold data.
     fn grow(&mut self, batch: &Batch) -> Check {
-        let pages = batch.page_tables().iter().max().map_or(0, |&page| page as usize + 1);
-        let grown = self.capacity.max(Capacity::new(pages, 3));
+        let [pages, window_pages] = PagePool::ALL.map(|pool| {
+            let pages = batch.page_tables(pool).iter().filter(|&&page| page != Batch::NO_PAGE);
+            pages.max().map_or(0, |&page| page as usize + 1)
+        });
+        let grown = self.capacity.max(Capacity::new(pages, 3).with_window_pages(window_pages));
         for loaded in [&mut self.tested, &mut self.reference] {
             loaded.executor.reserve(grown)?;
             for region in Region::ALL {
                 let (old, new) =
-                    (region.bytes(&self.layout, self.capacity), region.bytes(&self.layout, grown));
+                    (region.bytes(&self.shape, self.capacity), region.bytes(&self.shape, grown));
                 loaded.executor.write_cache(CACHE, region, old, &vec![STALE; new - old])?;
             }
         }
@@ -425,11 +480,11 @@ impl Trial {
 
 fn region_bytes(
     loaded: &mut Loaded,
-    layout: &CacheLayout,
+    shape: &CacheShape,
     capacity: Capacity,
     region: Region,
 ) -> Check<Vec<u8>> {
-    let mut bytes = vec![0; region.bytes(layout, capacity)];
+    let mut bytes = vec![0; region.bytes(shape, capacity)];
     loaded.executor.read_cache(CACHE, region, 0, &mut bytes)?;
     Ok(bytes)
 }

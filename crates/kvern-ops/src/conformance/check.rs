@@ -1,7 +1,7 @@
 //! Loading a case on a backend, and judging what comes back.
 
 use super::{Check, Outcome};
-use crate::{Backend, Batch, BufferId, Executor, Program, Span};
+use crate::{Backend, Batch, BufferId, Executor, Program, Reference, Span};
 
 /// As f32, f16 and bf16 alike, bytes of this value are NaN.
 pub const POISON: u8 = 0xff;
@@ -64,6 +64,29 @@ pub fn plain_batch(tokens: &[u32], outputs: usize) -> crate::Result<Batch> {
     let mut batch = Batch::default();
     batch.push(Span::new(tokens, 0, 0, &pages).with_outputs(outputs))?;
     Ok(batch)
+}
+
+/// Runs a program on a backend and on the reference, and compares what its op writes.
+pub fn compare(
+    backend: &dyn Backend,
+    program: &Program,
+    batch: &Batch,
+    inputs: &[(BufferId, Vec<f32>)],
+    bound: f64,
+) -> Check {
+    let mut sides = [Loaded::new(backend, program)?, Loaded::new(&Reference::default(), program)?];
+    for loaded in &mut sides {
+        inputs.iter().try_for_each(|(buffer, values)| loaded.write(*buffer, values))?;
+        loaded.run(batch)?;
+    }
+    let [tested, reference] = &mut sides;
+    for (index, spec) in program.buffers().iter().enumerate() {
+        let buffer = BufferId(index);
+        let bound = if program.ops()[0].writes().contains(&buffer) { bound } else { 0.0 };
+        let (actual, expected) = (tested.rows(buffer, batch)?, reference.rows(buffer, batch)?);
+        expect_close(&format!("buffer {index}"), &actual, &expected, spec.width, bound)?;
+    }
+    Ok(())
 }
 
 pub fn expect(holds: bool, complaint: impl FnOnce() -> String) -> Check {

@@ -6,7 +6,8 @@ use super::check::{Loaded, expect, expect_same_bytes};
 use super::{Case, Check};
 use crate::random::Random;
 use crate::{
-    Attention, Backend, Batch, Capacity, Limits, Op, OpKind, Program, Reference, Region, Rows, Span,
+    Append, Attention, Backend, Batch, Capacity, Limits, OpKind, Program, Reference, Region, Rows,
+    Span,
 };
 
 const KV_HEADS: usize = 2;
@@ -56,10 +57,9 @@ impl Scenario {
         let operands = [buffer(KV_HEADS * GROUP)?, buffer(KV_HEADS)?, buffer(KV_HEADS)?];
         let cache = program.add_cache(layout);
         let frequencies = (0..self.pairs).map(|i| 1e7f64.powf(-(i as f64) / self.pairs as f64));
-        program.push(Op::Append {
-            attention: Attention::new(operands, cache, KV_HEADS * GROUP),
-            rope: Rope::new(RopePairing::Halves, frequencies.collect()),
-        })?;
+        let attention = Attention::new(operands, cache, KV_HEADS * GROUP);
+        program
+            .push(Append::new(attention, Rope::new(RopePairing::Halves, frequencies.collect())))?;
         let mut loaded = Loaded::new(backend, &program)?;
         loaded.executor.reserve(Capacity::new(2, 1))?;
 

@@ -1,11 +1,13 @@
 //! Cases for the ops over weights, and for gathering rows.
 
-use kvern_formats::{Matrix, SharedBytes, WeightType};
+use kvern_formats::{Activation, Matrix, SharedBytes, WeightType};
 
-use super::check::{Loaded, expect_close, plain_batch};
+use super::check::{compare, plain_batch};
 use super::{Case, Check};
 use crate::random::Random;
-use crate::{Backend, Batch, BufferId, Limits, Op, OpKind, Program, Reference, Rows, Span};
+use crate::{
+    Backend, Batch, Embed, GatedProject, Limits, Op, OpKind, Program, Project, Rows, Span, Target,
+};
 
 /// Expanding weights is exact, apart from the order of two multiplications.
 const DECODE_ERROR: f64 = 1e-6;
@@ -27,7 +29,15 @@ enum Form {
     Unaligned,
     /// A batch that wants no outputs.
     Empty,
+    /// A norm, and three matrices of which two have a bias.
+    Biased,
+    /// Adds a product and a bias to the output.
+    BiasedAccumulate,
+    /// Two matrices that are overlapping rows of a third, which is the last.
+    Sliced,
     Gated,
+    /// A gate with GELU.
+    GatedGelu,
     /// A gate and an up matrix of different types.
     GatedMixed,
 }
@@ -50,7 +60,7 @@ pub fn cases() -> Vec<Case> {
             _ => (256, 1280),
         };
         cases.push(Case::new(OpKind::Embed, format!("type={ty}"), move |backend| {
-            embed(backend, ty, wide)
+            embed(backend, ty, wide, 1.0)
         }));
         let mut products = vec![
             (1, 67, narrow, Form::Plain),
@@ -62,6 +72,14 @@ pub fn cases() -> Vec<Case> {
             (41, 100, narrow, Form::Gated),
         ];
         if matches!(ty, WeightType::F16 | WeightType::Q8_0 | WeightType::Q4K) {
+            cases.push(Case::new(OpKind::Embed, format!("type={ty},scale=50.6"), move |backend| {
+                embed(backend, ty, wide, 50.6)
+            }));
+            for tokens in [1, 3, 70] {
+                let forms = [Form::Biased, Form::BiasedAccumulate, Form::GatedGelu];
+                products.extend(forms.map(|form| (tokens, 100, 512, form)));
+            }
+            products.extend([1, 40].map(|tokens| (tokens, 67, 256, Form::Sliced)));
             products.extend([1, 2, 8, 9, 64].map(|tokens| (tokens, 128, 512, Form::Fused)));
             products.extend([1, 40].map(|tokens| (tokens, 48, 512, Form::Large)));
             products.extend([1, 40].map(|tokens| (tokens, 48, 256, Form::Unaligned)));
@@ -73,7 +91,7 @@ pub fn cases() -> Vec<Case> {
             ]);
         }
         cases.extend(products.into_iter().map(|(tokens, rows, cols, form)| {
-            let is_gated = matches!(form, Form::Gated | Form::GatedMixed);
+            let is_gated = matches!(form, Form::Gated | Form::GatedGelu | Form::GatedMixed);
             let op = if is_gated { OpKind::GatedMatmul } else { OpKind::Matmul };
             let name = format!("type={ty},tokens={tokens},rows={rows},cols={cols},form={form:?}");
             Case::new(op, name, move |backend| {
@@ -84,33 +102,10 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-/// Runs a program on a backend and on the reference, and compares what its op writes.
-fn compare(
-    backend: &dyn Backend,
-    program: &Program,
-    batch: &Batch,
-    inputs: &[(BufferId, Vec<f32>)],
-    bound: f64,
-) -> Check {
-    let mut sides = [Loaded::new(backend, program)?, Loaded::new(&Reference::default(), program)?];
-    for loaded in &mut sides {
-        inputs.iter().try_for_each(|(buffer, values)| loaded.write(*buffer, values))?;
-        loaded.run(batch)?;
-    }
-    let [tested, reference] = &mut sides;
-    for (index, spec) in program.buffers().iter().enumerate() {
-        let buffer = BufferId(index);
-        let bound = if program.ops()[0].writes().contains(&buffer) { bound } else { 0.0 };
-        let (actual, expected) = (tested.rows(buffer, batch)?, reference.rows(buffer, batch)?);
-        expect_close(&format!("buffer {index}"), &actual, &expected, spec.width, bound)?;
-    }
-    Ok(())
-}
-
-fn embed(backend: &dyn Backend, ty: WeightType, width: usize) -> Check {
+fn embed(backend: &dyn Backend, ty: WeightType, width: usize, scale: f32) -> Check {
     let mut program = Program::new(Limits::new(8, 1));
     let output = program.add_buffer(Rows::Tokens, width)?;
-    program.push(Op::Embed { table: Random::new(1).matrix(ty, 51, width)?, output })?;
+    program.push(Embed::new(Random::new(1).matrix(ty, 51, width)?, output).with_scale(scale))?;
     compare(backend, &program, &plain_batch(&[50, 0, 7, 7, 31], 0)?, &[], DECODE_ERROR)
 }
 
@@ -141,28 +136,50 @@ fn product(backend: &dyn Backend, Product { ty, tokens, rows, cols, form }: Prod
         matrix = Matrix::new(ty, rows, cols, shifted.slice(1..shifted.len()).unwrap_or(shifted))?;
     }
     let mut bound = if ty.dense().is_some() { DENSE_ERROR } else { QUANTISED_ERROR };
-    let op = match form {
-        Form::Gated | Form::GatedMixed => {
-            let up_type = if form == Form::Gated { ty } else { WeightType::Q5K };
+    let op: Op = match form {
+        Form::Gated | Form::GatedGelu | Form::GatedMixed => {
+            let up_type = if form == Form::GatedMixed { WeightType::Q5K } else { ty };
             // Two errors meet in each product, and a few large products make up most of a row.
-            bound = 2.5 * if form == Form::Gated { bound } else { QUANTISED_ERROR };
-            let (norm, up) = (Some(random.norm(cols)), random.matrix(up_type, rows, cols)?);
-            Op::GatedProject { input, norm, gate: matrix, up, output }
+            bound = 2.5 * if form == Form::GatedMixed { QUANTISED_ERROR } else { bound };
+            let (norm, up) = (random.norm(cols), random.matrix(up_type, rows, cols)?);
+            let activation =
+                if form == Form::GatedGelu { Activation::Gelu } else { Activation::Silu };
+            GatedProject::new(input, matrix, up, output)
+                .with_norm(norm)
+                .with_activation(activation)
+                .into()
         }
-        Form::Fused => {
-            let mut targets = vec![(matrix, output)];
+        Form::Fused | Form::Biased => {
+            let mut targets = vec![Target::new(matrix, output)];
             for (ty, rows) in [(ty, 40), (WeightType::Q6K, 64)] {
-                targets.push((random.matrix(ty, rows, cols)?, program.add_buffer(extent, rows)?));
+                let output = program.add_buffer(extent, rows)?;
+                targets.push(Target::new(random.matrix(ty, rows, cols)?, output));
+            }
+            for target in targets.iter_mut().step_by(2).filter(|_| form == Form::Biased) {
+                target.bias = Some(random.normal(target.matrix.rows(), 1.0).into());
             }
             bound = QUANTISED_ERROR;
-            Op::Project { input, norm: Some(random.norm(cols)), targets, accumulate: false }
+            Project::new(input, targets).with_norm(random.norm(cols)).into()
+        }
+        Form::Sliced => {
+            let mut targets = Vec::new();
+            for part in [0..40, 33..rows].into_iter().filter_map(|rows| matrix.slice(rows)) {
+                let output = program.add_buffer(extent, part.rows())?;
+                targets.push((part, output));
+            }
+            targets.push((matrix, output));
+            Project::new(input, targets).into()
         }
         _ => {
-            let accumulate = form == Form::Accumulate;
-            if accumulate {
+            let mut op = Project::new(input, [(matrix, output)]);
+            if form == Form::BiasedAccumulate {
+                op.targets[0].bias = Some(random.normal(rows, 3.0).into());
+            }
+            op.accumulate = matches!(form, Form::Accumulate | Form::BiasedAccumulate);
+            if op.accumulate {
                 inputs.push((output, random.normal(used * rows, 1.0)));
             }
-            Op::Project { input, norm: None, targets: vec![(matrix, output)], accumulate }
+            op.into()
         }
     };
     program.push(op)?;

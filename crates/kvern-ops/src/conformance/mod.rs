@@ -8,10 +8,13 @@ mod check;
 mod convert;
 mod feedback;
 mod matmul;
+mod recurrent;
+mod rows;
 mod vectors;
 
 use std::fmt;
 
+pub use recurrent::other_head_size_cases;
 pub use vectors::vector_cases;
 
 use crate::{Backend, Error, OpKind};
@@ -75,10 +78,15 @@ impl fmt::Display for Case {
 
 /// All the cases that compare a backend with [`crate::Reference`], grouped by op.
 pub fn cases() -> Vec<Case> {
-    let mut cases: Vec<_> = [matmul::cases(), cache::cases(), convert::cases(), feedback::cases()]
-        .into_iter()
-        .flatten()
-        .collect();
+    let groups = [
+        matmul::cases,
+        cache::cases,
+        convert::cases,
+        feedback::cases,
+        rows::cases,
+        recurrent::cases,
+    ];
+    let mut cases: Vec<_> = groups.into_iter().flat_map(|cases| cases()).collect();
     cases.sort_by_key(|case| case.op);
     cases
 }

@@ -4,16 +4,18 @@ use kvern_formats::{
     CacheLayout, DenseType, MetricTables, PAGE_TOKENS, Rope, SINK_TOKENS, Side, to_f16,
 };
 
-use super::{Step, Table, dot};
-use crate::{Attention, BufferId, Segment};
+use super::{Step, Table, dot, normalised};
+use crate::{Append, Attention, BufferId, PagePool, Segment};
 
 const F16: DenseType = DenseType::F16;
 
 impl Step<'_> {
-    pub(super) fn append(&mut self, attention: &Attention, rope: &Rope) {
-        let layout = &self.program.caches()[attention.cache.0].layout;
-        for buffer in [attention.query, attention.key] {
-            let mut rows = self.load(buffer);
+    pub(super) fn append(&mut self, Append { attention, head_norms, rope }: &Append) {
+        let pool = PagePool::of(self.program.window(attention));
+        let layout = self.program.layout(attention);
+        for (index, buffer) in [attention.query, attention.key].into_iter().enumerate() {
+            let norm = head_norms.as_ref().map(|norms| &norms[index]);
+            let mut rows = normalised(self.load(buffer), norm);
             for (row, position) in rows.iter_mut().zip(self.batch.positions()) {
                 let turns: Vec<_> = rope.turns(position).collect();
                 row.chunks_mut(layout.head_size()).for_each(|head| rope.apply(&turns, head));
@@ -29,7 +31,8 @@ impl Step<'_> {
         {
             let (rows, page_layout) = (self.load(buffer), layout.page(side));
             for segment in self.batch.segments() {
-                let page = &mut pages[self.batch.own_page(segment) * page_layout.page_bytes()..];
+                let page =
+                    &mut pages[self.batch.own_page(segment, pool) * page_layout.page_bytes()..];
                 let rows = &rows[segment.tokens()];
                 if page_layout.ty().is_sealed() {
                     let slot = &mut slots[segment.slot * layout.slot_bytes()..];
@@ -46,21 +49,23 @@ impl Step<'_> {
     }
 
     pub(super) fn attend(&mut self, attention: &Attention, scale: f32, output: BufferId) {
-        let layout = &self.program.caches()[attention.cache.0].layout;
+        let layout = self.program.layout(attention);
         let (head_size, group) = (layout.head_size(), attention.heads / layout.kv_heads());
         let queries = self.load(attention.query);
+        let window = self.program.window(attention).unwrap_or(usize::MAX);
         let mut outputs = Table::new();
         for segment in self.batch.segments() {
             let keys = self.visible_rows(attention, Side::Key, segment);
             let values = self.visible_rows(attention, Side::Value, segment);
             for (position, query) in (segment.position..).zip(&queries[segment.tokens()]) {
+                let first = (position + 1).saturating_sub(window);
                 let heads = query.chunks(head_size).enumerate().flat_map(|(head, query)| {
                     let start = head / group * head_size;
                     let score = |key: &Vec<f32>| dot(query, &key[start..]) * f64::from(scale);
-                    let scores: Vec<f64> = keys[..=position].iter().map(score).collect();
+                    let scores: Vec<f64> = keys[first..=position].iter().map(score).collect();
                     let highest = scores.iter().copied().fold(f64::MIN, f64::max);
                     let (mut sums, mut total) = (vec![0.0; head_size], 0.0);
-                    for (score, value) in scores.iter().zip(&values) {
+                    for (score, value) in scores.iter().zip(&values[first..]) {
                         let weight = (score - highest).exp();
                         sums.iter_mut()
                             .zip(&value[start..])
@@ -77,7 +82,7 @@ impl Step<'_> {
 
     /// The `[kv_heads, head_size]` row of each position, as the queries of a segment see it.
     fn visible_rows(&self, attention: &Attention, side: Side, segment: &Segment) -> Table {
-        let layout = &self.program.caches()[attention.cache.0].layout;
+        let layout = self.program.layout(attention);
         let page_layout = layout.page(side);
         let mut cache = self.state.caches[attention.cache.0].lock();
         let [keys, values, slots] = cache.regions_mut();
@@ -88,11 +93,12 @@ impl Step<'_> {
         let slot = &slots[segment.slot * layout.slot_bytes()..];
         let mut rows =
             vec![vec![0.0; layout.kv_heads() * layout.head_size()]; segment.position + segment.len];
-        for (position, values) in rows.iter_mut().enumerate() {
+        let window = self.program.window(attention);
+        for (position, values) in rows.iter_mut().enumerate().skip(segment.first_visible(window)) {
             let (page_index, row) = (position / PAGE_TOKENS, position % PAGE_TOKENS);
             let is_own_page = page_index == segment.page_index();
             if !page_layout.ty().is_sealed() || !(is_own_page || position < SINK_TOKENS) {
-                let page = self.batch.pages(segment)[page_index] as usize;
+                let page = self.batch.pages(segment, PagePool::of(window))[page_index] as usize;
                 page_layout.read_row(&pages[page * page_layout.page_bytes()..], row, values);
             } else if is_own_page && segment.is_whole_page() {
                 *values =

@@ -2,14 +2,16 @@
 
 mod cache;
 mod convert;
+mod recurrent;
 
-use std::ops::Range;
+use std::ops::{Add, Mul, Range};
 
 use kvern_formats::{Matrix, Norm};
 
 use crate::{
-    Backend, Batch, BufferId, DeviceInfo, DeviceKind, Executor, HostExecutor, HostKernels,
-    HostState, Op, Program, Result,
+    Attend, Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed,
+    Executor, GatedProject, HostExecutor, HostKernels, HostState, Normalize, Op, Program, Project,
+    Result, Target,
 };
 
 /// The backend that all others are tested against. It sums in `f64`.
@@ -76,28 +78,38 @@ type Table = Vec<Vec<f32>>;
 impl Step<'_> {
     fn run(&mut self, op: &Op) -> Result<()> {
         match op {
-            Op::Embed { table, output } => {
-                let rows =
-                    self.batch.tokens().iter().map(|&token| matrix_row(table, token as usize));
-                self.store(*output, rows.collect());
+            Op::Embed(Embed { table, scale, output }) => {
+                let row = |&token: &u32| matrix_row(table, token as usize);
+                let mut rows: Table = self.batch.tokens().iter().map(row).collect();
+                rows.iter_mut().flatten().for_each(|value| *value *= scale);
+                self.store(*output, rows);
             }
-            Op::Project { input, norm, targets, accumulate } => {
-                let input = normalised(self.load(*input), norm);
-                for (matrix, output) in targets {
+            Op::Project(Project { input, norm, targets, accumulate }) => {
+                let input = normalised(self.load(*input), norm.as_ref());
+                for Target { matrix, bias, output } in targets {
                     let mut rows = product(matrix, &input);
-                    if *accumulate {
-                        rows = combine(rows, self.load(*output), |product, held| product + held);
+                    if let Some(bias) = bias {
+                        rows = combine(rows, vec![bias.to_vec(); input.len()], f32::add);
                     }
-                    self.store(*output, rows);
+                    self.store_or_add(*output, rows, *accumulate);
                 }
             }
-            Op::GatedProject { input, norm, gate, up, output } => {
-                let input = normalised(self.load(*input), norm);
-                let gated = |gate: f32, up: f32| gate / (1.0 + (-gate).exp()) * up;
+            Op::GatedProject(GatedProject { input, norm, gate, up, activation, output }) => {
+                let input = normalised(self.load(*input), norm.as_ref());
+                let gated = |gate: f32, up: f32| activation.apply(gate) * up;
                 self.store(*output, combine(product(gate, &input), product(up, &input), gated));
             }
-            Op::Append { attention, rope } => self.append(attention, rope),
-            Op::Attend { attention, scale, output } => self.attend(attention, *scale, *output),
+            Op::Append(op) => self.append(op),
+            Op::Attend(Attend { attention, scale, output }) => {
+                self.attend(attention, *scale, *output)
+            }
+            Op::Normalize(Normalize { input, norm, output, accumulate }) => {
+                self.store_or_add(*output, normalised(self.load(*input), Some(norm)), *accumulate);
+            }
+            Op::Elementwise(op) => self.elementwise(op),
+            Op::Convolve(op) => self.convolve(op),
+            Op::GatedLinearAttn(op) => self.gated_linear_attn(op),
+            Op::GatedDeltaNet(op) => self.gated_delta_net(op),
             Op::SelectRows { input, output } => {
                 let rows = self.load(*input);
                 let selected =
@@ -108,6 +120,26 @@ impl Step<'_> {
             Op::Cpy { source, target, qjl } => self.cpy(*source, *target, *qjl)?,
         }
         Ok(())
+    }
+
+    fn elementwise(&mut self, op: &Elementwise) {
+        let width = self.program.buffers()[op.output.0].width;
+        let columns = op.columns.unwrap_or(Columns::range(0, width));
+        let activated = |row: Vec<f32>| {
+            (0..width).map(|column| op.activation.apply(row[columns.source(column)])).collect()
+        };
+        let mut rows = self.load(op.input).into_iter().map(activated).collect();
+        if let Some(factor) = op.factor {
+            rows = combine(rows, self.load(factor), f32::mul);
+        }
+        if let Some(addend) = op.addend {
+            rows = combine(rows, self.load(addend), f32::add);
+        }
+        self.store(op.output, rows);
+    }
+
+    fn store_or_add(&mut self, id: BufferId, rows: Table, accumulate: bool) {
+        self.store(id, if accumulate { combine(rows, self.load(id), f32::add) } else { rows });
     }
 
     /// The rows of an f32 buffer that the batch uses.
@@ -133,12 +165,16 @@ fn matrix_row(matrix: &Matrix, index: usize) -> Vec<f32> {
     values
 }
 
-fn normalised(mut rows: Table, norm: &Option<Norm>) -> Table {
+pub(crate) fn normalise(values: &mut [f32], norm: &Norm) {
+    let rms = (dot(values, values) / values.len() as f64 + f64::from(norm.epsilon)).sqrt() as f32;
+    values.iter_mut().zip(&*norm.weight).for_each(|(value, weight)| *value *= weight / rms);
+}
+
+/// Normalises each run of a row that is as long as the norm.
+fn normalised(mut rows: Table, norm: Option<&Norm>) -> Table {
     if let Some(norm) = norm {
-        for row in &mut rows {
-            let rms = (dot(row, row) / row.len() as f64 + f64::from(norm.epsilon)).sqrt() as f32;
-            row.iter_mut().zip(&*norm.weight).for_each(|(value, weight)| *value *= weight / rms);
-        }
+        let runs = rows.iter_mut().flat_map(|row| row.chunks_mut(norm.weight.len()));
+        runs.for_each(|run| normalise(run, norm));
     }
     rows
 }

@@ -64,7 +64,7 @@ fn seal_shader(layout: &CacheLayout) -> Shader {
 
 impl Planner<'_, '_> {
     pub(super) fn append(&mut self, attention: &Attention, rope: &Rope) -> Result<Step> {
-        let layout = self.program.cache(attention.cache)?.layout;
+        let layout = *self.program.layout(attention);
         let kv_heads = layout.kv_heads();
         let ropes = &mut self.plan.ropes;
         let rope_index = ropes.iter().position(|known| known == rope).unwrap_or_else(|| {

@@ -4,7 +4,7 @@
 use std::f32::consts::LOG2_E;
 
 use kvern_formats::{CacheLayout, PAGE_TOKENS, Side};
-use kvern_ops::{Attention, BufferId, Op, Result};
+use kvern_ops::{Append, Attention, BufferId, Op, Result};
 
 use super::formats::SIDES;
 use super::layer::{LayerParams, PREFILL_QUERIES, columns, head_shader, query_shader};
@@ -62,7 +62,7 @@ impl Planner<'_, '_> {
         scale: f32,
         output: BufferId,
     ) -> Result<Step> {
-        let layout = self.program.cache(attention.cache)?.layout;
+        let layout = *self.program.layout(attention);
         let (keys, values) = (layout.page(Side::Key), layout.page(Side::Value));
         let (kv_heads, tokens) = (layout.kv_heads(), self.program.limits().tokens);
         let group = attention.heads / kv_heads;
@@ -74,7 +74,7 @@ impl Planner<'_, '_> {
         let partial_bytes = 4 * columns(values).iter().sum::<usize>();
         let (mut bindings, params) = self.layer(attention)?;
         let params = LayerParams { scale: scale * LOG2_E, ..params };
-        let follows_append = matches!(self.ops[..self.plan.steps.len()].last(), Some(Op::Append { attention: appended, .. })
+        let follows_append = matches!(self.ops[..self.plan.steps.len()].last(), Some(Op::Append(Append { attention: appended, .. }))
             if (appended.query, appended.cache) == (attention.query, attention.cache));
         bindings.extend(named([
             ("output", Binding::Buffer(output)),

@@ -2,7 +2,7 @@
 //! the op before it does that rounding in its last kernel, where it can.
 
 use kvern_formats::Norm;
-use kvern_ops::{BufferId, Op, Result};
+use kvern_ops::{BufferId, GatedProject, Op, Project, Result};
 
 use super::{Binding, Bindings, Planner, Scratch, named};
 use crate::shader::{Shader, wgsl};
@@ -56,8 +56,10 @@ impl Planner<'_, '_> {
     /// What the present op is to do for the next, if its kernel has whole runs of `output`.
     pub(super) fn handover(&mut self, output: BufferId, has_runs: bool) -> Result<Handover> {
         let index = self.plan.steps.len() + 1;
-        let Some(next @ (Op::Project { input, norm, .. } | Op::GatedProject { input, norm, .. })) =
-            self.ops.get(index).copied()
+        let Some(
+            next @ (Op::Project(Project { input, norm, .. })
+            | Op::GatedProject(GatedProject { input, norm, .. })),
+        ) = self.ops.get(index).copied()
         else {
             return Ok(Handover::NONE);
         };

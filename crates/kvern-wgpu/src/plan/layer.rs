@@ -99,7 +99,7 @@ impl Planner<'_, '_> {
     /// Every name that a kernel may use for a layer's own memory, and the layer's parameters.
     pub(super) fn layer(&mut self, attention: &Attention) -> Result<(Bindings, LayerParams)> {
         let Attention { query, key, value, cache, heads, .. } = *attention;
-        let layout = self.program.cache(cache)?.layout;
+        let layout = *self.program.layout(attention);
         let queries = self.program.limits().tokens * (heads / layout.kv_heads()) + PREFILL_QUERIES;
         let query_bytes = 4 * columns(layout.page(Side::Key)).iter().sum::<usize>();
         let rotated = self.scratch(Scratch::Prepared, layout.kv_heads() * queries * query_bytes)?;

@@ -17,7 +17,10 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use kvern_formats::{Matrix, Rope};
-use kvern_ops::{BufferId, CacheId, Error, Op, Program, Region, Result, Rows};
+use kvern_ops::{
+    Append, Attend, BufferId, CacheId, Embed, Error, GatedProject, Op, Program, Project, Region,
+    Result, Rows,
+};
 
 use crate::gpu::Traits;
 use crate::kernel::PARAMETER_WORDS;
@@ -209,6 +212,7 @@ struct Planner<'a, 'b> {
 
 impl Planner<'_, '_> {
     fn step(&mut self, op: &Op) -> Result<Step> {
+        self.program.check_features(op, &[])?;
         for id in [op.reads(), op.writes()].concat() {
             let spec = self.program.buffer(id)?;
             let what = format_args!("a buffer of {} x {} values", spec.max_rows, spec.width);
@@ -216,15 +220,17 @@ impl Planner<'_, '_> {
             check_groups("groups of 128 columns", spec.width.div_ceil(128))?;
         }
         match op {
-            Op::Embed { table, output } => self.embed(table, *output),
-            Op::Project { input, norm, targets, accumulate } => {
+            Op::Embed(Embed { table, output, .. }) => self.embed(table, *output),
+            Op::Project(Project { input, norm, targets, accumulate, .. }) => {
                 self.project(*input, norm.as_ref(), targets, *accumulate)
             }
-            Op::GatedProject { input, norm, gate, up, output } => {
+            Op::GatedProject(GatedProject { input, norm, gate, up, output, .. }) => {
                 self.gated_project(*input, norm.as_ref(), [gate, up], *output)
             }
-            Op::Append { attention, rope } => self.append(attention, rope),
-            Op::Attend { attention, scale, output } => self.attend(attention, *scale, *output),
+            Op::Append(Append { attention, rope, .. }) => self.append(attention, rope),
+            Op::Attend(Attend { attention, scale, output, .. }) => {
+                self.attend(attention, *scale, *output)
+            }
             Op::SelectRows { input, output } => Ok(self.select_rows(*input, *output)),
             Op::SetRows { source, target } => Ok(self.convert(*source, *target, true, false)),
             Op::Cpy { source, target, qjl } => Ok(self.convert(*source, *target, false, *qjl)),

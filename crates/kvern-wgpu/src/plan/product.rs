@@ -2,7 +2,7 @@
 //! few tokens or a matmul for many.
 
 use kvern_formats::{Matrix, Norm};
-use kvern_ops::{BufferId, Result};
+use kvern_ops::{BufferId, Result, Target};
 
 use super::handover::{Handover, RUN_BYTES};
 use super::operand::{Combine, NAMES, Operand, PartParams};
@@ -144,11 +144,11 @@ impl Planner<'_, '_> {
         &mut self,
         input: BufferId,
         norm: Option<&Norm>,
-        targets: &[(Matrix, BufferId)],
+        targets: &[Target],
         accumulate: bool,
     ) -> Result<Step> {
         let mut operands = Vec::new();
-        for (matrix, output) in targets {
+        for Target { matrix, output, .. } in targets {
             operands.extend(self.operands(matrix, *output)?);
         }
         if accumulate {

@@ -5,7 +5,10 @@ use std::collections::HashSet;
 use kvern_formats::{
     CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, Rope, RopePairing, WeightType,
 };
-use kvern_ops::{Attention, Error, Limits, Op, Program, Result, Rows};
+use kvern_ops::{
+    Append, Attend, Attention, Embed, Error, GatedProject, Limits, Op, Program, Project, Result,
+    Rows,
+};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::Plan;
@@ -61,16 +64,16 @@ fn weight_program() -> Result<Program> {
     let norm = Some(Norm::new(vec![1.0; 256], 1e-5));
     for &ty in WeightType::ALL {
         let weights = matrix(ty, 256)?;
-        program.push(Op::Embed { table: weights.clone(), output })?;
+        program.push(Embed::new(weights.clone(), output))?;
         let targets = vec![(weights.clone(), output)];
-        program.push(Op::Project { input, norm: None, targets, accumulate: true })?;
+        program.push(Project::new(input, targets).accumulating())?;
         let (gate, up) = (weights.clone(), weights);
-        program.push(Op::GatedProject { input, norm: norm.clone(), gate, up, output })?;
+        program.push(GatedProject::new(input, gate, up, output).with_norm(norm.clone()))?;
     }
     let types = [(WeightType::Q4K, output), (WeightType::Q8_0, second), (WeightType::Q6K, third)];
     let targets = types.into_iter().map(|(ty, output)| Ok((matrix(ty, 256)?, output)));
-    let targets = targets.collect::<Result<_>>()?;
-    program.push(Op::Project { input, norm, targets, accumulate: false })?;
+    let targets = targets.collect::<Result<Vec<_>>>()?;
+    program.push(Project::new(input, targets).with_norm(norm))?;
     let selected = program.add_buffer(Rows::Outputs, 256)?;
     program.push(Op::SelectRows { input, output: selected })?;
     Ok(program)
@@ -84,8 +87,8 @@ fn cache_program(layouts: impl Iterator<Item = ([CacheType; 2], usize)>) -> Resu
         let attention = Attention::new([buffer(6)?, buffer(3)?, buffer(3)?], cache, 6);
         let output = buffer(6)?;
         let rope = Rope::new(RopePairing::Halves, vec![1.0; head_size / 2]);
-        program.push(Op::Append { attention: attention.clone(), rope })?;
-        program.push(Op::Attend { attention, scale: 1.0, output })?;
+        program.push(Append::new(attention.clone(), rope))?;
+        program.push(Attend::new(attention, 1.0, output))?;
     }
     Ok(program)
 }

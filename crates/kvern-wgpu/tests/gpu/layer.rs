@@ -71,7 +71,7 @@ fn either_device_attends_from_a_host_cache_that_the_other_wrote() -> Result<()> 
                 let expected = read(&mut **writer, mixed, values)?;
                 assert_close(&read(&mut **reader, mixed, values)?, &expected, 1e-4);
             }
-            assert_eq!(gpu.memory().cache, program.caches()[0].layout.bytes(2, 1));
+            assert_eq!(gpu.memory().cache, program.caches()[0].shape.bytes(Capacity::new(2, 1)));
         }
         Ok(())
     })

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use kvern_formats::{CacheType, Matrix, PAGE_TOKENS, SharedBytes, WeightType};
 use kvern_ops::{
-    Backend, Batch, Capacity, Error, Limits, Op, Program, Reference, Result, Rows, Span,
+    Backend, Batch, Capacity, Embed, Error, Limits, Program, Project, Reference, Result, Rows, Span,
 };
 
 use crate::model::{assert_close, batch, layer, random_bytes, read, read_logits};
@@ -15,9 +15,9 @@ fn rows_times_matrix(backend: &dyn Backend, matrix: &Matrix, tokens: &[u32]) -> 
     let mut program = Program::new(Limits::new(tokens.len(), 1));
     let input = program.add_buffer(Rows::Tokens, matrix.cols())?;
     let output = program.add_buffer(Rows::Tokens, matrix.rows())?;
-    program.push(Op::Embed { table: matrix.clone(), output: input })?;
+    program.push(Embed::new(matrix.clone(), input))?;
     let targets = vec![(matrix.clone(), output)];
-    program.push(Op::Project { input, norm: None, targets, accumulate: false })?;
+    program.push(Project::new(input, targets))?;
 
     let mut batch = Batch::default();
     batch.push(Span::new(tokens, 0, 0, &[0]))?;
@@ -76,7 +76,7 @@ fn scratch_is_as_foretold_and_does_not_grow_with_the_context() -> Result<()> {
             assert!(read_logits(&mut *executor, logits, 1)?.iter().all(|logit| logit.is_finite()));
             let memory = executor.memory();
             assert_eq!(memory.scratch, backend.scratch_bytes(&program));
-            assert_eq!(memory.cache, program.caches()[0].layout.bytes(pages, 1));
+            assert_eq!(memory.cache, program.caches()[0].shape.bytes(Capacity::new(pages, 1)));
             assert_eq!(memory.weights, program.weight_bytes());
         }
         Ok(())

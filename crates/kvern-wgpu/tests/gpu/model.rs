@@ -4,7 +4,10 @@ use kvern_formats::{
     CacheLayout, CacheType, DenseType, Matrix, Norm, PAGE_TOKENS, Rope, RopePairing, WeightType,
     to_f16,
 };
-use kvern_ops::{Attention, Batch, BufferId, Executor, Limits, Op, Program, Result, Rows, Span};
+use kvern_ops::{
+    Append, Attend, Attention, Batch, BufferId, Embed, Executor, GatedProject, Limits, Op, Program,
+    Project, Result, Rows, Span,
+};
 
 const WIDTH: usize = 256;
 const HEAD_SIZE: usize = 64;
@@ -58,8 +61,10 @@ pub fn layer(cache_type: CacheType) -> Result<(Program, BufferId)> {
         let mut random = fastrand::Rng::with_seed(seed);
         Some(Norm::new((0..WIDTH).map(|_| 0.5 + random.f32()).collect::<Vec<_>>(), 1e-5))
     };
-    let project =
-        |input, norm, targets, accumulate| Op::Project { input, norm, targets, accumulate };
+    let project = |input, norm, targets: Vec<_>, accumulate| {
+        let op = Project::new(input, targets).with_norm(norm);
+        Op::from(if accumulate { op.accumulating() } else { op })
+    };
     let inner = vec![
         (matrix(Q8_0, WIDTH, WIDTH)?, query),
         (matrix(Q8_0, kv_width, WIDTH)?, key),
@@ -67,15 +72,12 @@ pub fn layer(cache_type: CacheType) -> Result<(Program, BufferId)> {
     ];
     let (gate, up) = (matrix(Q4K, 2 * WIDTH, WIDTH)?, matrix(Q8_0, 2 * WIDTH, WIDTH)?);
     let ops = [
-        Op::Embed { table: matrix(Q8_0, VOCABULARY, WIDTH)?, output: stream },
+        Embed::new(matrix(Q8_0, VOCABULARY, WIDTH)?, stream).into(),
         project(stream, norm(1), inner, false),
-        Op::Append {
-            attention: attention.clone(),
-            rope: Rope::new(RopePairing::Adjacent, frequencies),
-        },
-        Op::Attend { attention, scale: 0.125, output: mixed },
+        Append::new(attention.clone(), Rope::new(RopePairing::Adjacent, frequencies)).into(),
+        Attend::new(attention, 0.125, mixed).into(),
         project(mixed, None, vec![(matrix(Q8_0, WIDTH, WIDTH)?, stream)], true),
-        Op::GatedProject { input: stream, norm: norm(2), gate, up, output: hidden },
+        GatedProject::new(stream, gate, up, hidden).with_norm(norm(2)).into(),
         project(hidden, None, vec![(matrix(Q8_0, WIDTH, 2 * WIDTH)?, stream)], true),
         project(stream, norm(3), vec![(matrix(Q8_0, VOCABULARY, WIDTH)?, logits)], false),
     ];

@@ -1,12 +1,14 @@
 //! A list of ops with its buffers and caches. Shapes are checked as it is built, so kernels can
 //! rely on them.
 
+mod check;
+
 use std::collections::HashSet;
 
-use kvern_formats::{CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, PageLayout, Side};
+use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, PageLayout, Side};
 
 use crate::error::require;
-use crate::{Attention, BufferId, CacheId, Error, HostCache, Op, Result};
+use crate::{Attention, BufferId, CacheId, CacheShape, Error, HostCache, Op, Result};
 
 /// The most that one batch may hold. Scratch is sized from this, once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,8 +75,8 @@ impl BufferSpec {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct CacheSpec {
-    /// Its types and shape.
-    pub layout: CacheLayout,
+    /// What it holds.
+    pub shape: CacheShape,
     /// The host memory that every executor of this program must use in place. Without it, each
     /// executor keeps the cache in its device's own memory.
     pub host: Option<HostCache>,
@@ -153,19 +155,34 @@ impl Program {
 
     /// Adds a cache, with no pages until [`crate::Executor::reserve`].
     pub fn add_cache(&mut self, layout: CacheLayout) -> CacheId {
-        self.caches.push(CacheSpec { layout, host: None });
+        self.add_shape(CacheShape::Full(layout))
+    }
+
+    /// Adds a cache in which a token sees only the last `window` positions, its own included.
+    pub fn add_window_cache(&mut self, layout: CacheLayout, window: usize) -> CacheId {
+        self.add_shape(CacheShape::Window(layout, window))
+    }
+
+    /// Adds a cache of recurrent states, each of `values` f32 numbers, for one op.
+    pub fn add_state(&mut self, values: usize) -> CacheId {
+        self.add_shape(CacheShape::State(values))
+    }
+
+    fn add_shape(&mut self, shape: CacheShape) -> CacheId {
+        self.caches.push(CacheSpec { shape, host: None });
         CacheId(self.caches.len() - 1)
     }
 
     /// Puts a cache in host memory, which all executors of this program and its clones share.
     pub fn place_on_host(&mut self, cache: CacheId) -> Result<()> {
-        let layout = self.cache(cache)?.layout;
-        self.caches[cache.0].host.get_or_insert_with(|| HostCache::new(layout));
+        let shape = self.cache(cache)?.shape;
+        self.caches[cache.0].host.get_or_insert_with(|| HostCache::new(shape));
         Ok(())
     }
 
     /// Appends an op, once its operands are known to fit.
-    pub fn push(&mut self, op: Op) -> Result<()> {
+    pub fn push(&mut self, op: impl Into<Op>) -> Result<()> {
+        let op = op.into();
         self.check(&op).map_err(|error| Error::Invalid(format!("{}: {error}", op.kind())))?;
         self.ops.push(op);
         Ok(())
@@ -222,135 +239,21 @@ impl Program {
         self.caches.get(id.0).ok_or_else(|| Error::Invalid(format!("there is no cache {}", id.0)))
     }
 
-    fn check(&self, op: &Op) -> Result<()> {
-        // Kernels write their outputs while they read their inputs, so no buffer may be both.
-        let operands = match op {
-            Op::Project { accumulate: true, .. } | Op::Append { .. } | Op::SetRows { .. } => {
-                op.reads()
-            }
-            _ => [op.reads(), op.writes()].concat(),
-        };
-        let distinct: HashSet<_> = operands.iter().collect();
-        require!(distinct.len() == operands.len(), "one buffer is used for two operands");
+    /// The layout of the cache of an op. Panics unless the program has accepted that op.
+    pub fn layout(&self, attention: &Attention) -> &CacheLayout {
+        self.caches[attention.cache.0].shape.layout().expect("attention has a paged cache")
+    }
 
-        match op {
-            Op::Embed { table, output } => self.check_f32(*output, Rows::Tokens, table.cols()),
-            Op::Project { input, norm, targets, .. } => {
-                require!(!targets.is_empty(), "there is no matrix");
-                targets.iter().try_for_each(|(matrix, output)| {
-                    self.check_product(*input, norm, matrix, *output)
-                })
-            }
-            Op::GatedProject { input, norm, gate, up, output } => [gate, up]
-                .into_iter()
-                .try_for_each(|matrix| self.check_product(*input, norm, matrix, *output)),
-            Op::Append { attention, rope } => {
-                let head_size = self.check_attention(attention)?;
-                require!(
-                    2 * rope.pairs() <= head_size,
-                    "RoPE turns {} pairs, in a head of {head_size}",
-                    rope.pairs()
-                );
-                Ok(())
-            }
-            Op::Attend { attention, scale, output } => {
-                let head_size = self.check_attention(attention)?;
-                require!(scale.is_finite(), "the scale is {scale}");
-                self.check_f32(*output, Rows::Tokens, attention.heads * head_size)
-            }
-            Op::SelectRows { input, output } => {
-                let width = self.buffer(*input)?.width;
-                self.check_f32(*input, Rows::Tokens, width)?;
-                self.check_f32(*output, Rows::Outputs, width)
-            }
-            Op::SetRows { source, target } => {
-                let (source, target) = (self.buffer(*source)?, self.buffer(*target)?);
-                require!(is_float(source), "the source must be f32 or f16, not {}", source.ty);
-                require!(
-                    !target.ty.is_sealed(),
-                    "{} codes whole pages: use cpy, or a cache",
-                    target.ty
-                );
-                require!(
-                    source.width == target.width,
-                    "rows of {} values do not fit rows of {}",
-                    source.width,
-                    target.width
-                );
-                require!(
-                    matches!((source.rows, target.rows), (Rows::Fixed(_), Rows::Fixed(_))),
-                    "both buffers need a fixed number of rows"
-                );
-                Ok(())
-            }
-            Op::Cpy { source, target, .. } => {
-                let (source, target) = (self.buffer(*source)?, self.buffer(*target)?);
-                require!(
-                    is_float(source) || is_float(target),
-                    "{} to {} must go through f32 or f16",
-                    source.ty,
-                    target.ty
-                );
-                require!(
-                    (source.rows, source.width) == (target.rows, target.width),
-                    "{} x {} values do not fit {} x {}",
-                    source.max_rows,
-                    source.width,
-                    target.max_rows,
-                    target.width
-                );
-                Ok(())
-            }
+    /// The window of the cache of an op, which the program must have accepted.
+    pub fn window(&self, attention: &Attention) -> Option<usize> {
+        self.caches[attention.cache.0].shape.window()
+    }
+
+    /// The values in one recurrent state of a cache, which must be the program's; 0 for pages.
+    pub fn state_len(&self, cache: CacheId) -> usize {
+        match self.caches[cache.0].shape {
+            CacheShape::State(values) => values,
+            _ => 0,
         }
     }
-
-    fn check_f32(&self, id: BufferId, rows: Rows, width: usize) -> Result<()> {
-        let found = self.buffer(id)?;
-        require!(
-            (found.ty, found.rows, found.width) == (CacheType::F32, rows, width),
-            "buffer {} must be f32 [{rows:?}, {width}], but is {} [{:?}, {}]",
-            id.0,
-            found.ty,
-            found.rows,
-            found.width
-        );
-        Ok(())
-    }
-
-    fn check_product(
-        &self,
-        input: BufferId,
-        norm: &Option<Norm>,
-        matrix: &Matrix,
-        output: BufferId,
-    ) -> Result<()> {
-        let (rows, cols) = (self.buffer(input)?.rows, matrix.cols());
-        if let Some(Norm { weight, .. }) = norm {
-            require!(
-                weight.len() == cols,
-                "a norm over {} features feeds a matrix over {cols}",
-                weight.len()
-            );
-        }
-        self.check_f32(input, rows, cols)?;
-        self.check_f32(output, rows, matrix.rows())
-    }
-
-    /// Returns the head size.
-    fn check_attention(&self, attention: &Attention) -> Result<usize> {
-        let layout = &self.cache(attention.cache)?.layout;
-        let (heads, kv_heads, head_size) = (attention.heads, layout.kv_heads(), layout.head_size());
-        require!(
-            heads > 0 && heads.is_multiple_of(kv_heads),
-            "{heads} heads cannot share {kv_heads} KV heads"
-        );
-        self.check_f32(attention.query, Rows::Tokens, heads.saturating_mul(head_size))?;
-        self.check_f32(attention.key, Rows::Tokens, kv_heads * head_size)?;
-        self.check_f32(attention.value, Rows::Tokens, kv_heads * head_size)?;
-        Ok(head_size)
-    }
-}
-
-fn is_float(buffer: &BufferSpec) -> bool {
-    matches!(buffer.ty, CacheType::F32 | CacheType::F16)
 }

@@ -1,0 +1,290 @@
+//! Cases for the ops with a state. The reference takes each sequence in one span, and the backend
+//! takes it in the steps that the case names, so every split must give the same outputs and state.
+
+use kvern_formats::{Activation, HeadSharing};
+
+use super::check::{Loaded, expect, expect_close};
+use super::{Case, Check};
+use crate::random::Random;
+use crate::{
+    Backend, Batch, BufferId, CacheId, Capacity, Convolve, GatedDeltaNet, GatedLinearAttn, Limits,
+    OpKind, Program, Reference, Region, Rows, Span,
+};
+
+/// Products and sums in f32, in any order, with decays that may go through logarithms.
+const RECURRENT_ERROR: f64 = 1e-4;
+const STATE: CacheId = CacheId(0);
+
+/// By step, the tokens that each sequence gets.
+type Steps = Vec<Vec<usize>>;
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+enum Gates {
+    /// From near 0 to near 1.
+    Spread,
+    /// Slow decays, among which some are exactly 0, exactly 1, or below f32's normal numbers.
+    Extreme,
+    Zero,
+    One,
+}
+
+#[derive(Clone, Copy)]
+enum Layer {
+    Convolve { width: usize, taps: usize, activation: Activation },
+    Linear { heads: usize, size: usize, gates: Gates },
+    Delta { heads: usize, key_heads: usize, size: usize, sharing: HeadSharing, gates: Gates },
+}
+
+pub fn cases() -> Vec<Case> {
+    // Spans under, on and over the edges of any chunk of up to 128 tokens, beside single tokens.
+    let ragged = || vec![vec![131, 1, 16], vec![1, 65, 2], vec![1, 1, 1], vec![33, 0, 64]];
+    let every_length = || (1..=20).map(|len| vec![len, 21 - len]).collect::<Steps>();
+    let mut scenarios: Vec<(Layer, Steps)> = Vec::new();
+    for (width, taps, activation) in
+        [(1100, 2, Activation::Identity), (384, 4, Activation::Silu), (7, 8, Activation::Silu)]
+    {
+        let layer = Layer::Convolve { width, taps, activation };
+        scenarios.extend([(layer, ragged()), (layer, every_length())]);
+    }
+    for size in [64, 128] {
+        let linear = |heads, gates| Layer::Linear { heads, size, gates };
+        let delta = |heads, key_heads, sharing, gates| Layer::Delta {
+            heads,
+            key_heads,
+            size,
+            sharing,
+            gates,
+        };
+        // The shapes of llama.cpp's own tests.
+        for step in [vec![1], vec![32], vec![32; 4], vec![128; 4]] {
+            scenarios.push((linear(32, Gates::Spread), vec![step]));
+        }
+        for gates in [Gates::Spread, Gates::Extreme, Gates::Zero, Gates::One] {
+            scenarios.push((linear(3, gates), ragged()));
+            scenarios.push((delta(4, 2, HeadSharing::Grouped, gates), ragged()));
+        }
+        for layer in [linear(3, Gates::Extreme), delta(6, 2, HeadSharing::Tiled, Gates::Extreme)] {
+            scenarios.extend([(layer, every_length()), (layer, vec![vec![700, 300]])]);
+        }
+        scenarios.push((delta(16, 16, HeadSharing::Tiled, Gates::Spread), vec![vec![32], vec![1]]));
+    }
+    scenarios.into_iter().map(case).collect()
+}
+
+/// Cases at head sizes other than 64 and 128, which a GPU may leave to the CPU.
+pub fn other_head_size_cases() -> Vec<Case> {
+    let layers = [7, 16, 80, 256].into_iter().flat_map(|size| {
+        let (gates, sharing) = (Gates::Extreme, HeadSharing::Tiled);
+        [
+            Layer::Linear { heads: 4, size, gates },
+            Layer::Delta { heads: 4, key_heads: 2, size, sharing, gates },
+        ]
+    });
+    layers.map(|layer| case((layer, vec![vec![37, 1], vec![1, 6]]))).collect()
+}
+
+fn case((layer, steps): (Layer, Steps)) -> Case {
+    let (op, shape) = match layer {
+        Layer::Convolve { width, taps, activation } => {
+            (OpKind::Convolve, format!("width={width},taps={taps},activation={activation:?}"))
+        }
+        Layer::Linear { heads, size, gates } => {
+            (OpKind::GatedLinearAttn, format!("heads={heads},head_size={size},gates={gates:?}"))
+        }
+        Layer::Delta { heads, key_heads, size, sharing, gates } => (
+            OpKind::GatedDeltaNet,
+            format!(
+                "heads={heads},key_heads={key_heads},head_size={size},sharing={sharing:?},gates={gates:?}"
+            ),
+        ),
+    };
+    let (sequences, tokens) = (steps[0].len(), steps.iter().flatten().sum::<usize>());
+    let name = format!("{shape},sequences={sequences},tokens={tokens},steps={}", steps.len());
+    Case::new(op, name, move |backend| check(backend, layer, &steps))
+}
+
+/// What goes into a program of one recurrent op, whose buffers are its inputs and then its output.
+pub struct Sequence {
+    /// By buffer: `[tokens, width]`.
+    pub inputs: Vec<Vec<f32>>,
+    /// `None` to start from zeros.
+    pub state: Option<Vec<f32>>,
+}
+
+/// What came of one sequence.
+pub struct Ending {
+    pub output: Vec<f32>,
+    pub state: Vec<f32>,
+}
+
+pub fn linear_program(heads: usize, size: usize, scale: f32, tokens: usize) -> Check<Program> {
+    let mut program = Program::new(Limits::new(tokens + 2, 1));
+    let mut buffer = || program.add_buffer(Rows::Tokens, heads * size);
+    let (inputs, output) = ([buffer()?, buffer()?, buffer()?, buffer()?], buffer()?);
+    let state = program.add_state(heads * size * size);
+    program.push(GatedLinearAttn::new(inputs, [heads, size], state, output).with_scale(scale))?;
+    Ok(program)
+}
+
+impl Layer {
+    fn program(self, tokens: usize) -> Check<Program> {
+        let mut program = Program::new(Limits::new(tokens + 2, 1));
+        let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
+        match self {
+            Self::Convolve { width, taps, activation } => {
+                let (input, output) = (buffer(width)?, buffer(width)?);
+                let state = program.add_state((taps - 1) * width);
+                let taps = Random::new(0).normal(taps * width, 1.0).into();
+                program
+                    .push(Convolve::new(input, taps, state, output).with_activation(activation))?;
+            }
+            Self::Linear { heads, size, .. } => return linear_program(heads, size, 0.3, tokens),
+            Self::Delta { heads, key_heads, size, sharing, .. } => {
+                let inputs =
+                    [buffer((2 * key_heads + heads) * size)?, buffer(heads)?, buffer(heads)?];
+                let output = buffer(heads * size)?;
+                let state = program.add_state(heads * size * size);
+                let rates = (0..heads).map(|head| -0.02 * 4f32.powi(head as i32 % 6)).collect();
+                let op = GatedDeltaNet::new(inputs, rates, [key_heads, size], state, output);
+                program.push(op.with_sharing(sharing))?;
+            }
+        }
+        Ok(program)
+    }
+
+    fn inputs(self, program: &Program, random: &mut Random, tokens: usize) -> Vec<Vec<f32>> {
+        let specs = &program.buffers()[..program.buffers().len() - 1];
+        let mut inputs: Vec<_> =
+            specs.iter().map(|spec| random.normal(tokens * spec.width, 1.0)).collect();
+        match self {
+            Self::Convolve { .. } => {}
+            Self::Linear { gates, .. } => inputs[3].iter_mut().for_each(|x| {
+                *x = match (gates, *x) {
+                    (Gates::Spread, x) => Activation::Decay.apply(2.0 * x - 2.0),
+                    (Gates::Zero, _) | (Gates::Extreme, ..-2.3) => 0.0,
+                    (Gates::Extreme, ..-2.1) => 1e-40,
+                    (Gates::Extreme, ..-1.9) => 1e-20,
+                    (Gates::One, _) | (Gates::Extreme, 0.5..) => 1.0,
+                    (Gates::Extreme, x) => Activation::Decay.apply(x - 4.0),
+                }
+            }),
+            Self::Delta { gates, key_heads, size, .. } => {
+                // Real keys have much in common, which is what makes the rule's corrections large.
+                inputs[0].iter_mut().for_each(|x| *x += 1.0);
+                inputs[1].iter_mut().for_each(|x| {
+                    *x = match (gates, *x) {
+                        (Gates::Zero, _) | (Gates::Extreme, ..-2.0) => 1e5,
+                        (Gates::One, _) | (Gates::Extreme, 0.5..) => -1e5,
+                        (_, x) => x - 1.0,
+                    }
+                });
+                if gates == Gates::Extreme {
+                    inputs[2].iter_mut().filter(|x| **x > 1.5).for_each(|x| *x = 1e5);
+                    inputs[0][key_heads * size..][..size].fill(0.0);
+                }
+            }
+        }
+        inputs
+    }
+}
+
+fn check(backend: &dyn Backend, layer: Layer, steps: &Steps) -> Check {
+    let lengths: Vec<usize> =
+        (0..steps[0].len()).map(|index| steps.iter().map(|step| step[index]).sum()).collect();
+    let program = layer.program(lengths.iter().sum())?;
+    let mut random = Random::new(lengths[0] as u64);
+    let sequences = lengths.iter().enumerate().map(|(index, &tokens)| Sequence {
+        inputs: layer.inputs(&program, &mut random, tokens),
+        state: (index % 2 == 0).then(|| random.normal(program.state_len(STATE), 1.0)),
+    });
+    let sequences: Vec<_> = sequences.collect();
+    let actual = run(backend, &program, &sequences, steps)?;
+    expect_endings(
+        &program,
+        &actual,
+        &run(&Reference::default(), &program, &sequences, &[lengths])?,
+    )
+}
+
+pub fn expect_endings(program: &Program, actual: &[Ending], expected: &[Ending]) -> Check {
+    let width = program.buffers()[program.buffers().len() - 1].width;
+    for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let what = |part: &str| format!("the {part} of sequence {index}");
+        expect_close(&what("output"), &actual.output, &expected.output, width, RECURRENT_ERROR)?;
+        let whole = expected.state.len();
+        expect_close(&what("state"), &actual.state, &expected.state, whole, RECURRENT_ERROR)?;
+    }
+    Ok(())
+}
+
+/// Takes the sequences through the steps. Each goes back and forth between two states, and every
+/// state that a step does not end in must stay as it was.
+pub fn run(
+    backend: &dyn Backend,
+    program: &Program,
+    sequences: &[Sequence],
+    steps: &[Vec<usize>],
+) -> Check<Vec<Ending>> {
+    let (mut loaded, len) = (Loaded::new(backend, program)?, program.state_len(STATE));
+    let (count, output) = (2 * sequences.len() + 1, program.buffers().len() - 1);
+    let mut states = vec![f32::NAN; count * len];
+    let mut current = Vec::new();
+    for (index, sequence) in sequences.iter().enumerate() {
+        current.push(sequence.state.as_ref().map(|state| {
+            states[(1 + index) * len..][..len].copy_from_slice(state);
+            1 + index
+        }));
+    }
+    loaded.executor.reserve(Capacity::default().with_states(count))?;
+    loaded.executor.write_cache(STATE, Region::Slots, 0, bytemuck::cast_slice(&states))?;
+
+    let mut outputs = vec![Vec::new(); sequences.len()];
+    let width = |buffer: usize| program.buffers()[buffer].width;
+    for step in steps {
+        let (mut batch, mut inputs) = (Batch::default(), vec![Vec::new(); output]);
+        let active = || step.iter().copied().enumerate().filter(|&(_, tokens)| tokens > 0);
+        for (index, tokens) in active() {
+            let to = if current[index] == Some(count - 1 - index) {
+                1 + index
+            } else {
+                count - 1 - index
+            };
+            batch
+                .push(Span::new(&vec![0; tokens], 0, index, &[]).with_states(current[index], to))?;
+            current[index] = Some(to);
+            let done = outputs[index].len() / width(output);
+            for (buffer, rows) in sequences[index].inputs.iter().enumerate() {
+                inputs[buffer].extend(&rows[done * width(buffer)..][..tokens * width(buffer)]);
+            }
+        }
+        loaded.poison()?;
+        (0..output).try_for_each(|buffer| loaded.write(BufferId(buffer), &inputs[buffer]))?;
+        loaded.run(&batch)?;
+        let mut rows = loaded.rows(BufferId(output), &batch)?.into_iter();
+        for (index, tokens) in active() {
+            outputs[index].extend(rows.by_ref().take(tokens * width(output)));
+        }
+
+        let before = states.clone();
+        loaded.executor.read_cache(
+            STATE,
+            Region::Slots,
+            0,
+            bytemuck::cast_slice_mut(&mut states),
+        )?;
+        for (index, (old, new)) in before.chunks(len).zip(states.chunks(len)).enumerate() {
+            let is_written = batch.recurrences().iter().any(|span| span.to == index);
+            let is_same = old.iter().zip(new).all(|(old, new)| old.to_bits() == new.to_bits());
+            expect(is_written || is_same, || {
+                format!("state {index} is no span's end, and changed")
+            })?;
+        }
+    }
+    let state =
+        |index: Option<usize>| index.map_or(Vec::new(), |i| states[i * len..][..len].to_vec());
+    Ok(outputs
+        .into_iter()
+        .zip(current)
+        .map(|(output, i)| Ending { output, state: state(i) })
+        .collect())
+}
