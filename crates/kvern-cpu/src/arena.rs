@@ -44,7 +44,7 @@ pub struct Disjoint<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the only access is through `part`, whose callers keep to separate elements.
+// SAFETY: the only access is through `part` and `view`, whose callers keep writers apart.
 unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
@@ -63,5 +63,20 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(start <= self.len && len <= self.len - start);
         // SAFETY: the range lies in the borrowed slice, and the caller rules out aliasing.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+
+    /// As [`Self::part`], for reading, which any number of threads may do at once.
+    ///
+    /// # Safety
+    ///
+    /// No part that overlaps this view may be in use while it is.
+    #[inline(always)]
+    pub unsafe fn view(&self, start: usize, len: usize) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: the range lies in the borrowed slice, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
     }
 }

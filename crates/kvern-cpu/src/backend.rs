@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use kvern_ops::{
-    Backend, DeviceInfo, DeviceKind, Error, Executor, HostExecutor, Op, Program, Result,
+    Backend, DeviceInfo, DeviceKind, Error, Executor, Feature, HostExecutor, Op, Program, Result,
 };
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -74,7 +74,8 @@ impl Backend for CpuBackend {
     }
 
     fn supports(&self, program: &Program, op: &Op) -> Result<()> {
-        program.check_features(op, &[])
+        use Feature::*;
+        program.check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, Window])
     }
 
     fn scratch_bytes(&self, program: &Program) -> u64 {
@@ -82,6 +83,7 @@ impl Backend for CpuBackend {
     }
 
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>> {
+        program.ops().iter().try_for_each(|op| self.supports(program, op))?;
         match self.level.0 {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(simd) => self.load_for(simd, program),

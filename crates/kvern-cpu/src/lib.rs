@@ -6,6 +6,7 @@
 // Kernels index several fixed-size arrays of registers by one counter, which reads best as is.
 #![allow(clippy::needless_range_loop)]
 
+mod activation;
 mod arena;
 mod backend;
 mod cache;
@@ -14,8 +15,10 @@ mod isa;
 mod level;
 mod matmul;
 mod pool;
+mod recurrent;
 mod rotate;
 mod rounding;
+mod rows;
 mod step;
 mod tile;
 mod vector;

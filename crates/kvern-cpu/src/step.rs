@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use kvern_ops::{
     Append, Attend, Batch, BufferId, Embed, Error, GatedProject, HostBuffer, HostKernels,
-    HostState, Op, Program, Project, Result, Target,
+    HostRegions, HostState, Normalize, Op, Program, Project, Result,
 };
 
 use crate::arena::{Arena, Disjoint};
@@ -14,6 +14,8 @@ use crate::convert::Conversion;
 use crate::isa::{Isa, vectorized};
 use crate::matmul::{self, Activations};
 use crate::pool::Pool;
+use crate::recurrent::{self, Rule};
+use crate::rows;
 use crate::vector::decode_dense;
 
 /// Bytes of working memory.
@@ -39,6 +41,8 @@ impl Needs {
             Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
                 Conversion::new(program, *source, *target).needs()
             }
+            Op::GatedLinearAttn(op) => recurrent::needs(op.head_size),
+            Op::GatedDeltaNet(op) => recurrent::needs(op.head_size),
             _ => Self::default(),
         });
         needs.fold(Self::default(), |a, b| Self {
@@ -140,6 +144,29 @@ impl Buffers<'_> {
     fn floats<const N: usize>(&mut self, ids: [BufferId; N]) -> [&mut [f32]; N] {
         self.bytes(ids).map(bytemuck::cast_slice_mut)
     }
+
+    /// One buffer to write, and a way to read any other.
+    fn output_and_inputs<'b>(
+        &'b mut self,
+        output: BufferId,
+    ) -> (&'b mut [f32], impl Fn(BufferId) -> &'b [f32]) {
+        let (specs, batch) = (self.program.buffers(), self.batch);
+        let used = move |id: BufferId| specs[id.0].bytes_of(batch.rows(specs[id.0].rows));
+        let (before, rest) = self.buffers.split_at_mut(output.0);
+        let (written, after) = rest.split_at_mut(1);
+        let (before, after) = (&*before, &*after);
+        let read = move |id: BufferId| {
+            let buffer = before.get(id.0).unwrap_or_else(|| &after[id.0 - output.0 - 1]);
+            bytemuck::cast_slice(&buffer.as_slice()[..used(id)])
+        };
+        (bytemuck::cast_slice_mut(&mut written[0].as_mut_slice()[..used(output)]), read)
+    }
+}
+
+/// A cache's recurrent states. Only a region that is still empty is not aligned for them.
+fn states(cache: &mut HostRegions) -> &mut [f32] {
+    let [_, _, states] = cache.regions_mut();
+    bytemuck::try_cast_slice_mut(states).unwrap_or_default()
 }
 
 impl<S: Isa> HostKernels for Kernels<S> {
@@ -160,7 +187,7 @@ impl<S: Isa> HostKernels for Kernels<S> {
                 Op::Project(Project { input, .. })
                 | Op::GatedProject(GatedProject { input, .. })
                     if batch.rows(program.buffers()[input.0].rows) == 0 => {}
-                Op::Embed(Embed { table, output, .. }) => {
+                Op::Embed(Embed { table, scale, output, .. }) => {
                     let [output] = buffers.floats([*output]);
                     let (simd, output) = (team.simd, Disjoint::new(output));
                     team.for_each(batch.tokens().len(), |_, index| {
@@ -171,6 +198,7 @@ impl<S: Isa> HostKernels for Kernels<S> {
                             Some(ty) => vectorized!(simd, decode_dense(simd, ty, row, output)),
                             None => table.ty().decode(row, output),
                         }
+                        output.iter_mut().for_each(|value| *value *= scale);
                     });
                 }
                 Op::Project(Project { input, norm, targets, accumulate, .. }) => {
@@ -182,22 +210,28 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         norm.as_ref(),
                         matrices,
                     );
-                    for Target { matrix, output, .. } in targets {
-                        let [input, output] = buffers.floats([*input, *output]);
-                        prepared.over(input).project(team, matrix, output, *accumulate);
+                    for target in targets {
+                        let [input, output] = buffers.floats([*input, target.output]);
+                        prepared.over(input).project(team, target, output, *accumulate);
                     }
                 }
-                Op::GatedProject(GatedProject { input, norm, gate, up, output, .. }) => {
+                Op::GatedProject(op @ GatedProject { input, norm, gate, up, output, .. }) => {
                     let [input, output] = buffers.floats([*input, *output]);
                     let prepared =
                         Activations::prepare(team, shared, input, norm.as_ref(), [gate, up]);
-                    prepared.over(input).project_gated(team, gate, up, output);
+                    prepared.over(input).project_gated(team, op, output);
                 }
-                Op::Append(Append { attention, .. }) => {
+                Op::Append(Append { attention, head_norms, .. }) => {
                     let operands =
                         buffers.floats([attention.query, attention.key, attention.value]);
                     let mut cache = state.caches[attention.cache.0].lock();
-                    self.cache_ops.append(team, index, batch, operands, cache.regions_mut());
+                    self.cache_ops.append(
+                        team,
+                        (index, head_norms.as_ref()),
+                        batch,
+                        operands,
+                        cache.regions_mut(),
+                    );
                 }
                 Op::Attend(Attend { attention, scale, output, .. }) => {
                     let operands =
@@ -211,6 +245,31 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         operands,
                         cache.regions_mut(),
                     );
+                }
+                Op::Normalize(Normalize { input, norm, output, accumulate, .. }) => {
+                    let [input, output] = buffers.floats([*input, *output]);
+                    rows::normalize(team, norm, input, output, *accumulate);
+                }
+                Op::Elementwise(op) => {
+                    let widths = [op.input, op.output].map(|id| program.buffers()[id.0].width);
+                    let (output, read) = buffers.output_and_inputs(op.output);
+                    let operands = [op.factor, op.addend].map(|id| id.map(&read));
+                    rows::elementwise(team, op, widths, read(op.input), operands, output);
+                }
+                Op::Convolve(op) => {
+                    let (operands, mut cache) =
+                        (buffers.floats([op.input, op.output]), state.caches[op.state.0].lock());
+                    recurrent::convolve(team, op, batch, operands, states(&mut cache));
+                }
+                Op::GatedLinearAttn(op) => {
+                    let (output, read) = buffers.output_and_inputs(op.output);
+                    let rule = Rule::Linear(op, [op.query, op.key, op.value, op.gate].map(read));
+                    rule.run(team, batch, states(&mut state.caches[op.state.0].lock()), output);
+                }
+                Op::GatedDeltaNet(op) => {
+                    let (output, read) = buffers.output_and_inputs(op.output);
+                    let rule = Rule::Delta(op, [op.input, op.alpha, op.beta].map(read));
+                    rule.run(team, batch, states(&mut state.caches[op.state.0].lock()), output);
                 }
                 Op::SelectRows { input, output } => {
                     let width = program.buffers()[input.0].width;

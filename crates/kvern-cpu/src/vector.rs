@@ -24,6 +24,28 @@ pub fn store<S: Isa>(vector: S::f32s, values: &mut [f32]) {
     vector.store_slice(&mut values[..S::LANES]);
 }
 
+/// As [`load`], with zeros for what a short slice lacks.
+#[inline(always)]
+pub fn load_some<S: Isa>(simd: S, values: &[f32]) -> S::f32s {
+    if values.len() >= S::LANES {
+        return load(simd, values);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    padded[..values.len()].copy_from_slice(values);
+    load(simd, &padded)
+}
+
+/// As [`store`], for as many lanes as there is room for.
+#[inline(always)]
+pub fn store_some<S: Isa>(vector: S::f32s, values: &mut [f32]) {
+    if values.len() >= S::LANES {
+        return store::<S>(vector, values);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    store::<S>(vector, &mut padded);
+    values.copy_from_slice(&padded[..values.len()]);
+}
+
 /// The first `LANES` words of unaligned bytes.
 #[inline(always)]
 pub fn load_words<S: Isa>(simd: S, bytes: &[u8]) -> S::u32s {

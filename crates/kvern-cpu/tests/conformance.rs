@@ -2,7 +2,7 @@
 
 use kvern_cpu::{CpuBackend, Level};
 use kvern_ops::OpKind;
-use kvern_ops::conformance::{Case, assert_all_pass, cases, vector_cases};
+use kvern_ops::conformance::{Case, assert_all_pass, cases, other_head_size_cases, vector_cases};
 
 /// An odd number of threads, so that shares are uneven.
 const THREADS: usize = 3;
@@ -32,6 +32,19 @@ fn codecs() {
 #[test]
 fn attention() {
     check_each_level(|| cases_of(&[OpKind::Attention]));
+}
+
+#[test]
+fn ops_on_rows() {
+    check_each_level(|| cases_of(&[OpKind::Norm, OpKind::Elementwise]));
+}
+
+#[test]
+fn recurrent_ops() {
+    check_each_level(|| {
+        cases_of(&[OpKind::Convolve, OpKind::GatedLinearAttn, OpKind::GatedDeltaNet])
+    });
+    check_each_level(other_head_size_cases);
 }
 
 #[test]

@@ -1,14 +1,15 @@
 //! RoPE, and storing a batch's keys and values.
 
 use kvern_formats::{
-    BlockFormat, DenseType, Encoding, MetricTables, PAGE_TOKENS, PageLayout, SINK_TOKENS,
+    BlockFormat, DenseType, Encoding, MetricTables, Norm, PAGE_TOKENS, PageLayout, SINK_TOKENS,
     STRIP_COLUMNS, Side,
 };
-use kvern_ops::{Attention, Batch, PagePool, Program, Segment};
+use kvern_ops::{Attention, Batch, Program, Segment};
 
 use super::{CacheOps, LayerPlan, RopePlan, Sealer, codes, copy_finite};
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, vectorized};
+use crate::rows::norm_factor;
 use crate::step::{Needs, Team, Worker};
 use crate::vector::{decode_dense, encode_dense, for_dense_type};
 
@@ -35,11 +36,11 @@ pub fn append_needs(program: &Program, attention: &Attention) -> Needs {
 }
 
 impl CacheOps {
-    /// Runs the [`kvern_ops::Op::Append`] at `index`.
+    /// Runs the [`kvern_ops::Op::Append`] at `index`, with any norms that it has.
     pub fn append<S: Isa>(
         &mut self,
         team: &mut Team<'_, S>,
-        index: usize,
+        (index, norms): (usize, Option<&[Norm; 2]>),
         batch: &Batch,
         [queries, keys, values]: [&mut [f32]; 3],
         regions: [&mut [u8]; 3],
@@ -56,10 +57,16 @@ impl CacheOps {
         ];
         team.for_each_if(tokens >= TOKENS_WORTH_SHARING, tokens, |_, token| {
             vectorized!(simd, {
-                for (rows, width) in &turned {
+                for (which, (rows, width)) in turned.iter().enumerate() {
                     // SAFETY: each item takes its own token's rows.
                     let row = unsafe { rows.part(token * width, *width) };
                     for head in row.chunks_exact_mut(head_size) {
+                        if let Some(norm) = norms.map(|norms| &norms[which]) {
+                            let factor = norm_factor(simd, norm, head);
+                            head.iter_mut()
+                                .zip(&*norm.weight)
+                                .for_each(|(value, weight)| *value *= factor * weight);
+                        }
                         rope.apply(&turns[token * rope.pairs()..][..rope.pairs()], head);
                     }
                 }
@@ -145,7 +152,7 @@ impl<S: Isa> Append<'_, S> {
     }
 
     fn page_start(&self, side: Side, segment: &Segment) -> usize {
-        self.batch.own_page(segment, PagePool::Full) * self.layer.side(side).page_bytes
+        self.batch.own_page(segment, self.layer.pool()) * self.layer.side(side).page_bytes
     }
 
     fn dense(&self, ty: DenseType, side: Side, segment: &Segment, head: usize) {

@@ -7,7 +7,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use kvern_formats::{DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
-use kvern_ops::{Attention, Batch, PagePool, Program, Segment};
+use kvern_ops::{Attention, Batch, Program, Segment};
 
 use super::page::{CodedPage, DensePage, PageView};
 use super::queries::QueryBlock;
@@ -31,6 +31,8 @@ pub struct Item {
     /// Indices into the segment.
     tokens: Range<usize>,
     pages: Range<usize>,
+    /// Whether it takes over from the item before it, with later pages for the same queries.
+    continues: bool,
     /// Where its result waits to be merged, when it has only some of the pages.
     partial: Option<usize>,
 }
@@ -76,15 +78,22 @@ fn plan_items(layer: &LayerPlan, batch: &Batch, threads: usize, items: &mut Vec<
     // Heads come first, so that a thread's neighbouring items read the same bytes.
     for head in 0..kv_heads {
         for &segment in batch.segments() {
-            let pages = segment.page_index() + 1;
-            let splits =
-                if segment.len == 1 { (pages / PAGES_PER_SPLIT).clamp(1, most_splits) } else { 1 };
             for first in (0..segment.len).step_by(step) {
+                let seen = (segment.position + first + 1)
+                    .saturating_sub(layer.reach.unwrap_or(usize::MAX));
+                let start = seen / PAGE_TOKENS;
+                let pages = segment.page_index() + 1 - start;
+                let splits = if segment.len == 1 {
+                    (pages / PAGES_PER_SPLIT).clamp(1, most_splits)
+                } else {
+                    1
+                };
                 items.extend((0..splits).map(|split| Item {
                     segment,
                     head,
                     tokens: first..(first + step).min(segment.len),
-                    pages: pages * split / splits..pages * (split + 1) / splits,
+                    pages: start + pages * split / splits..start + pages * (split + 1) / splits,
+                    continues: split > 0,
                     partial: if splits > 1 { partials.next() } else { None },
                 }));
             }
@@ -130,12 +139,10 @@ impl CacheOps {
             });
             block.begin(simd, heads, scale * LOG2_E);
             for page in item.pages.clone() {
-                // On its own page, the first token sees the rows up to its own.
-                let first_sees = (page == item.segment.page_index())
-                    .then(|| item.segment.rows().start + item.tokens.start + 1);
-                let rows = first_sees.map_or(PAGE_TOKENS, |seen| seen + item.tokens.len() - 1);
+                let first_row = item.segment.position + item.tokens.start - page * PAGE_TOKENS;
+                let rows = (first_row + item.tokens.len()).min(PAGE_TOKENS);
                 block.score(simd, cache.view(simd, Side::Key, item, page, rows, own_rows), rows);
-                block.weigh(simd, first_sees);
+                block.weigh(simd, first_row);
                 block.gather(simd, cache.view(simd, Side::Value, item, page, rows, own_rows), rows);
             }
             block.finish(simd, |query, sums, highest, total| match item.partial {
@@ -159,7 +166,7 @@ impl CacheOps {
             });
         });
 
-        for splits in items.chunk_by(|_, next| next.pages.start > 0) {
+        for splits in items.chunk_by(|_, next| next.continues) {
             if let Some(first) = splits[0].partial {
                 let partials =
                     &partials[first * partial_len(layer)..][..splits.len() * partial_len(layer)];
@@ -212,7 +219,7 @@ impl CacheReader<'_> {
     ) -> PageView<'v> {
         let (layout, plan) = (&self.layer.layout, self.layer.side(side));
         let (segment, head, table) =
-            (&item.segment, item.head, self.batch.pages(&item.segment, PagePool::Full));
+            (&item.segment, item.head, self.batch.pages(&item.segment, self.layer.pool()));
         let page_at = |index: usize| {
             &self.pages[side as usize][table[index] as usize * plan.page_bytes..][..plan.page_bytes]
         };

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_formats::{CacheLayout, Encoding, MetricTables, PageLayout, Rope, Side, finite};
-use kvern_ops::{Append, Attend, Attention, Op, Program};
+use kvern_ops::{Append, Attend, Attention, Op, PagePool, Program};
 
 pub use self::append::append_needs;
 use self::attend::Item;
@@ -77,6 +77,8 @@ impl SidePlan {
 struct LayerPlan {
     layout: CacheLayout,
     heads: usize,
+    /// The positions that a token sees, where the cache limits them.
+    reach: Option<usize>,
     /// By [`Side`].
     sides: [SidePlan; 2],
     /// The most columns that any head's window or padded row takes, on either side.
@@ -88,11 +90,16 @@ impl LayerPlan {
         let layout = *program.layout(attention);
         let sides = [Side::Key, Side::Value].map(|side| SidePlan::new(*layout.page(side), bias));
         let widest = sides.iter().flat_map(|side| &side.windows).map(Range::len).max().unwrap_or(0);
-        Self { layout, heads: attention.heads, sides, width: widest.next_multiple_of(32) }
+        let (heads, reach) = (attention.heads, program.window(attention));
+        Self { layout, heads, reach, sides, width: widest.next_multiple_of(32) }
     }
 
     fn side(&self, side: Side) -> &SidePlan {
         &self.sides[side as usize]
+    }
+
+    fn pool(&self) -> PagePool {
+        PagePool::of(self.reach)
     }
 
     /// The query heads that share each KV head.
@@ -135,12 +142,12 @@ impl CacheOps {
             else {
                 continue;
             };
-            let shape = (*program.layout(attention), attention.heads);
+            let shape = (*program.layout(attention), attention.heads, program.window(attention));
             let known = ops
                 .layers
                 .iter()
                 .flatten()
-                .find(|layer| (layer.layout, layer.heads) == shape)
+                .find(|layer| (layer.layout, layer.heads, layer.reach) == shape)
                 .cloned();
             let layer =
                 known.unwrap_or_else(|| Arc::new(LayerPlan::new(program, attention, S::BIAS)));

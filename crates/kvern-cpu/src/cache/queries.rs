@@ -222,10 +222,12 @@ impl<'a> QueryBlock<'a> {
         });
     }
 
-    /// Turns the page's scores into weights. With `first_sees`, the first token sees only that
-    /// many rows, and each next one a row more.
-    pub fn weigh<S: Isa>(&mut self, simd: S, first_sees: Option<usize>) {
-        let visible = first_sees.map(|first| Visible { first, group: self.layer.group() });
+    /// Turns the page's scores into weights. The first token is `first_row` positions past the
+    /// page's start, and each next one a position more.
+    pub fn weigh<S: Isa>(&mut self, simd: S, first_row: usize) {
+        let (group, reach) = (self.layer.group(), self.layer.reach.unwrap_or(usize::MAX));
+        let sees_all = first_row + 1 >= PAGE_TOKENS && first_row + self.count / group <= reach;
+        let visible = (!sees_all).then_some(Visible { first_row, group, reach });
         let (window, _) = self.window(self.layer.side(Side::Value));
         let sums = [(&mut *self.plain_sums, self.layer.width), (&mut *self.rotated_sums, window)];
         self.softmax.weigh(simd, self.scores, visible, sums);

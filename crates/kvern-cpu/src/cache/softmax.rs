@@ -26,9 +26,12 @@ pub struct Softmax<'a> {
 /// Which rows of a page each query sees.
 #[derive(Clone, Copy)]
 pub struct Visible {
-    /// The rows that the first `group` queries see; each later group sees one more.
-    pub first: usize,
+    /// The row of the first `group` queries, which may lie past the page; each later group's is
+    /// the next.
+    pub first_row: usize,
     pub group: usize,
+    /// How many rows a query sees, up to its own.
+    pub reach: usize,
 }
 
 impl<'a> Softmax<'a> {
@@ -56,9 +59,12 @@ impl<'a> Softmax<'a> {
         sums: [(&mut [f32], usize); 2],
     ) {
         let mask = |scores: &mut [PageRow], value: f32| {
-            let Some(Visible { first, group }) = visible else { return };
-            for (seen, scores) in (first..).zip(scores.chunks_mut(group)) {
-                scores.iter_mut().for_each(|scores| scores[seen..].fill(value));
+            let Some(Visible { first_row, group, reach }) = visible else { return };
+            for (end, scores) in (first_row + 1..).zip(scores.chunks_mut(group)) {
+                for scores in scores {
+                    scores[..end.saturating_sub(reach).min(PAGE_TOKENS)].fill(value);
+                    scores[end.min(PAGE_TOKENS)..].fill(value);
+                }
             }
         };
         mask(scores, f32::NEG_INFINITY);

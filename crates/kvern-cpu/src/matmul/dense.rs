@@ -28,13 +28,20 @@ pub fn matvec<S: Isa>(
             for (row, sum) in tile.bytes.chunks_exact(tile.stride).zip(sums) {
                 let (weights, inputs) =
                     (row.chunks_exact(step * ty.bytes()), activations.chunks_exact(step));
+                let vectors = weights.remainder().chunks_exact(S::LANES * ty.bytes());
+                let last_inputs = inputs.remainder().chunks_exact(S::LANES);
                 let mut rest = 0.0;
                 for (weight, input) in
-                    weights.remainder().chunks_exact(ty.bytes()).zip(inputs.remainder())
+                    vectors.remainder().chunks_exact(ty.bytes()).zip(last_inputs.remainder())
                 {
                     rest += value(ty, weight) * input;
                 }
                 let mut chains = [splat(simd, 0.0); CHAINS];
+                for (weights, inputs) in vectors.zip(last_inputs) {
+                    prefetch(simd, weights.as_ptr().wrapping_add(PREFETCH_BYTES), weights.len());
+                    chains[0] =
+                        load_dense(simd, ty, weights).mul_add(load(simd, inputs), chains[0]);
+                }
                 for (weights, inputs) in weights.zip(inputs) {
                     prefetch(simd, weights.as_ptr().wrapping_add(PREFETCH_BYTES), weights.len());
                     for i in 0..CHAINS {

@@ -6,18 +6,21 @@ mod dense;
 mod quantised;
 mod unpack;
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
 use kvern_formats::{Matrix, Norm, WeightType};
+use kvern_ops::{GatedProject, Target};
 
 use self::quantised::{ActivationRun, RUN_VECTORS, quantise};
-use self::unpack::{KQuant, Q4_0, Q4_1, Q5_0, Q5_1, Q6K, Q8_0, RUN, Unpack};
+use self::unpack::{
+    Iq4Nl, Iq4Xs, KQuant, Q2K, Q3K, Q4_0, Q4_1, Q5_0, Q5_1, Q6K, Q8_0, RUN, Unpack,
+};
+use crate::activation::activate;
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, MAX_LANES, vectorized};
+use crate::rows::norm_factor;
 use crate::step::{Needs, Team};
-use crate::vector::{dot, exp2, load, splat, store};
+use crate::vector::{load, splat, store};
 
 /// The columns of a tile that are unpacked at once: what fits the nearest cache.
 const PANEL_DEPTH: usize = 512;
@@ -108,7 +111,7 @@ impl<'a> Activations<'a> {
             vectorized!(simd, {
                 let mut row = &input[token * cols..][..cols];
                 if let Some(norm) = norm {
-                    let factor = (dot(simd, row, row) / cols as f32 + norm.epsilon).sqrt().recip();
+                    let factor = norm_factor(simd, norm, row);
                     // SAFETY: each item takes its own token's row.
                     let normalised = unsafe { normalised_rows.part(token * cols, cols) };
                     for ((normalised, value), weight) in
@@ -202,16 +205,20 @@ impl<'a> Activations<'a> {
             (WeightType::Q4K, _) => multiply_quantised::<S, KQuant<false>>,
             (WeightType::Q5K, _) => multiply_quantised::<S, KQuant<true>>,
             (WeightType::Q6K, _) => multiply_quantised::<S, Q6K>,
+            (WeightType::Q2K, _) => multiply_quantised::<S, Q2K>,
+            (WeightType::Q3K, _) => multiply_quantised::<S, Q3K>,
+            (WeightType::Iq4Nl, _) => multiply_quantised::<S, Iq4Nl>,
+            (WeightType::Iq4Xs, _) => multiply_quantised::<S, Iq4Xs>,
             (other, _) => unreachable!("{other} has no unpack routine"),
         };
         kernel(simd, tile, &self.runs[values.start / RUN..values.end / RUN], panel, sums);
     }
 
-    /// `output = matrix · self`, or `+=`.
+    /// `output = matrix · self + bias`, or `+=`.
     pub fn project<S: Isa>(
         &self,
         team: &mut Team<'_, S>,
-        matrix: &Matrix,
+        Target { matrix, bias, .. }: &Target,
         output: &mut [f32],
         accumulate: bool,
     ) {
@@ -223,7 +230,14 @@ impl<'a> Activations<'a> {
             |workspace, tokens, features| {
                 self.multiply(simd, matrix, &tokens, &features, workspace, 0);
                 vectorized!(simd, {
-                    for (token, sums) in tokens.zip(workspace.sums[0].chunks_exact(2 * S::LANES)) {
+                    for (token, sums) in
+                        tokens.zip(workspace.sums[0].chunks_exact_mut(2 * S::LANES))
+                    {
+                        if let Some(bias) = bias {
+                            sums.iter_mut()
+                                .zip(&bias[features.clone()])
+                                .for_each(|(sum, bias)| *sum += bias);
+                        }
                         // SAFETY: each item has its own block of tokens and features.
                         write(
                             simd,
@@ -239,12 +253,11 @@ impl<'a> Activations<'a> {
         );
     }
 
-    /// `output = silu(gate · self) * (up · self)`.
+    /// `output = activation(gate · self) * (up · self)`.
     pub fn project_gated<S: Isa>(
         &self,
         team: &mut Team<'_, S>,
-        gate: &Matrix,
-        up: &Matrix,
+        GatedProject { gate, up, activation, .. }: &GatedProject,
         output: &mut [f32],
     ) {
         let (simd, output) = (team.simd, Disjoint::new(output));
@@ -261,12 +274,8 @@ impl<'a> Activations<'a> {
                         gates.chunks_exact_mut(2 * S::LANES).zip(ups.chunks_exact(2 * S::LANES));
                     for (token, (gates, ups)) in tokens.zip(rows) {
                         for start in [0, S::LANES] {
-                            let gate = load(simd, &gates[start..]);
-                            let decay = exp2(simd, splat(simd, 80.0).min(gate * -LOG2_E));
-                            store::<S>(
-                                gate * load(simd, &ups[start..]) / (decay + 1.0),
-                                &mut gates[start..],
-                            );
+                            let gate = activate(simd, *activation, load(simd, &gates[start..]));
+                            store::<S>(gate * load(simd, &ups[start..]), &mut gates[start..]);
                         }
                         // SAFETY: each item has its own block of tokens and features.
                         write(

@@ -4,7 +4,7 @@
 //! scalar code on 32-bit words, and its result suits the matvec and the matmul alike.
 
 use fearless_simd::prelude::*;
-use kvern_formats::WeightType;
+use kvern_formats::{IQ4_LEVELS, WeightType};
 
 use crate::isa::{Isa, LaneRows, joined};
 use crate::vector::to_float;
@@ -82,11 +82,17 @@ fn header_and_nibbles<S: Isa>(
             (header, block.words(bytes - 16))
         }
     };
+    (header, low_then_high::<S>(words))
+}
+
+/// The low nibbles of 16 bytes, and then the high ones.
+#[inline(always)]
+fn low_then_high<S: Isa>(words: [S::u32s; 4]) -> [S::u32s; 8] {
     let mut quads = joined(words, words);
     for i in 0..8 {
         quads[i] = (quads[i] >> (i as u32 / 4 * 4)) & NIBBLES;
     }
-    (header, quads)
+    quads
 }
 
 /// Adds 16 to value `i` where bit `i` of `bits` is set.
@@ -244,6 +250,133 @@ impl Unpack for Q6K {
                     }
                     sink.take(4 * part + 2 * high + odd, run);
                 }
+            }
+        }
+    }
+}
+
+/// Run `index` of `Q2_K` or `Q3_K`, from the 32 bytes that it shares with three others.
+#[inline(always)]
+fn bit_pairs<S: Isa>(mut words: [S::u32s; 8], index: usize) -> [S::u32s; 8] {
+    for word in &mut words {
+        *word = (*word >> (index as u32 % 4 * 2)) & 0x0303_0303;
+    }
+    words
+}
+
+/// Byte `index` of some words, and above it those that follow in its word.
+#[inline(always)]
+fn from_byte<S: Isa>(words: [S::u32s; 4], index: usize) -> S::u32s {
+    words[index / 4] >> (index as u32 % 4 * 8)
+}
+
+pub struct Q2K;
+
+impl Unpack for Q2K {
+    const TYPE: WeightType = WeightType::Q2K;
+    const CODES: Codes = Codes::Halved;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let (scale_bytes, halves) = (block.words(0), block.words(68)[3]);
+        let (d, negated_dmin) = (simd.low_halves(halves), -simd.low_halves(halves >> 16));
+        for part in 0..2 {
+            let words = block.eight_words(16 + 32 * part);
+            for index in 4 * part..4 * part + 4 {
+                let mut run = Run::new(bit_pairs::<S>(words, index), d, d);
+                for half in 0..2 {
+                    let byte = from_byte::<S>(scale_bytes, 2 * index + half);
+                    run.scales[half] = d * to_float::<S>(byte & 15);
+                    run.offsets[half] = negated_dmin * to_float::<S>((byte >> 4) & 15);
+                }
+                sink.take(index, run);
+            }
+        }
+    }
+}
+
+pub struct Q3K;
+
+impl Unpack for Q3K {
+    const TYPE: WeightType = WeightType::Q3K;
+    const CODES: Codes = Codes::Halved;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let d = simd.low_halves(block.words(94)[3] >> 16);
+        // Sixteen six-bit scales, to a byte each.
+        let [_, first, second, tops] = block.words(92);
+        let mut scale_bytes = [first, second, first >> 4, second >> 4];
+        for i in 0..4 {
+            scale_bytes[i] =
+                (scale_bytes[i] & NIBBLES) | (((tops >> (2 * i as u32)) & 0x0303_0303) << 4);
+        }
+        let third_bits = block.eight_words(0);
+        for part in 0..2 {
+            let words = block.eight_words(32 + 32 * part);
+            for index in 4 * part..4 * part + 4 {
+                let mut run = Run::new(bit_pairs::<S>(words, index), d, d);
+                for i in 0..8 {
+                    run.quads[i] |= ((third_bits[i] >> index as u32) & 0x0101_0101) << 2;
+                }
+                for half in 0..2 {
+                    let scale = from_byte::<S>(scale_bytes, 2 * index + half) & 0xff;
+                    run.scales[half] = d * (to_float::<S>(scale) - 32.0);
+                    run.offsets[half] = run.scales[half] * -4.0;
+                }
+                sink.take(index, run);
+            }
+        }
+    }
+}
+
+/// A run of `IQ4_NL` or `IQ4_XS`, from its nibbles.
+#[inline(always)]
+fn uneven_run<S: Isa>(simd: S, mut quads: [S::u32s; 8], scale: S::f32s) -> Run<S> {
+    let table = const {
+        let (mut table, mut i) = ([0; 64], 0);
+        while i < table.len() {
+            table[i] = IQ4_LEVELS[i % 16] as u8 ^ S::BIAS;
+            i += 1;
+        }
+        table
+    };
+    let table = S::u8s::from_slice(simd, &table[..4 * S::LANES]);
+    for quad in &mut quads {
+        *quad = table.swizzle_dyn_within_blocks(quad.to_bytes()).bitcast();
+    }
+    Run::new(quads, scale, scale * -f32::from(S::BIAS))
+}
+
+pub struct Iq4Nl;
+
+impl Unpack for Iq4Nl {
+    const TYPE: WeightType = WeightType::Iq4Nl;
+    const CODES: Codes = Codes::Wide;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let ([_, last], quads) = header_and_nibbles(block, Self::BYTES);
+        sink.take(0, uneven_run(simd, quads, simd.low_halves(last >> 16)));
+    }
+}
+
+pub struct Iq4Xs;
+
+impl Unpack for Iq4Xs {
+    const TYPE: WeightType = WeightType::Iq4Xs;
+    const CODES: Codes = Codes::Wide;
+
+    #[inline(always)]
+    fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
+        let [first, nibbles, ..] = block.words(0);
+        let d = simd.low_halves(first);
+        for pair in 0..4 {
+            let both = block.eight_words(8 + 32 * pair);
+            for (index, &words) in (2 * pair..).zip(both.as_chunks().0) {
+                let (low, high) = (nibbles >> (4 * index as u32), first >> (16 + 2 * index as u32));
+                let scale = to_float::<S>((low & 15) | ((high & 3) << 4)) - 32.0;
+                sink.take(index, uneven_run(simd, low_then_high::<S>(words), d * scale));
             }
         }
     }

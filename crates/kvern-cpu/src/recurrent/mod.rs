@@ -1,0 +1,111 @@
+//! The ops with a recurrent state.
+//!
+//! Gated linear attention and the delta rule share their kernels. The delta rule is the former
+//! with one gate for all channels, and with each value less what the state recalls for its key.
+
+mod chunk;
+mod convolve;
+
+use kvern_formats::Activation;
+use kvern_ops::{Batch, GatedDeltaNet, GatedLinearAttn};
+
+use self::chunk::{CHUNK, Chunk, Token};
+pub use self::convolve::convolve;
+use crate::arena::{Arena, Disjoint};
+use crate::isa::{Isa, vectorized};
+use crate::step::{Needs, Team};
+use crate::vector::dot;
+
+/// An op over square states, with its inputs for a batch.
+#[derive(Clone, Copy)]
+pub enum Rule<'a> {
+    /// Queries, keys, values and gates.
+    Linear(&'a GatedLinearAttn, [&'a [f32]; 4]),
+    /// The packed input, alphas and betas.
+    Delta(&'a GatedDeltaNet, [&'a [f32]; 3]),
+}
+
+pub fn needs(head_size: usize) -> Needs {
+    Needs { shared: 0, each_thread: Arena::measure(|arena| Chunk::new(arena, head_size, true)) }
+}
+
+impl Rule<'_> {
+    /// Takes every span's heads from one of `states` to another, and fills `output`.
+    pub fn run<S: Isa>(
+        self,
+        team: &mut Team<'_, S>,
+        batch: &Batch,
+        states: &mut [f32],
+        output: &mut [f32],
+    ) {
+        let (heads, size, is_delta) = match self {
+            Self::Linear(op, _) => (op.heads, op.head_size, false),
+            Self::Delta(op, _) => (op.heads(), op.head_size, true),
+        };
+        let (simd, spans) = (team.simd, batch.recurrences());
+        let (states, outputs) = (Disjoint::new(states), Disjoint::new(output));
+        // Spans alternate, so that each thread's share has as much of the long ones.
+        team.for_each(spans.len() * heads, |worker, item| {
+            let (span, head) = (&spans[item % spans.len()], item / spans.len());
+            let start = |state: usize| (state * heads + head) * size * size;
+            // SAFETY: a batch writes no state that a span starts from.
+            let from = span.from.map(|from| unsafe { states.view(start(from), size * size) });
+            // SAFETY: no other span ends in this state, and only this item has this head.
+            let to = unsafe { states.part(start(span.to), size * size) };
+            // SAFETY: only this item has this head of these tokens, and it takes each once.
+            let output =
+                |token: usize| unsafe { outputs.part((token * heads + head) * size, size) };
+
+            let mut chunk = Chunk::new(&mut worker.arena(), size, is_delta);
+            if span.len == 1 {
+                self.fill(simd, span.first_token, head, chunk.token(0));
+                return chunk.advance_one(simd, from, to, output(span.first_token));
+            }
+            chunk.load_state(from);
+            for first in span.tokens().step_by(CHUNK) {
+                let len = CHUNK.min(span.tokens().end - first);
+                (0..len).for_each(|index| self.fill(simd, first + index, head, chunk.token(index)));
+                for (token, row) in (first..).zip(chunk.advance(simd, len)) {
+                    output(token).copy_from_slice(row);
+                }
+            }
+            chunk.store_state(to);
+        });
+    }
+
+    /// One head of one token, with the output's scale folded into the query.
+    fn fill<S: Isa>(self, simd: S, token: usize, head: usize, filled: Token<'_>) {
+        vectorized!(simd, {
+            let Token { query, key, value, gate, strength } = filled;
+            let size = query.len();
+            match self {
+                Self::Linear(op, inputs) => {
+                    let start = (token * op.heads + head) * size;
+                    copy_scaled(&inputs[0][start..], op.scale, query);
+                    copy_scaled(&inputs[1][start..], 1.0, key);
+                    copy_scaled(&inputs[2][start..], 1.0, value);
+                    copy_scaled(&inputs[3][start..], 1.0, gate);
+                }
+                Self::Delta(op, [input, alphas, betas]) => {
+                    let (key_heads, index) = (op.key_heads, token * op.heads() + head);
+                    let row = &input[token * (2 * key_heads + op.heads()) * size..];
+                    let parts = [(0, (size as f32).sqrt(), query), (key_heads, 1.0, key)];
+                    for (first_head, divisor, unit) in parts {
+                        let raw = &row[(first_head + op.key_head(head)) * size..][..size];
+                        let length = (dot(simd, raw, raw) + GatedDeltaNet::EPSILON).sqrt();
+                        copy_scaled(raw, (length * divisor).recip(), unit);
+                    }
+                    copy_scaled(&row[(2 * key_heads + head) * size..], 1.0, value);
+                    let softplus = alphas[index].max(0.0) + (-alphas[index].abs()).exp().ln_1p();
+                    gate.fill((op.rates[head] * softplus).exp());
+                    *strength = Activation::Sigmoid.apply(betas[index]);
+                }
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn copy_scaled(values: &[f32], factor: f32, copy: &mut [f32]) {
+    copy.iter_mut().zip(values).for_each(|(copy, value)| *copy = value * factor);
+}
