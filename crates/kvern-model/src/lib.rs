@@ -18,6 +18,7 @@
 //! # Ok::<(), kvern_model::Error>(())
 //! ```
 
+mod blocks;
 mod chat;
 mod disk;
 mod error;
@@ -30,8 +31,9 @@ mod settings;
 mod tensors;
 mod tokenizer;
 
+pub use blocks::{Attention, DeltaNet, FeedForward, Linear, Mixer, TimeMix};
 pub use chat::{ChatTemplate, Message};
 pub use error::{Error, ErrorKind, Result};
 pub use files::ModelFiles;
-pub use model::{Attention, FeedForward, Layer, Model};
+pub use model::{Layer, Model};
 pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer};

@@ -1,8 +1,10 @@
 //! The description of a network: its weights, and the numbers that the forward pass needs.
 
-use kvern_formats::{Matrix, Norm, Rope};
+use kvern_formats::{Matrix, Norm};
 
-/// A decoder-only transformer. Matrices are `[output features, input features]`, and every shape
+use crate::{FeedForward, Mixer};
+
+/// A decoder-only network. Matrices are `[output features, input features]`, and every shape
 /// has been checked. Cloning shares the weights.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -19,6 +21,8 @@ pub struct Model {
     pub trained_context: usize,
     /// `[vocab_size, width]`
     pub embedding: Matrix,
+    /// The factor on each token's embedding.
+    pub embedding_scale: f32,
     /// The layers, in order. There is at least one.
     pub layers: Vec<Layer>,
     /// Applied after the last layer.
@@ -33,79 +37,49 @@ pub struct Model {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Layer {
-    /// The first block.
-    pub attention: Attention,
+    /// The first block, in which tokens see earlier ones.
+    pub mixer: Mixer,
     /// The second block.
     pub feed_forward: FeedForward,
 }
 
-/// Causal attention with grouped heads and rotary positions.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Attention {
-    /// Applied to the block's input.
-    pub norm: Norm,
-    /// `[heads * head_size, width]`
-    pub query: Matrix,
-    /// `[kv_heads * head_size, width]`
-    pub key: Matrix,
-    /// `[kv_heads * head_size, width]`
-    pub value: Matrix,
-    /// `[width, heads * head_size]`
-    pub output: Matrix,
-    /// Query heads: a multiple of `kv_heads`.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// Values in one head.
-    pub head_size: usize,
-    /// Multiplies the dot product of a query and a key.
-    pub scale: f32,
-    /// Rotates queries and keys.
-    pub rope: Rope,
+/// A list of weights, for counting.
+#[derive(Default)]
+pub(crate) struct Inventory<'a> {
+    pub matrices: Vec<&'a Matrix>,
+    pub vectors: Vec<&'a [f32]>,
 }
 
-/// `down(silu(gate(x)) * up(x))`
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FeedForward {
-    /// Applied to the block's input.
-    pub norm: Norm,
-    /// `[hidden, width]`
-    pub gate: Matrix,
-    /// `[hidden, width]`
-    pub up: Matrix,
-    /// `[width, hidden]`
-    pub down: Matrix,
+impl<'a> Inventory<'a> {
+    pub fn add_norms(&mut self, norms: impl IntoIterator<Item = &'a Norm>) {
+        self.vectors.extend(norms.into_iter().map(|norm| &*norm.weight));
+    }
 }
 
 impl Model {
     /// The number of weights. A tied output counts once.
     pub fn parameters(&self) -> u64 {
-        let matrices = self.matrices().map(|matrix| matrix.rows() as u64 * matrix.cols() as u64);
-        let norms = self.norms().map(|norm| norm.weight.len() as u64);
-        matrices.chain(norms).sum()
+        let Inventory { matrices, vectors } = self.inventory();
+        let matrices = matrices.iter().map(|matrix| matrix.rows() as u64 * matrix.cols() as u64);
+        matrices.chain(vectors.iter().map(|vector| vector.len() as u64)).sum()
     }
 
     /// The memory that the weights take. A tied output counts once.
     pub fn weight_bytes(&self) -> u64 {
-        let matrices = self.matrices().map(|matrix| matrix.data().len() as u64);
-        let norms = self.norms().map(|norm| size_of_val(&*norm.weight) as u64);
-        matrices.chain(norms).sum()
+        let Inventory { matrices, vectors } = self.inventory();
+        let matrices = matrices.iter().map(|matrix| matrix.data().len() as u64);
+        matrices.chain(vectors.iter().map(|&vector| size_of_val(vector) as u64)).sum()
     }
 
-    fn matrices(&self) -> impl Iterator<Item = &Matrix> {
-        let in_layers = self.layers.iter().flat_map(|layer| {
-            let Attention { query, key, value, output, .. } = &layer.attention;
-            let FeedForward { gate, up, down, .. } = &layer.feed_forward;
-            [query, key, value, output, gate, up, down]
-        });
-        in_layers.chain([&self.embedding]).chain((!self.tied_output).then_some(&self.output))
-    }
-
-    fn norms(&self) -> impl Iterator<Item = &Norm> {
-        let in_layers =
-            self.layers.iter().flat_map(|layer| [&layer.attention.norm, &layer.feed_forward.norm]);
-        in_layers.chain([&self.output_norm])
+    fn inventory(&self) -> Inventory<'_> {
+        let mut all = Inventory::default();
+        all.matrices.push(&self.embedding);
+        all.matrices.extend((!self.tied_output).then_some(&self.output));
+        all.add_norms([&self.output_norm]);
+        for layer in &self.layers {
+            layer.mixer.list(&mut all);
+            layer.feed_forward.list(&mut all);
+        }
+        all
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use kvern_formats::{Matrix, Norm, SharedBytes, WeightType};
+use kvern_formats::{Matrix, SharedBytes, WeightType};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -37,6 +37,19 @@ impl Tensors {
         Ok(())
     }
 
+    pub fn path(&self) -> &Path {
+        &self.model_path
+    }
+
+    /// Replaces the start of every name that begins with `old`.
+    pub fn rename(&mut self, old: &str, new: &str) -> Result<()> {
+        let renamed: Vec<_> =
+            self.unclaimed.extract_if(.., |name, _| name.starts_with(old)).collect();
+        renamed
+            .into_iter()
+            .try_for_each(|(name, tensor)| self.insert(&name.replacen(old, new, 1), tensor))
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.unclaimed.contains_key(name)
     }
@@ -48,14 +61,30 @@ impl Tensors {
     }
 
     pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        let Tensor { file, weight_type, bytes, .. } = self.claim(name, &[rows, cols])?;
+        self.stacked(name, &[rows, cols], rows, cols)
+    }
+
+    /// A tensor of `[N, rows, cols]`.
+    pub fn matrices<const N: usize>(
+        &mut self,
+        name: &str,
+        rows: usize,
+        cols: usize,
+    ) -> Result<[Matrix; N]> {
+        let all = self.stacked(name, &[N, rows, cols], N * rows, cols)?;
+        Ok(std::array::from_fn(|i| all.slice(i * rows..(i + 1) * rows).expect("there are N parts")))
+    }
+
+    fn stacked(&mut self, name: &str, shape: &[usize], rows: usize, cols: usize) -> Result<Matrix> {
+        let Tensor { file, weight_type, bytes, .. } = self.claim(name, shape)?;
         Matrix::new(weight_type, rows, cols, bytes)
             .map_err(|error| Error::invalid(&file, format!("tensor {name}: {error}")))
     }
 
-    pub fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let tensor = self.claim(name, &[len])?;
-        let mut values = vec![0.0; len];
+    /// A small tensor, expanded.
+    pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.claim(name, shape)?;
+        let mut values = vec![0.0; shape.iter().product()];
         tensor.weight_type.decode(&tensor.bytes, &mut values);
         if values.iter().any(|value| !value.is_finite()) {
             return Err(Error::invalid(
@@ -66,11 +95,7 @@ impl Tensors {
         Ok(values)
     }
 
-    pub fn norm(&mut self, name: &str, len: usize, epsilon: f32) -> Result<Norm> {
-        Ok(Norm::new(self.vector(name, len)?, epsilon))
-    }
-
-    /// Drops tensors that are known to say nothing new.
+    /// Drops tensors that are known to have no part in the logits.
     pub fn discard(&mut self, is_redundant: impl Fn(&str) -> bool) {
         self.unclaimed.retain(|name, _| !is_redundant(name));
     }
@@ -93,7 +118,9 @@ impl Tensors {
 
     fn claim(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let tensor = self.unclaimed.remove(name).ok_or_else(|| self.missing(name))?;
-        if tensor.shape != shape {
+        // GGUF's writers disagree on whether to list leading dimensions of 1.
+        let leading_ones = |shape: &[usize]| shape.iter().take_while(|&&size| size == 1).count();
+        if tensor.shape[leading_ones(&tensor.shape)..] != shape[leading_ones(shape)..] {
             let found = &tensor.shape;
             let cause = format!(
                 "tensor {name} has shape {found:?}, but the model's settings need {shape:?}"

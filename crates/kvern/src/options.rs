@@ -4,7 +4,8 @@ use crate::error::require;
 use crate::{CachePlacement, CacheType, Error, Model, OpKind, Result};
 
 /// Positions are 32-bit numbers on a GPU.
-const MAX_CONTEXT: usize = 1 << 30;
+pub(crate) const MAX_CONTEXT: usize = 1 << 30;
+pub(crate) const MAX_CHECKPOINTS: usize = 1024;
 
 /// How a [`crate::Session`] stores its cache and divides its work.
 ///
@@ -28,6 +29,11 @@ pub struct SessionOptions {
     /// The most tokens of one step that give logits. Each takes four bytes for each token of the
     /// vocabulary.
     pub step_outputs: usize,
+    /// For a model with sliding windows or recurrent layers, how many earlier positions each
+    /// sequence can go back to: the latest page boundary, and one near the end of each of the
+    /// latest prompts. Each costs a window of pages, or a copy of the recurrent state. With fewer
+    /// than 2, a chat whose template rewrites the last answer starts over.
+    pub checkpoints: usize,
     /// How many of the last layers run on the GPU, where the output projection counts as one, as
     /// in llama.cpp. By default, all.
     pub gpu_layers: Option<usize>,
@@ -45,6 +51,7 @@ impl Default for SessionOptions {
             context: None,
             step_tokens: 512,
             step_outputs: 1,
+            checkpoints: 3,
             gpu_layers: None,
             cache_placement: CachePlacement::Auto,
             cpu_ops: Vec::new(),

@@ -56,7 +56,7 @@ impl<'a> Split<'a> {
     }
 
     pub fn placement(&self) -> Placement {
-        let caches = self.forward.program.caches().len();
+        let caches = &self.forward.layer_caches;
         let mut placement = Placement {
             layers: self.forward.layer_starts.len(),
             gpu_layers: self.gpu_layers,
@@ -65,11 +65,12 @@ impl<'a> Split<'a> {
         if let Some((_, routing)) = &self.gpu {
             let program = routing.gpu_program();
             let is_shared = |cache: &CacheId| program.caches()[cache.0].host.is_some();
-            placement.shared_caches = program.used_caches().filter(is_shared).count();
-            placement.device_caches = program.used_caches().count() - placement.shared_caches;
+            let on_gpu = caches.iter().copied().filter(|&cache| program.uses_cache(cache));
+            placement.shared_caches = on_gpu.clone().filter(is_shared).count();
+            placement.device_caches = on_gpu.count() - placement.shared_caches;
             placement.fallbacks = routing.fallbacks().to_vec();
         }
-        placement.cpu_caches = caches - placement.device_caches - placement.shared_caches;
+        placement.cpu_caches = caches.len() - placement.device_caches - placement.shared_caches;
         placement
     }
 

@@ -1,10 +1,12 @@
 //! What a session would take in memory, worked out without loading it.
 
-use kvern_formats::{CacheLayout, PAGE_TOKENS};
-use kvern_ops::CacheId;
+use kvern_formats::PAGE_TOKENS;
+use kvern_ops::{CacheId, CacheShape, Capacity, PagePool};
 
 use crate::forward::Forward;
+use crate::options::MAX_CONTEXT;
 use crate::placement::Split;
+use crate::retention::Retention;
 use crate::{Device, DeviceKind, MemoryUse, Model, Result, SessionOptions};
 
 /// The memory of a session whose one sequence has filled its context.
@@ -13,10 +15,10 @@ use crate::{Device, DeviceKind, MemoryUse, Model, Result, SessionOptions};
 pub struct Plan {
     /// The context that was planned for, in tokens.
     pub context: usize,
-    /// On the device and the host together.
+    /// On the device and the host together. The cache includes recurrent states and checkpoints.
     pub memory: MemoryUse,
     /// The cache's size over the keys and values that it holds. Scales, means, padding and the
-    /// sequence's f16 rows all count.
+    /// sequence's f16 rows all count. Recurrent states do not, and a model with nothing else has 32.
     pub bits_per_value: f64,
     /// The same without the sequence's f16 rows: what a long context approaches.
     pub page_bits_per_value: f64,
@@ -29,8 +31,8 @@ pub struct Plan {
 pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<Plan> {
     let context = options.context_for(model)?;
     let forward = Forward::new(model, options)?;
-    let layouts =
-        || forward.program.caches().iter().filter_map(|cache| cache.shape.layout().copied());
+    let retention = Retention::of(&forward.program, options);
+    let shapes = || forward.program.caches().iter().map(|cache| cache.shape);
 
     // The host's memory, and a GPU's where that is separate.
     let mut host = Budget::new(device.cpu().info().memory_bytes);
@@ -50,52 +52,70 @@ pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<
             gpu_caches.extend(program.used_caches().filter(is_own));
         }
     }
-    for (index, layout) in layouts().enumerate() {
+    for (index, shape) in shapes().enumerate() {
         let is_on_gpu = gpu_caches.contains(&CacheId(index));
         if is_on_gpu {
-            gpu.add_cache(layout);
+            gpu.caches.push(shape);
         }
         if !is_on_gpu || device.info().kind != DeviceKind::DiscreteGpu {
-            host.add_cache(layout);
+            host.caches.push(shape);
         }
     }
 
-    let bytes = |pages, slots| layouts().map(|layout| layout.bytes(pages, slots)).sum::<u64>();
-    let values: usize = layouts().map(|layout| 2 * layout.kv_heads() * layout.head_size()).sum();
-    let bits = |bytes: u64, tokens: usize| 8.0 * bytes as f64 / (tokens as f64 * values as f64);
-    memory.cache = bytes(context.div_ceil(PAGE_TOKENS), 1);
+    let capacity = retention.capacity(context);
+    memory.cache = shapes().map(|shape| shape.bytes(capacity)).sum();
+    let longest = |budget: &Budget| budget.longest_context(&retention);
     Ok(Plan {
         context,
         memory,
-        bits_per_value: bits(memory.cache, context),
-        page_bits_per_value: bits(bytes(1, 0), PAGE_TOKENS),
-        longest_context: [host, gpu].iter().filter_map(Budget::longest_context).min(),
+        bits_per_value: bits_per_value(shapes(), capacity, context),
+        page_bits_per_value: bits_per_value(
+            shapes(),
+            Capacity::new(1, 0).with_window_pages(1),
+            PAGE_TOKENS,
+        ),
+        longest_context: [host, gpu].iter().filter_map(longest).min(),
     })
+}
+
+fn bits_per_value(
+    shapes: impl Iterator<Item = CacheShape>,
+    capacity: Capacity,
+    context: usize,
+) -> f64 {
+    let (mut bytes, mut values) = (0.0, 0.0);
+    for shape in shapes {
+        let Some(layout) = shape.layout() else { continue };
+        let positions = context.min(capacity.pages_in(PagePool::of(shape.window())) * PAGE_TOKENS);
+        bytes += shape.bytes(capacity) as f64;
+        values += (2 * layout.kv_heads() * layout.head_size()) as f64 * positions as f64;
+    }
+    if values > 0.0 { 8.0 * bytes / values } else { 32.0 }
 }
 
 /// What one memory has to hold.
 struct Budget {
     size: Option<u64>,
     fixed: u64,
-    for_each_page: u64,
+    caches: Vec<CacheShape>,
 }
 
 impl Budget {
     fn new(size: Option<u64>) -> Self {
-        Self { size, fixed: 0, for_each_page: 0 }
-    }
-
-    fn add_cache(&mut self, layout: CacheLayout) {
-        self.fixed += layout.bytes(0, 1);
-        self.for_each_page += layout.bytes(1, 0);
+        Self { size, fixed: 0, caches: Vec::new() }
     }
 
     /// `None` where this memory sets no known limit.
-    fn longest_context(&self) -> Option<usize> {
-        let Some(spare) = self.size?.checked_sub(self.fixed) else {
-            return Some(0);
+    fn longest_context(&self, retention: &Retention) -> Option<usize> {
+        let size = self.size.filter(|&size| !self.caches.is_empty() || self.fixed > size)?;
+        let fits = |tokens| {
+            let caches = self.caches.iter().map(|shape| shape.bytes(retention.capacity(tokens)));
+            caches.fold(self.fixed, u64::saturating_add) <= size
         };
-        let pages = usize::try_from(spare.checked_div(self.for_each_page)?).unwrap_or(usize::MAX);
-        Some(pages.saturating_mul(PAGE_TOKENS))
+        // A bisection, from the highest bit down.
+        let steps = (PAGE_TOKENS.ilog2()..=MAX_CONTEXT.ilog2()).rev().map(|bit| 1 << bit);
+        let longest =
+            steps.fold(0, |tokens, step| if fits(tokens + step) { tokens + step } else { tokens });
+        Some(longest.min(MAX_CONTEXT))
     }
 }

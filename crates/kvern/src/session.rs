@@ -4,14 +4,20 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{Batch, BufferId, Executor, Span};
+use kvern_ops::{Batch, BufferId, Executor, PagePool, Span};
 
 use crate::error::require;
 use crate::forward::Forward;
 use crate::options::check_length;
 use crate::placement::Split;
 use crate::pool::Pool;
+use crate::retention::Retention;
+use crate::sequence::{Sequence, page_start};
 use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions};
+
+/// A prompt's checkpoint lies at least this far before its end, since a chat template may rewrite
+/// the tokens that open an answer once that answer is history.
+const REWRITTEN_TOKENS: usize = 16;
 
 /// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
 /// an error to use it.
@@ -41,14 +47,6 @@ impl<'a> Input<'a> {
     }
 }
 
-#[derive(Default)]
-struct Sequence {
-    /// `None` while the slot is free.
-    serial: Option<u64>,
-    tokens: Vec<u32>,
-    pages: Vec<u32>,
-}
-
 /// A model that is loaded on a device, with a cache for any number of sequences.
 ///
 /// Only taking a new page of 128 tokens allocates; other steps reuse their memory.
@@ -61,8 +59,7 @@ pub struct Session {
     vocab_size: usize,
     context: usize,
     step_tokens: usize,
-    /// Whether a full page is coded as a whole, so that it cannot be reopened.
-    is_sealed: bool,
+    retention: Retention,
     pool: Pool,
     /// By slot.
     sequences: Vec<Sequence>,
@@ -77,6 +74,7 @@ impl Session {
         let context = options.context_for(model)?;
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
+        let retention = Retention::of(&forward.program, options);
         Ok(Self {
             placement: split.placement(),
             executor: split.load()?,
@@ -86,12 +84,8 @@ impl Session {
             vocab_size: model.vocab_size,
             context,
             step_tokens: options.step_tokens,
-            is_sealed: forward
-                .program
-                .caches()
-                .iter()
-                .any(|cache| cache.shape.layout().is_some_and(|layout| layout.is_sealed())),
-            pool: Pool::new(context.div_ceil(PAGE_TOKENS)),
+            retention,
+            pool: Pool::new(retention.capacity(context)),
             sequences: Vec::new(),
             batch: Batch::default(),
             logits: Vec::new(),
@@ -148,10 +142,8 @@ impl Session {
     pub fn reserve(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
         self.tokens(sequence)?;
         check_length(length, self.context)?;
-        let Sequence { tokens, pages, .. } = &mut self.sequences[sequence.slot];
-        self.pool.extend_table(&mut *self.executor, pages, length.div_ceil(PAGE_TOKENS))?;
-        tokens.reserve(pages.len() * PAGE_TOKENS - tokens.len());
-        Ok(())
+        let held = &mut self.sequences[sequence.slot];
+        Ok(held.reserve(&self.retention, &mut self.pool, &mut *self.executor, length)?)
     }
 
     /// How many of a sequence's `waiting` tokens to put in its next step. A chunk that leaves
@@ -168,11 +160,13 @@ impl Session {
     /// Extends several sequences in one pass over the weights, and leaves the wanted
     /// [`Self::logits`]. After a failure, every sequence holds what it did before.
     pub fn step(&mut self, inputs: &[Input<'_>]) -> Result<()> {
-        self.run(inputs, true)
+        self.run(inputs, true, None)
     }
 
     /// Extends a sequence by any number of tokens, in as many steps as it takes, and returns the
-    /// last one's logits. After a failure, the sequence holds at most what it did before.
+    /// last one's logits. More than one token is a prompt, which gets a
+    /// [checkpoint](SessionOptions::checkpoints) near its end. After a failure, the sequence holds
+    /// what it did before, or if several steps were needed, what [`Self::reuse_prefix`] keeps of that.
     pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<&[f32]> {
         require!(!tokens.is_empty(), "there are no tokens to compute logits for");
         self.extend(sequence, tokens, 1)?;
@@ -180,10 +174,11 @@ impl Session {
     }
 
     /// Shortens a sequence to at most `length` tokens, as if it had never held more. Where that
-    /// falls inside a sealed page, the page's remaining tokens are computed again.
+    /// falls inside a sealed page, or before what a window or a recurrent state remembers, the
+    /// tokens from the last page boundary or checkpoint are computed again.
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
-        let kept = self.exact_prefix(sequence, length)?;
         let tokens = self.tokens(sequence)?;
+        let kept = self.sequences[sequence.slot].exact_prefix(&self.retention, length);
         let again = tokens[kept..length.min(tokens.len())].to_vec();
         self.rewind(sequence, kept)?;
         self.extend(sequence, &again, 0)
@@ -205,33 +200,31 @@ impl Session {
         Ok(())
     }
 
-    /// The longest prefix of at most `length` tokens whose state the cache still has.
-    fn exact_prefix(&self, sequence: SequenceId, length: usize) -> Result<usize> {
-        let held = self.tokens(sequence)?.len();
-        let is_in_sealed_page = self.is_sealed && length / PAGE_TOKENS < held / PAGE_TOKENS;
-        Ok(if is_in_sealed_page { length / PAGE_TOKENS * PAGE_TOKENS } else { length.min(held) })
-    }
-
     fn rewind(&mut self, sequence: SequenceId, length: usize) -> Result<usize> {
-        let kept = self.exact_prefix(sequence, length)?;
-        let Sequence { tokens, pages, .. } = &mut self.sequences[sequence.slot];
-        tokens.truncate(kept);
-        self.pool.shorten_table(pages, kept.div_ceil(PAGE_TOKENS));
-        Ok(kept)
+        self.tokens(sequence)?;
+        Ok(self.sequences[sequence.slot].rewind(&self.retention, &mut self.pool, length))
     }
 
     fn extend(&mut self, sequence: SequenceId, mut tokens: &[u32], outputs: usize) -> Result<()> {
         let start = self.tokens(sequence)?.len();
         self.check_vocabulary(tokens)?;
         // One growth for the whole prompt, which also fails before any of the work is done.
-        self.reserve(sequence, start + tokens.len())?;
+        let end = start + tokens.len();
+        self.reserve(sequence, end)?;
+        let mut anchor = (tokens.len() > 1 && self.retention.checkpoints > 1)
+            .then(|| page_start(end.saturating_sub(REWRITTEN_TOKENS).max(start)));
         while !tokens.is_empty() {
-            let (chunk, rest) = tokens.split_at(self.next_chunk(sequence, tokens.len())?);
+            let position = end - tokens.len();
+            // A recurrent state is known only between steps.
+            let stop = anchor.filter(|&anchor| self.retention.has_state && anchor > position);
+            let count = self.next_chunk(sequence, stop.unwrap_or(end) - position)?;
+            let (chunk, rest) = tokens.split_at(count);
+            let passed_anchor = anchor.take_if(|anchor| *anchor < position + count);
             let is_last = rest.is_empty();
             let input = Input::new(sequence, chunk, if is_last { outputs } else { 0 });
             // A GPU works on one chunk while the next is prepared, so a failure can be that of an
             // earlier chunk.
-            if let Err(error) = self.run(&[input], is_last) {
+            if let Err(error) = self.run(&[input], is_last, passed_anchor) {
                 self.rewind(sequence, start)?;
                 return Err(error);
             }
@@ -240,18 +233,36 @@ impl Session {
         Ok(())
     }
 
-    fn run(&mut self, inputs: &[Input<'_>], wait: bool) -> Result<()> {
+    /// A step that passes the `anchor` of a prompt pins a checkpoint there.
+    fn run(&mut self, inputs: &[Input<'_>], wait: bool, anchor: Option<usize>) -> Result<()> {
         require!(!inputs.is_empty(), "a step needs at least one sequence");
         self.batch.clear();
-        for &Input { sequence, tokens, outputs } in inputs {
-            let position = self.tokens(sequence)?.len();
-            self.reserve(sequence, position + tokens.len())?;
-            let (slot, pages) = (sequence.slot, &self.sequences[sequence.slot].pages);
-            self.batch.push(Span::new(tokens, position, slot, pages).with_outputs(outputs))?;
+        for (index, &Input { sequence, tokens, outputs }) in inputs.iter().enumerate() {
+            let (position, slot) = (self.tokens(sequence)?.len(), sequence.slot);
+            let (end, most) = (position + tokens.len(), self.step_tokens);
+            require!(tokens.len() <= most, "{} tokens do not fit a step of {most}", tokens.len());
+            self.reserve(sequence, end)?;
+            let Sequence { pages, window_pages, state, .. } = &mut self.sequences[slot];
+            if self.retention.window.is_some() {
+                let count = end.div_ceil(PAGE_TOKENS);
+                self.pool.extend_table(
+                    &mut *self.executor,
+                    PagePool::Window,
+                    window_pages,
+                    count,
+                )?;
+            }
+            let mut span = Span::new(tokens, position, slot, pages).with_window_pages(window_pages);
+            span.states = self.pool.free_state(index).map(|to| (*state, to));
+            self.batch.push(span.with_outputs(outputs))?;
         }
         self.compute(wait).inspect_err(|_| self.logits.clear())?;
-        for input in inputs {
-            self.sequences[input.sequence.slot].tokens.extend_from_slice(input.tokens);
+
+        self.pool.take_states(self.batch.recurrences().len());
+        for (index, input) in inputs.iter().enumerate() {
+            let state = self.batch.recurrences().get(index).map(|span| span.to);
+            let sequence = &mut self.sequences[input.sequence.slot];
+            sequence.advance(&self.retention, &mut self.pool, input.tokens, state, anchor);
         }
         Ok(())
     }

@@ -11,21 +11,23 @@ use crate::settings::Settings;
 use crate::tensors::Tensors;
 
 const DEFAULT_BASE: f64 = 10_000.0;
+const SHARE: &str = "partial_rotary_factor";
 /// Far above any real model, and a bound on what a header can make us allocate.
 const MAX_HEAD_SIZE: usize = 4096;
 /// One divisor for each frequency. Converters bake Llama 3.1's scaling into it.
 const DIVISORS: &str = "rope_freqs.weight";
 
+/// `turned` is how many values of a head turn.
 pub(super) fn from_gguf(
     keys: &Section,
     tensors: &mut Tensors,
-    head_size: usize,
+    turned: usize,
     pairing: RopePairing,
 ) -> Result<Rope> {
-    keys.refuse_unless("rope.dimension_count", head_size as f64)?;
+    keys.refuse_unless("rope.dimension_count", turned as f64)?;
     keys.refuse_unless("rope.scaling.attn_factor", 1.0)?;
     let base = keys.positive("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
-    let mut frequencies = unscaled(keys, base, head_size)?;
+    let mut frequencies = unscaled(keys, base, turned)?;
 
     match keys.text("rope.scaling.type")? {
         Some("none") => {}
@@ -42,7 +44,7 @@ pub(super) fn from_gguf(
     }
     if tensors.contains(DIVISORS) {
         for (frequency, divisor) in
-            frequencies.iter_mut().zip(tensors.vector(DIVISORS, head_size / 2)?)
+            frequencies.iter_mut().zip(tensors.values(DIVISORS, &[turned / 2])?)
         {
             if divisor <= 0.0 {
                 let cause = format!("tensor {DIVISORS} should be positive, but holds {divisor}");
@@ -54,21 +56,42 @@ pub(super) fn from_gguf(
     Ok(Rope::new(pairing, frequencies))
 }
 
-pub(super) fn from_hf(config: &Json, head_size: usize) -> Result<Rope> {
-    config.refuse_unless("partial_rotary_factor", 1.0)?;
+/// The share of a head that turns, where `config.json` states one.
+pub(super) fn turned_share(config: &Json) -> Result<Option<f64>> {
+    let nested = config.object("rope_parameters")?.map(|nested| nested.positive(SHARE));
+    Ok(nested.transpose()?.flatten().or(config.positive(SHARE)?).map(|share| share.min(1.0)))
+}
+
+/// `share` is how much of a head turns. Any other is refused.
+pub(super) fn from_hf(config: &Json, head_size: usize, share: f64) -> Result<Rope> {
     config.refuse_flag_unless("rope_interleaved", false)?;
     // transformers 5 writes `rope_parameters`, which holds the base too. When someone has added
     // the older `rope_scaling` beside it, transformers lets that win.
     let parameters = config.object("rope_parameters")?;
     let scaling = config.object("rope_scaling")?;
-    let mut base = DEFAULT_BASE;
     for settings in [Some(config), parameters.as_ref(), scaling.as_ref()].into_iter().flatten() {
-        base = settings.positive("rope_theta")?.unwrap_or(base);
+        settings.refuse_unless(SHARE, share)?;
     }
-    let mut frequencies = unscaled(config, base, head_size)?;
+    let base =
+        base(config.positive("rope_theta")?.unwrap_or(DEFAULT_BASE), [&parameters, &scaling])?;
+    in_halves(config, scaling.or(parameters), base, (head_size as f64 * share) as usize)
+}
 
-    if let Some(scaling) = scaling.or(parameters) {
-        scaling.refuse_unless("partial_rotary_factor", 1.0)?;
+/// The last `rope_theta` that the objects give, or else `fallback`.
+pub(super) fn base(fallback: f64, objects: [&Option<Json>; 2]) -> Result<f64> {
+    let mut objects = objects.into_iter().flatten();
+    objects.try_fold(fallback, |base, object| Ok(object.positive("rope_theta")?.unwrap_or(base)))
+}
+
+/// Turns `turned` values of a head, with any scaling that transformers would read from `scaling`.
+pub(super) fn in_halves(
+    settings: &impl Settings,
+    scaling: Option<Json>,
+    base: f64,
+    turned: usize,
+) -> Result<Rope> {
+    let mut frequencies = unscaled(settings, base, turned)?;
+    if let Some(scaling) = scaling {
         match scaling.text("rope_type")?.or(scaling.text("type")?) {
             None | Some("default") => scaling.refuse_unless("factor", 1.0)?,
             Some("linear") => {

@@ -148,10 +148,20 @@ impl Metadata {
 
     /// An array of exactly `len` numbers.
     pub(super) fn numbers(&self, key: &str, len: usize) -> Result<Option<Vec<f64>>> {
-        self.get(key, &format!("an array of {len} numbers"), |value| match value {
+        self.array(key, len, "numbers", Value::as_number)
+    }
+
+    fn array<T>(
+        &self,
+        key: &str,
+        len: usize,
+        what: &str,
+        convert: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        self.get(key, &format!("an array of {len} {what}"), |value| match value {
             Value::Scalars(scalar, range) if range.len() / scalar.bytes() == len => {
                 let items = self.file[range.clone()].chunks_exact(scalar.bytes());
-                items.map(|item| scalar.decode(item).as_number()).collect()
+                items.map(|item| convert(&scalar.decode(item))).collect()
             }
             _ => None,
         })
@@ -205,6 +215,20 @@ impl Settings for Metadata {
 pub(crate) struct Section<'a> {
     metadata: &'a Metadata,
     prefix: &'a str,
+}
+
+impl Section<'_> {
+    pub fn is_array(&self, key: &str) -> bool {
+        matches!(self.metadata.entries.get(&self.full_name(key)), Some(Value::Scalars(..)))
+    }
+
+    /// An array of exactly `len` flags, which may be written as numbers.
+    pub fn flags(&self, key: &str, len: usize) -> Result<Option<Vec<bool>>> {
+        self.metadata.array(&self.full_name(key), len, "flags", |item| match *item {
+            Value::Bool(flag) => Some(flag),
+            _ => item.as_number().map(|number| number != 0.0),
+        })
+    }
 }
 
 impl Settings for Section<'_> {

@@ -35,6 +35,26 @@ impl Json {
         Self { path: path.into(), prefix: String::new(), fields }
     }
 
+    /// Adds those fields of an object that this one lacks. A `null` here stays.
+    pub fn with_defaults(mut self, defaults: Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.fields.entry(key).or_insert_with(|| value.clone());
+        }
+        self
+    }
+
+    pub fn with_field(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.fields.insert(key.to_owned(), value.into());
+        self
+    }
+
+    /// A list of exactly `len` strings.
+    pub fn texts(&self, key: &str, len: usize) -> Result<Option<Vec<&str>>> {
+        self.get(key, &format!("a list of {len} strings"), |value| {
+            value.as_array().filter(|items| items.len() == len)?.iter().map(Value::as_str).collect()
+        })
+    }
+
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.fields.get(key).filter(|value| !value.is_null())
     }

@@ -8,7 +8,7 @@ use kvern_model::ModelFiles;
 use tempfile::TempDir;
 
 use crate::gguf_writer::{Field, GgufWriter, WIDTH, open_bytes};
-use crate::support::{GGUF_PARTS, assert_refused, load, tiny_llama};
+use crate::support::{GGUF_PARTS, assert_refused, attention, load, tiny_llama};
 
 const KEY: &str = "blk.0.attn_k.weight";
 
@@ -40,7 +40,7 @@ fn every_weight_type_stays_as_stored() {
 #[test]
 fn linear_rope_scaling_divides_the_frequencies() {
     let fastest = |writer: GgufWriter| {
-        writer.model().unwrap().layers[0].attention.rope.inverse_frequencies()[0]
+        attention(&writer.model().unwrap().layers[0]).rope.inverse_frequencies()[0]
     };
     let scaled = || GgufWriter::llama().set("llama.rope.scaling.factor", 4.0);
     assert_eq!(fastest(scaled().set("llama.rope.scaling.type", "linear")), 0.25);
@@ -56,7 +56,7 @@ fn settings_that_would_change_the_maths_are_refused_by_name() {
         ("llama.rope.scaling.attn_factor", 1.2.into()),
         ("llama.expert_count", 8.into()),
         ("llama.attention.value_length", 16.into()),
-        ("llama.attention.sliding_window", 16.into()),
+        ("llama.final_logit_softcapping", 30.0.into()),
         ("llama.attention.causal", false.into()),
     ];
     for (key, value) in cases {

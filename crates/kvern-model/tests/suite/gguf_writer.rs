@@ -58,24 +58,37 @@ pub struct GgufWriter {
 impl GgufWriter {
     /// One layer with two heads of 32, a tied output, zero weights and no vocabulary.
     pub fn llama() -> Self {
-        let mut writer = Self::default()
-            .set("general.architecture", "llama")
+        Self::decoder("llama", 1)
+    }
+
+    /// The same keys and tensors under any architecture, with any number of layers.
+    pub fn decoder(architecture: &str, layers: u32) -> Self {
+        let key = |name| format!("{architecture}.{name}");
+        let matrices =
+            ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"];
+        Self::default()
+            .set("general.architecture", architecture)
             .set("tokenizer.ggml.model", "none")
-            .set("llama.block_count", 1)
-            .set("llama.context_length", 128)
-            .set("llama.embedding_length", WIDTH as u32)
-            .set("llama.feed_forward_length", WIDTH as u32)
-            .set("llama.attention.head_count", 2)
-            .set("llama.attention.layer_norm_rms_epsilon", 1e-5)
-            .f32_tensor("token_embd.weight", &[10, WIDTH]);
-        for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"] {
-            writer = writer.f32_tensor(&format!("{name}.weight"), &[WIDTH]);
+            .set(&key("block_count"), layers)
+            .set(&key("context_length"), 128)
+            .set(&key("embedding_length"), WIDTH as u32)
+            .set(&key("feed_forward_length"), WIDTH as u32)
+            .set(&key("attention.head_count"), 2)
+            .set(&key("attention.layer_norm_rms_epsilon"), 1e-5)
+            .f32_tensor("token_embd.weight", &[10, WIDTH])
+            .f32_tensor("output_norm.weight", &[WIDTH])
+            .in_layers(layers, &["attn_norm", "ffn_norm"], &[WIDTH])
+            .in_layers(layers, &matrices, &[WIDTH, WIDTH])
+    }
+
+    /// Adds weights of one shape to each of the first `layers`.
+    pub fn in_layers(mut self, layers: u32, names: &[&str], shape: &[u64]) -> Self {
+        for layer in 0..layers {
+            for name in names {
+                self = self.f32_tensor(&format!("blk.{layer}.{name}.weight"), shape);
+            }
         }
-        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-        {
-            writer = writer.f32_tensor(&format!("blk.0.{name}.weight"), &[WIDTH, WIDTH]);
-        }
-        writer
+        self
     }
 
     pub fn set(mut self, key: &str, value: impl Into<Field>) -> Self {

@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::support::{HfCopy, assert_refused, tiny_llama};
+use crate::support::{HfCopy, assert_refused, attention, tiny_llama};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
@@ -33,7 +33,7 @@ fn single_file(without: &str, extra: Option<(&str, Dtype)>) -> HfCopy {
 #[test]
 fn older_and_newer_rope_settings_agree() {
     let frequencies = |fields| {
-        with_config(fields).unwrap().layers[0].attention.rope.inverse_frequencies().to_vec()
+        attention(&with_config(fields).unwrap().layers[0]).rope.inverse_frequencies().to_vec()
     };
     let mut llama3 = json!({
         "rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,

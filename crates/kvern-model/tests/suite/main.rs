@@ -1,6 +1,7 @@
 //! Tests through the public API. They are one binary, so that the crate is linked once.
 
 mod chat;
+mod families;
 mod gguf_files;
 mod gguf_writer;
 mod hf_files;

@@ -4,7 +4,9 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use kvern_model::{EncodeOptions, ErrorKind, Model, ModelFiles, Result, Tokenizer};
+use kvern_model::{
+    Attention, EncodeOptions, ErrorKind, Layer, Mixer, Model, ModelFiles, Result, Tokenizer,
+};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -15,6 +17,10 @@ pub fn tiny_llama(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/tiny-llama").join(name)
 }
 
+pub fn family(name: &str, file: &str) -> PathBuf {
+    tiny_llama("../families").join(name).join(file)
+}
+
 /// The tiny model as a GGUF and as a Hugging Face folder.
 pub fn both_formats() -> [ModelFiles; 2] {
     [GGUF_PARTS[0], "hf"].map(|name| ModelFiles::open(tiny_llama(name)).unwrap())
@@ -22,6 +28,11 @@ pub fn both_formats() -> [ModelFiles; 2] {
 
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
     ModelFiles::open(path)?.model()
+}
+
+pub fn attention(layer: &Layer) -> &Attention {
+    let Mixer::Attention(block) = &layer.mixer else { panic!("the layer has no attention") };
+    block
 }
 
 pub fn plain(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
@@ -44,13 +55,17 @@ pub fn assert_refused<T: Debug>(result: Result<T>, kind: ErrorKind, words: &[&st
     }
 }
 
-/// A copy of the tiny model's Hugging Face folder, for a test to alter.
+/// A copy of a tiny model's Hugging Face folder, for a test to alter.
 pub struct HfCopy(TempDir);
 
 impl HfCopy {
     pub fn new() -> Self {
+        Self::of(&tiny_llama("hf"))
+    }
+
+    pub fn of(folder: &Path) -> Self {
         let copy = Self(TempDir::new().unwrap());
-        for entry in fs::read_dir(tiny_llama("hf")).unwrap().map(|entry| entry.unwrap()) {
+        for entry in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap()) {
             fs::write(copy.0.path().join(entry.file_name()), fs::read(entry.path()).unwrap())
                 .unwrap();
         }

@@ -6,7 +6,7 @@ use kvern_formats::{Matrix, RopePairing};
 use kvern_model::EncodeOptions;
 use safetensors::SafeTensors;
 
-use crate::support::{GGUF_PARTS, both_formats, load, tiny_llama};
+use crate::support::{GGUF_PARTS, attention, both_formats, load, tiny_llama};
 
 fn assert_same(gguf: &Matrix, hf: &Matrix, hf_row: impl Fn(usize) -> usize) {
     assert_eq!((gguf.ty(), gguf.rows(), gguf.cols()), (hf.ty(), hf.rows(), hf.cols()));
@@ -32,7 +32,7 @@ fn both_formats_describe_the_same_network() {
     assert_eq!(gguf.output_norm.weight, hf.output_norm.weight);
 
     for (gguf, hf) in gguf.layers.iter().zip(&hf.layers) {
-        let (a, b) = (&gguf.attention, &hf.attention);
+        let (a, b) = (attention(gguf), attention(hf));
         for attention in [a, b] {
             assert_eq!((attention.heads, attention.kv_heads, attention.head_size), (4, 2, 64));
             assert_eq!((attention.scale, attention.norm.epsilon), (0.125, 1e-5));
@@ -42,9 +42,9 @@ fn both_formats_describe_the_same_network() {
             (RopePairing::Adjacent, RopePairing::Halves)
         );
         let paired_row = |row: usize| row / 64 * 64 + row % 2 * 32 + row % 64 / 2;
-        assert_same(&a.query, &b.query, paired_row);
-        assert_same(&a.key, &b.key, paired_row);
-        assert_same(&a.value, &b.value, same_row);
+        assert_same(&a.query.matrix, &b.query.matrix, paired_row);
+        assert_same(&a.key.matrix, &b.key.matrix, paired_row);
+        assert_same(&a.value.matrix, &b.value.matrix, same_row);
         assert_same(&a.output, &b.output, same_row);
         assert_eq!(a.norm.weight, b.norm.weight);
 
@@ -60,7 +60,7 @@ fn both_formats_describe_the_same_network() {
 #[test]
 fn llama3_rope_scaling_matches_transformers() {
     let [gguf, hf] =
-        both_formats().map(|files| files.model().unwrap().layers[0].attention.rope.clone());
+        both_formats().map(|files| attention(&files.model().unwrap().layers[0]).rope.clone());
     assert_eq!((gguf.pairs(), hf.pairs()), (32, 32));
     for (theirs, ours) in gguf.inverse_frequencies().iter().zip(hf.inverse_frequencies()) {
         assert!((ours / theirs - 1.0).abs() < 1e-6, "{ours} and {theirs}");

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use kvern::{Device, DeviceChoice, Sampler, SamplerOptions, SessionOptions};
+use kvern::{Device, DeviceChoice, Model, Sampler, SamplerOptions, SessionOptions};
 
 use crate::support::*;
 
@@ -32,13 +32,24 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn decoding_and_sampling_allocate_nothing_inside_a_page() {
+    for model in [
+        tiny_model(),
+        Family::new("gemma3").model(),
+        Family::new("qwen35").model(),
+        Family::new("rwkv6qwen2").model(),
+    ] {
+        assert_eq!(allocations_in_a_page(&model), 0, "{}", model.architecture);
+    }
+}
+
+fn allocations_in_a_page(model: &Model) -> usize {
     // With one thread, all of the work is on the thread that counts.
     let device = Device::open(&DeviceChoice::Cpu, Some(1)).unwrap();
-    let (mut session, sequence) = start(&tiny_model(), &device, &SessionOptions::default());
+    let (mut session, sequence) = start(model, &device, &SessionOptions::default());
     let mut options = SamplerOptions::default();
     options.repeat_penalty = 1.1;
     let mut sampler = Sampler::new(options).unwrap();
-    session.feed(sequence, &expected().0[..256]).unwrap();
+    session.feed(sequence, &Family::new("rwkv6qwen2").tokens[..256]).unwrap();
     let mut decode = || {
         let logits = session.logits().next().unwrap();
         let token = sampler.sample(logits, session.tokens(sequence).unwrap()).unwrap();
@@ -48,5 +59,5 @@ fn decoding_and_sampling_allocate_nothing_inside_a_page() {
 
     let before = ALLOCATIONS.get();
     (257..384).for_each(|_| decode());
-    assert_eq!(ALLOCATIONS.get() - before, 0);
+    ALLOCATIONS.get() - before
 }

@@ -32,7 +32,7 @@ fn reciting(script: &[u32]) -> Model {
     model.embedding = matrix(vocabulary, width, |token, index| is_at(index, token).into());
     model.output = matrix(vocabulary, width, |token, index| is_at(index + 1, token).into());
     for layer in &mut model.layers {
-        for output in [&mut layer.attention.output, &mut layer.feed_forward.down] {
+        for output in [&mut attention(&mut layer.mixer).output, &mut layer.feed_forward.down] {
             *output = matrix(output.rows(), output.cols(), |_, _| 0.0);
         }
     }

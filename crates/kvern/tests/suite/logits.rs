@@ -7,7 +7,7 @@ use crate::support::*;
 
 /// The error that each type may give the tiny model's logits: about a third above the format's own
 /// loss under the reference kernels, and for the finest types, room for kernels that round to f16.
-fn bound(ty: CacheType) -> f32 {
+pub fn bound(ty: CacheType) -> f32 {
     match ty {
         F32 | F16 | BF16 => 0.003,
         Q8_0 => 0.012,

@@ -2,6 +2,8 @@
 //! and share the GPU's compiled shaders.
 
 mod allocation;
+mod checkpoints;
+mod families;
 mod generation;
 mod logits;
 mod memory;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use kvern::formats::{Matrix, Rope, RopePairing, WeightType};
+use kvern::model::{Attention, Mixer};
 use kvern::{
     CacheType, Device, DeviceChoice, Error, Input, Model, ModelFiles, SequenceId, Session,
     SessionOptions,
@@ -49,7 +50,55 @@ pub fn tiny_model() -> Model {
 
 /// A text of 304 tokens, and transformers' logits after each.
 pub fn expected() -> (Vec<u32>, Vec<f32>) {
-    let bytes = std::fs::read(fixture("expected.safetensors")).unwrap();
+    read_expected(&fixture("expected.safetensors"))
+}
+
+/// The fixture of one family: its folder, and the tokens with the first logits after each.
+pub struct Family {
+    pub name: &'static str,
+    pub tokens: Vec<u32>,
+    pub logits: Vec<f32>,
+}
+
+impl Family {
+    /// How many of each token's logits are stored.
+    pub const LOGITS: usize = 32;
+
+    pub fn new(name: &'static str) -> Self {
+        let (tokens, logits) = read_expected(&Self::path(name, "expected.safetensors"));
+        Self { name, tokens, logits }
+    }
+
+    pub fn path(name: &str, file: &str) -> PathBuf {
+        fixture("../families").join(name).join(file)
+    }
+
+    pub fn load(&self, file: &str) -> Model {
+        ModelFiles::open(Self::path(self.name, file)).unwrap().model().unwrap()
+    }
+
+    pub fn model(&self) -> Model {
+        self.load("model.gguf")
+    }
+
+    /// Checks the logits of `count` tokens from `position`.
+    #[track_caller]
+    pub fn check(
+        &self,
+        found: &[f32],
+        position: usize,
+        count: usize,
+        bound: f32,
+        what: impl std::fmt::Debug,
+    ) {
+        let rows = found.chunks(found.len() / count).flat_map(|row| &row[..Self::LOGITS]);
+        let wanted = &self.logits[position * Self::LOGITS..][..count * Self::LOGITS];
+        assert_close(&Vec::from_iter(rows.copied()), wanted, bound, (self.name, position, what));
+    }
+}
+
+fn read_expected(path: &Path) -> (Vec<u32>, Vec<f32>) {
+    let bytes = std::fs::read(path).unwrap();
     let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     let words = |name| file.tensor(name).unwrap().data().as_chunks().0.to_vec().into_iter();
     (
@@ -89,12 +138,16 @@ pub fn all_logits(
     logits
 }
 
-/// Checks the root mean square of the difference, as a fraction of that of `expected`.
+/// The root mean square of the difference, as a fraction of that of `expected`.
+pub fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let difference: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (difference / expected.iter().map(|b| b * b).sum::<f32>()).sqrt()
+}
+
 #[track_caller]
 pub fn assert_close(found: &[f32], expected: &[f32], bound: f32, what: impl std::fmt::Debug) {
     assert_eq!(found.len(), expected.len(), "{what:?}");
-    let difference: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-    let error = (difference / expected.iter().map(|b| b * b).sum::<f32>()).sqrt();
+    let error = relative_error(found, expected);
     assert!(error <= bound, "{what:?}: the error is {error}, over {bound}");
 }
 
@@ -103,16 +156,21 @@ pub fn matrix(rows: usize, cols: usize, mut value: impl FnMut(usize, usize) -> f
     Matrix::new(WeightType::F32, rows, cols, Vec::from_iter(bytes).into()).unwrap()
 }
 
+pub fn attention(mixer: &mut Mixer) -> &mut Attention {
+    let Mixer::Attention(block) = mixer else { panic!("the layer has no attention") };
+    block
+}
+
 /// A small model whose layers each have the cache of a layer of Llama-3.1-8B: 8 heads of 128.
 pub fn wide_cache_model(layers: usize) -> Model {
     let mut model = tiny_model();
     let mut random = fastrand::Rng::with_seed(0);
     let mut random_matrix = |rows, cols| matrix(rows, cols, |_, _| (random.f32() - 0.5) / 4.0);
-    let block = &mut model.layers[0].attention;
+    let block = attention(&mut model.layers[0].mixer);
     (block.heads, block.kv_heads, block.head_size) = (8, 8, 128);
     block.rope = Rope::new(RopePairing::Adjacent, (0..64).map(|i| 0.8f64.powi(i)).collect());
     for matrix in [&mut block.query, &mut block.key, &mut block.value] {
-        *matrix = random_matrix(1024, model.width);
+        *matrix = random_matrix(1024, model.width).into();
     }
     block.output = random_matrix(model.width, 1024);
     model.layers = vec![model.layers[0].clone(); layers];

@@ -1,0 +1,128 @@
+//! The settings that all families spell alike.
+
+use crate::error::Result;
+use crate::gguf::Section;
+use crate::hf::Json;
+use crate::settings::Settings;
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub layers: usize,
+    pub width: usize,
+    pub hidden: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub trained_context: usize,
+    pub epsilon: f32,
+    /// The factor on attention's scores, where it is not `1 / sqrt(head_size)`.
+    pub scale: Option<f64>,
+}
+
+impl Shape {
+    pub fn from_gguf(keys: &Section) -> Result<Self> {
+        Self::from_gguf_with_heads(keys, keys.required_size("attention.head_count")?)
+    }
+
+    /// For a family whose files do not state their number of heads.
+    pub fn from_gguf_with_heads(keys: &Section, heads: usize) -> Result<Self> {
+        for key in [
+            "expert_count",
+            "attention.clamp_kqv",
+            "attention.max_alibi_bias",
+            "attn_logit_softcapping",
+            "final_logit_softcapping",
+        ] {
+            keys.refuse_unless(key, 0.0)?;
+        }
+        keys.refuse_flag_unless("attention.causal", true)?;
+        let width = keys.required_size("embedding_length")?;
+        let head_size = keys.size("attention.key_length")?.unwrap_or(width / heads);
+        keys.refuse_unless("attention.value_length", head_size as f64)?;
+        Ok(Self {
+            layers: keys.required_size("block_count")?,
+            width,
+            hidden: keys.required_size("feed_forward_length")?,
+            heads,
+            kv_heads: shared_heads(keys, "attention.head_count_kv", heads)?,
+            head_size,
+            trained_context: keys.required_size("context_length")?,
+            epsilon: keys.required_positive("attention.layer_norm_rms_epsilon")? as f32,
+            scale: keys.positive("attention.scale")?,
+        })
+    }
+
+    /// Where a family's defaults differ from those of transformers' `LlamaConfig`, it puts them in
+    /// `config` first.
+    pub fn from_hf(config: &Json) -> Result<Self> {
+        config.refuse_flag_unless("attention_bias", false)?;
+        config.refuse_flag_unless("mlp_bias", false)?;
+        config.refuse_unless("attn_logit_softcapping", 0.0)?;
+        config.refuse_unless("final_logit_softcapping", 0.0)?;
+        let width = config.required_size("hidden_size")?;
+        let heads = config.required_size("num_attention_heads")?;
+        Ok(Self {
+            layers: config.required_size("num_hidden_layers")?,
+            width,
+            hidden: config.required_size("intermediate_size")?,
+            heads,
+            kv_heads: shared_heads(config, "num_key_value_heads", heads)?,
+            head_size: config.size("head_dim")?.unwrap_or(width / heads),
+            trained_context: config.size("max_position_embeddings")?.unwrap_or(2048),
+            epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            scale: None,
+        })
+    }
+
+    /// A sliding window's size, unless it is absent, 0, or no limit within the trained context.
+    pub fn window(&self, settings: &impl Settings, key: &str) -> Result<Option<usize>> {
+        let limits = |window: &u64| (1..self.trained_context as u64).contains(window);
+        Ok(settings.integer(key)?.filter(limits).map(|window| window as usize))
+    }
+}
+
+/// The number of heads that `heads` share between them; by default, none is shared.
+pub(super) fn shared_heads(settings: &impl Settings, key: &str, heads: usize) -> Result<usize> {
+    match settings.size(key)?.unwrap_or(heads) {
+        shared if heads.is_multiple_of(shared) => Ok(shared),
+        shared => Err(settings.bad_value(key, shared, format!("a divisor of the {heads} heads"))),
+    }
+}
+
+pub(super) fn require_silu(config: &Json) -> Result<()> {
+    match config.text("hidden_act")? {
+        None | Some("silu" | "swish") => Ok(()),
+        Some(other) => Err(config.unsupported("hidden_act", other, "silu")),
+    }
+}
+
+/// Which layers attend to every position, in a family that has another kind too.
+pub(super) enum Pattern {
+    /// The last of each so many.
+    Every(usize),
+    /// By layer: whether it is of the other kind.
+    Listed(Vec<bool>),
+}
+
+impl Pattern {
+    /// From `layer_types`, in which the other kind is called `other`, or else from an interval.
+    pub fn from_hf(config: &Json, shape: &Shape, other: &str, interval_key: &str) -> Result<Self> {
+        const KEY: &str = "layer_types";
+        let Some(types) = config.texts(KEY, shape.layers)? else {
+            return Ok(Self::Every(config.required_size(interval_key)?));
+        };
+        let is_other = |name| match name {
+            "full_attention" => Ok(false),
+            _ if name == other => Ok(true),
+            _ => Err(config.unsupported(KEY, name, format!("full_attention or {other}"))),
+        };
+        types.into_iter().map(is_other).collect::<Result<_>>().map(Self::Listed)
+    }
+
+    pub fn is_full(&self, layer: usize) -> bool {
+        match self {
+            Self::Every(interval) => (layer + 1).is_multiple_of(*interval),
+            Self::Listed(is_other) => !is_other[layer],
+        }
+    }
+}

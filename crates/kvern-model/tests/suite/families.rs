@@ -1,0 +1,198 @@
+//! What each family reads from its files. Their logits are checked in the `kvern` crate.
+
+use std::fs;
+
+use kvern_model::ErrorKind::{Invalid, Unsupported};
+use kvern_model::{Model, ModelFiles, Result};
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+
+use crate::gguf_writer::{GgufWriter, WIDTH};
+use crate::support::{HfCopy, assert_refused, attention, family, load, parsed, plain};
+
+fn windows(model: &Model) -> Vec<Option<usize>> {
+    model.layers.iter().map(|layer| attention(layer).window).collect()
+}
+
+/// A family's model with other settings for its text.
+fn with_config(name: &str, fields: Value) -> Result<Model> {
+    let copy = HfCopy::of(&family(name, "hf")).edit("config.json", |config| {
+        let text =
+            if config["text_config"].is_object() { &mut config["text_config"] } else { config };
+        text.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    });
+    copy.open().model()
+}
+
+fn gemma(layers: u32) -> GgufWriter {
+    GgufWriter::decoder("gemma3", layers)
+        .set("gemma3.attention.sliding_window", 16)
+        .set("gemma3.rope.freq_base", 1e6)
+        .set("gemma3.rope.scaling.factor", 8.0)
+        .in_layers(layers, &["post_attention_norm", "post_ffw_norm"], &[WIDTH])
+        .in_layers(layers, &["attn_q_norm", "attn_k_norm"], &[WIDTH / 2])
+}
+
+#[test]
+fn both_formats_have_the_same_weights() {
+    for name in ["mistral", "qwen2", "qwen3", "gemma3", "qwen35"] {
+        let [gguf, hf] = ["model.gguf", "hf"].map(|file| load(family(name, file)).unwrap());
+        assert_eq!((&gguf.architecture, gguf.parameters()), (&hf.architecture, hf.parameters()));
+
+        let file = fs::read(family(name, "hf/model.safetensors")).unwrap();
+        let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+        tensors.retain(|(name, _)| {
+            !["vision", "visual", "multi_modal"].iter().any(|part| name.contains(part))
+        });
+        let stored: usize =
+            tensors.iter().map(|(_, tensor)| tensor.shape().iter().product::<usize>()).sum();
+        assert_eq!(hf.parameters(), stored as u64, "{name}");
+    }
+}
+
+#[test]
+fn a_model_saved_without_its_part_for_images_loads_too() {
+    for name in ["gemma3", "qwen35"] {
+        let file = fs::read(family(name, "hf/model.safetensors")).unwrap();
+        let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
+        let text = tensors.filter(|(name, _)| name.contains("language_model."));
+        let renamed = text.map(|(name, tensor)| (name.replace("language_model.", ""), tensor));
+        let copy = HfCopy::of(&family(name, "hf"))
+            .write("model.safetensors", safetensors::serialize(renamed, None).unwrap())
+            .edit("config.json", |config| *config = config["text_config"].take());
+        let whole = load(family(name, "hf")).unwrap();
+        assert_eq!(copy.open().model().unwrap().parameters(), whole.parameters());
+    }
+}
+
+#[test]
+fn every_sixth_layer_of_gemma_is_global_unless_the_file_says_otherwise() {
+    let model = gemma(7).model().unwrap();
+    assert_eq!(windows(&model), [[Some(16); 5].as_slice(), &[None, Some(16)]].concat());
+    let second_pair = |layer: usize| attention(&model.layers[layer]).rope.inverse_frequencies()[1];
+    assert_eq!(second_pair(0), 1e4f64.powf(-1.0 / 16.0), "the scaling is for global layers");
+    assert_eq!(second_pair(5), 1e6f64.powf(-1.0 / 16.0) / 8.0);
+
+    const PATTERN: &str = "gemma3.attention.sliding_window_pattern";
+    let listed = |flags: Vec<bool>| gemma(2).set(PATTERN, flags).model();
+    assert_eq!(windows(&listed(vec![false, true]).unwrap()), [None, Some(16)]);
+    assert_refused(listed(vec![true]), Invalid, &[PATTERN, "2 flags"]);
+    assert_eq!(
+        windows(&gemma(2).without("gemma3.attention.sliding_window").model().unwrap()),
+        [None; 2]
+    );
+}
+
+#[test]
+fn the_largest_gemma_scales_by_its_width_over_its_heads() {
+    // With four heads of 32, that differs from the head size.
+    let scale = |layers| {
+        let writer = gemma(layers)
+            .set("gemma3.attention.head_count", 4)
+            .set("gemma3.attention.head_count_kv", 2)
+            .set("gemma3.attention.key_length", 32)
+            .in_layers(layers, &["attn_q"], &[128, WIDTH])
+            .in_layers(layers, &["attn_output"], &[WIDTH, 128]);
+        attention(&writer.model().unwrap().layers[0]).scale
+    };
+    assert_eq!([scale(1), scale(62)], [32f32.sqrt().recip(), 0.25]);
+    let from_hf = with_config("gemma3", json!({ "query_pre_attn_scalar": 16 })).unwrap();
+    assert_eq!(attention(&from_hf.layers[0]).scale, 0.25);
+}
+
+#[test]
+fn gemmas_older_settings_agree_with_the_newer() {
+    let older = json!({
+        "layer_types": null, "sliding_window_pattern": 2, "rope_parameters": null,
+        "rope_local_base_freq": 2e4, "rope_scaling": { "rope_type": "linear", "factor": 8.0 },
+    });
+    let [older, newer] = [older, json!({})].map(|fields| with_config("gemma3", fields).unwrap());
+    assert_eq!(windows(&older), [Some(100), None, Some(100)]);
+    for (older, newer) in older.layers.iter().zip(&newer.layers) {
+        assert_eq!(attention(older).rope, attention(newer).rope);
+    }
+}
+
+#[test]
+fn mistral_has_its_window_on_every_layer() {
+    let from_hf = with_config("mistral", json!({ "sliding_window": 64 })).unwrap();
+    assert_eq!((from_hf.architecture.as_str(), windows(&from_hf)), ("llama", vec![Some(64); 2]));
+    let from_gguf =
+        |window| GgufWriter::llama().set("llama.attention.sliding_window", window).model();
+    assert_eq!(
+        [16, 0, 128].map(|size: u32| windows(&from_gguf(size).unwrap())[0]),
+        [Some(16), None, None]
+    );
+}
+
+#[test]
+fn qwen35_leaves_out_the_blocks_that_only_draft() {
+    let with_drafting = |count: u32| {
+        let writer = GgufWriter::decoder("qwen35", 2)
+            .set("qwen35.nextn_predict_layers", count)
+            .set("qwen35.full_attention_interval", 1)
+            .set("qwen35.ssm.time_step_rank", 2)
+            .set("qwen35.ssm.state_size", 64)
+            .set("qwen35.ssm.conv_kernel", 4)
+            .without("blk.0.ffn_norm.weight")
+            .in_layers(1, &["post_attention_norm"], &[WIDTH])
+            .in_layers(1, &["attn_q"], &[2 * WIDTH, WIDTH])
+            .in_layers(1, &["attn_q_norm", "attn_k_norm"], &[WIDTH / 2]);
+        writer.model()
+    };
+    assert_eq!(with_drafting(1).unwrap().layers.len(), 1);
+    assert_refused(with_drafting(2), Invalid, &["nextn_predict_layers"]);
+}
+
+#[test]
+fn variants_that_kvern_cannot_run_are_refused_by_name() {
+    let cases = [
+        ("qwen2", json!({ "use_sliding_window": true }), "use_sliding_window"),
+        ("qwen3", json!({ "rope_parameters": { "rope_type": "yarn" } }), "yarn"),
+        ("qwen3", json!({ "model_type": "qwen3_moe" }), "gemma3, gemma3_text, llama, mistral"),
+        (
+            "qwen2",
+            json!({ "model_type": "qwen3", "head_dim": 64, "attention_bias": true }),
+            "attention_bias",
+        ),
+        (
+            "gemma3",
+            json!({ "final_logit_softcapping": 30.0 }),
+            "text_config.final_logit_softcapping",
+        ),
+        ("gemma3", json!({ "use_bidirectional_attention": true }), "use_bidirectional_attention"),
+        ("gemma3", json!({ "hidden_activation": "gelu" }), "hidden_activation"),
+        ("gemma3", json!({ "layer_types": ["chunked_attention", "", ""] }), "chunked_attention"),
+        ("qwen35", json!({ "linear_value_head_dim": 32 }), "linear_value_head_dim"),
+    ];
+    for (name, fields, word) in cases {
+        assert_refused(with_config(name, fields), Unsupported, &[word]);
+    }
+    let cases = [
+        ("qwen35", json!({ "layer_types": ["full_attention"] }), "a list of 3 strings"),
+        ("qwen35", json!({ "linear_num_key_heads": 3 }), "linear_num_key_heads"),
+        ("qwen35", json!({ "linear_conv_kernel_dim": 2_000_000_000 }), "conv1d"),
+        ("qwen3", json!({ "model_type": "qwen2" }), "q_proj.bias is missing"),
+    ];
+    for (name, fields, word) in cases {
+        assert_refused(with_config(name, fields), Invalid, &[word]);
+    }
+    let other = GgufWriter::decoder("qwen35moe", 1).model();
+    assert_refused(other, Unsupported, &["qwen35moe", "qwen2, qwen3, qwen35, rwkv6qwen2"]);
+}
+
+#[test]
+fn gemmas_vocabulary_gives_sentencepieces_own_ids() {
+    let file = fs::read(family("gemma3", "expected.safetensors")).unwrap();
+    let (_, header) = SafeTensors::read_metadata(&file).unwrap();
+    let text = &header.metadata().as_ref().unwrap()["sample"];
+    let ids = SafeTensors::deserialize(&file).unwrap().tensor("sample").unwrap();
+    let ids: Vec<_> = ids.data().as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
+    for file in ["model.gguf", "hf"] {
+        let tokenizer = ModelFiles::open(family("gemma3", file)).unwrap().tokenizer().unwrap();
+        assert_eq!(plain(&tokenizer, text), ids, "{file}");
+        assert_eq!(&tokenizer.decode(&ids), text, "{file}");
+        assert_eq!(parsed(&tokenizer, "<start_of_turn><end_of_turn>"), [5, 6]);
+        assert!(tokenizer.adds_bos() && tokenizer.is_end_of_generation(6), "{file}");
+    }
+}

@@ -1,0 +1,168 @@
+//! The blocks in which tokens see earlier ones. Each returns the cache that holds most of its
+//! memory.
+
+use kvern_formats::Activation::{Complement, Decay, Identity, Sigmoid, Silu, Tanh};
+use kvern_formats::{CacheLayout, Matrix};
+use kvern_model::{DeltaNet, Linear, TimeMix};
+use kvern_ops::{
+    Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, GatedDeltaNet,
+    GatedLinearAttn, Normalize, Project, Target,
+};
+
+use super::builder::{Builder, Role, target};
+use crate::{Result, SessionOptions};
+
+impl Builder {
+    pub(super) fn attention(
+        &mut self,
+        block: &kvern_model::Attention,
+        options: &SessionOptions,
+        stream: BufferId,
+    ) -> Result<CacheId> {
+        let (size, inner) = (block.head_size, block.output.cols());
+        let layout = CacheLayout::new(options.key_type, options.value_type, block.kv_heads, size)?;
+        let cache = match block.window {
+            Some(window) => self.program.add_window_cache(layout, window),
+            None => self.program.add_cache(layout),
+        };
+        let query = self.buffer(Role::Query, inner)?;
+        let key = self.buffer(Role::Key, block.key.matrix.rows())?;
+        let value = self.buffer(Role::Value, block.value.matrix.rows())?;
+        let projected = if block.is_gated { self.buffer(Role::Gate, 2 * inner)? } else { query };
+        let targets =
+            [target(&block.query, projected), target(&block.key, key), target(&block.value, value)];
+        self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
+        let [query_columns, gate_columns] =
+            [0, size].map(|offset| Columns::runs(offset, size, 2 * size));
+        if block.is_gated {
+            self.push(Elementwise::new(projected, Identity, query).with_columns(query_columns))?;
+        }
+
+        let attention = Attention::new([query, key, value], cache, block.heads);
+        let append = Append::new(attention.clone(), block.rope.clone());
+        self.push(append.with_head_norms(block.head_norms.clone()))?;
+        let mut result =
+            self.emit(Role::Gathered, inner, |output| Attend::new(attention, block.scale, output))?;
+        if block.is_gated {
+            result = self.emit(Role::Query, inner, |output| {
+                Elementwise::new(projected, Sigmoid, output)
+                    .with_columns(gate_columns)
+                    .with_factor(result)
+            })?;
+        }
+        self.add_to_stream(&block.output, result, block.post_norm.as_ref(), stream)?;
+        Ok(cache)
+    }
+
+    pub(super) fn delta_net(&mut self, block: &DeltaNet, stream: BufferId) -> Result<CacheId> {
+        let (channels, inner, heads) = (block.input.rows(), block.gate.rows(), block.rates.len());
+        let (input, gate) =
+            (self.buffer(Role::Passing(0), channels)?, self.buffer(Role::Gate, inner)?);
+        let (alpha, beta) =
+            (self.buffer(Role::Decay, heads)?, self.buffer(Role::Passing(1), heads)?);
+        let plain = |matrix: &Matrix, output| Target::new(matrix.clone(), output);
+        let targets = [
+            plain(&block.input, input),
+            plain(&block.gate, gate),
+            target(&block.alpha, alpha),
+            plain(&block.beta, beta),
+        ];
+        self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
+
+        let recent = self.program.add_state(block.convolution.len().saturating_sub(channels));
+        let convolved = self.emit(Role::Value, channels, |output| {
+            Convolve::new(input, block.convolution.clone(), recent, output).with_activation(Silu)
+        })?;
+        let state = self.program.add_state(inner.saturating_mul(block.head_size));
+        let recalled = self.emit(Role::Gathered, inner, |output| {
+            let shape = [block.key_heads, block.head_size];
+            GatedDeltaNet::new([convolved, alpha, beta], block.rates.clone(), shape, state, output)
+                .with_sharing(block.sharing)
+        })?;
+        let normed = self.emit(Role::Query, inner, |output| {
+            Normalize::new(recalled, block.head_norm.clone(), output)
+        })?;
+        let gated = self.emit(Role::Gathered, inner, |output| {
+            Elementwise::new(gate, Silu, output).with_factor(normed)
+        })?;
+        self.add_to_stream(&block.output, gated, None, stream)?;
+        Ok(state)
+    }
+
+    pub(super) fn time_mix(&mut self, block: &TimeMix, stream: BufferId) -> Result<CacheId> {
+        let (width, size) = (block.output.cols(), block.head_size);
+        let linears = [
+            &block.decay_down.clone().into(),
+            &block.key,
+            &block.value,
+            &block.query,
+            &block.gate.clone().into(),
+        ];
+        let [low_decay, shared_key, shared_value, query, gate] =
+            self.blended_products(block, linears, stream)?;
+
+        let bent = self.emit(Role::Passing(0), block.decay_down.rows(), |output| {
+            Elementwise::new(low_decay, Tanh, output)
+        })?;
+        let exponent = self.project(Role::Passing(1), &block.decay_up, bent)?;
+        let decay =
+            self.emit(Role::Decay, width, |output| Elementwise::new(exponent, Decay, output))?;
+        let forgotten = self
+            .emit(Role::Passing(0), width, |output| Elementwise::new(decay, Complement, output))?;
+        let for_each_head = Columns::runs(0, size, size).repeated(width / block.key.matrix.rows());
+        let spread =
+            |shared, output| Elementwise::new(shared, Identity, output).with_columns(for_each_head);
+        let key = self.emit(Role::Passing(1), width, |output| {
+            spread(shared_key, output).with_factor(forgotten)
+        })?;
+        let value = self.emit(Role::Passing(0), width, |output| spread(shared_value, output))?;
+
+        let state = self.program.add_state(width.saturating_mul(size));
+        let shape = [width.checked_div(size).unwrap_or(0), size];
+        let recalled = self.emit(Role::Gathered, width, |output| {
+            GatedLinearAttn::new([query, key, value, decay], shape, state, output)
+        })?;
+        let gated = self.emit(Role::Query, width, |output| {
+            Elementwise::new(gate, Sigmoid, output).with_factor(recalled)
+        })?;
+        self.add_to_stream(&block.output, gated, None, stream)?;
+        Ok(state)
+    }
+
+    /// The five products of a [`TimeMix`], each of its own blend of a token and the one before.
+    fn blended_products(
+        &mut self,
+        block: &TimeMix,
+        linears: [&Linear; 5],
+        stream: BufferId,
+    ) -> Result<[BufferId; 5]> {
+        let width = block.first_shares.len();
+        let normed = self.emit(Role::Passing(0), width, |output| {
+            Normalize::new(stream, block.norm.clone(), output)
+        })?;
+        // `shares * previous + (own - shares) * token`
+        let mut shift = |role, shares: &[f32], own: f32| {
+            let taps = shares.iter().copied().chain(shares.iter().map(|share| own - share));
+            let previous = self.program.add_state(width);
+            self.emit(role, width, |output| Convolve::new(normed, taps.collect(), previous, output))
+        };
+        let change = shift(Role::Passing(1), &vec![1.0; width], 0.0)?;
+        let first_blend = shift(Role::Passing(2), &block.first_shares, 1.0)?;
+        let low = self.project(Role::Hidden, &block.shares_down.clone().into(), first_blend)?;
+
+        let roles = [Role::Decay, Role::Key, Role::Value, Role::Query, Role::Gate];
+        let mut products = [stream; 5];
+        for (index, up) in block.shares_up.iter().enumerate() {
+            let rank = up.matrix.cols();
+            let bent = self.emit(Role::Passing(2), rank, |output| {
+                Elementwise::new(low, Tanh, output).with_columns(Columns::range(index * rank, rank))
+            })?;
+            let shares = self.project(Role::Gathered, up, bent)?;
+            let blend = self.emit(Role::Passing(2), width, |output| {
+                Elementwise::new(shares, Identity, output).with_factor(change).with_addend(normed)
+            })?;
+            products[index] = self.project(roles[index], linears[index], blend)?;
+        }
+        Ok(products)
+    }
+}

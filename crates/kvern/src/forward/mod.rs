@@ -1,0 +1,76 @@
+//! The one forward pass: a model's description, turned into a program.
+
+mod builder;
+mod mixers;
+
+use kvern_model::{Mixer, Model};
+use kvern_ops::{BufferId, CacheId, Embed, Limits, Op, Program, Project, Rows};
+
+use self::builder::{Builder, Role};
+use crate::error::require;
+use crate::options::MAX_CHECKPOINTS;
+use crate::{Error, Result, SessionOptions};
+
+/// A model's program, with the landmarks that the engine needs in it.
+pub(crate) struct Forward {
+    pub program: Program,
+    /// `[outputs, vocabulary]`
+    pub logits: BufferId,
+    /// The first op of each layer, and last that of the output projection.
+    pub layer_starts: Vec<usize>,
+    /// The largest cache of each layer.
+    pub layer_caches: Vec<CacheId>,
+    /// The ops from here on change no cache, so a step that wants no logits stops here.
+    pub cache_ops_end: usize,
+}
+
+impl Forward {
+    pub fn new(model: &Model, options: &SessionOptions) -> Result<Self> {
+        let SessionOptions { step_tokens, step_outputs, .. } = *options;
+        require!(step_tokens > 0, "a step must take at least one token");
+        require!(step_outputs > 0, "a step must be able to give at least one output");
+        require!(
+            options.checkpoints <= MAX_CHECKPOINTS,
+            "a sequence keeps at most {MAX_CHECKPOINTS} checkpoints"
+        );
+        let mut builder =
+            Builder::new(Program::new(Limits::new(step_tokens, step_outputs.min(step_tokens))));
+
+        let mut stream = builder.emit(Role::Stream, model.width, |output| {
+            Embed::new(model.embedding.clone(), output).with_scale(model.embedding_scale)
+        })?;
+        let (mut layer_starts, mut layer_caches) = (Vec::new(), Vec::new());
+        for (index, layer) in model.layers.iter().enumerate() {
+            layer_starts.push(builder.program.ops().len());
+            layer_caches.push(match &layer.mixer {
+                Mixer::Attention(block) => builder.attention(block, options, stream)?,
+                Mixer::DeltaNet(block) => builder.delta_net(block, stream)?,
+                Mixer::TimeMix(block) => builder.time_mix(block, stream)?,
+                _ => {
+                    return Err(Error::Invalid(format!(
+                        "layer {index} is of a kind that this engine lacks"
+                    )));
+                }
+            });
+            // Past the last mixer no token affects another, so only the wanted ones go on.
+            if index + 1 == model.layers.len() {
+                builder.rows = Rows::Outputs;
+                stream = builder.emit(Role::Stream, model.width, |output| Op::SelectRows {
+                    input: stream,
+                    output,
+                })?;
+            }
+            builder.feed_forward(&layer.feed_forward, stream)?;
+        }
+
+        let Builder { mut program, rows, .. } = builder;
+        layer_starts.push(program.ops().len());
+        let logits = program.add_buffer(rows, model.vocab_size)?;
+        let product = Project::new(stream, [(model.output.clone(), logits)]);
+        program.push(product.with_norm(model.output_norm.clone()))?;
+        let changes_cache = |op: &Op| op.cache().is_some() && !matches!(op, Op::Attend(_));
+        let cache_ops_end =
+            program.ops().iter().rposition(changes_cache).map_or(0, |index| index + 1);
+        Ok(Self { program, logits, layer_starts, layer_caches, cache_ops_end })
+    }
+}

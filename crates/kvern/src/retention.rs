@@ -1,0 +1,53 @@
+//! What a model's layers keep of a sequence, and so how much of each pool a sequence can take.
+
+use kvern_formats::PAGE_TOKENS;
+use kvern_ops::{CacheShape, Capacity, Program};
+
+use crate::SessionOptions;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Retention {
+    /// Whether some layer keeps every position.
+    pub has_full: bool,
+    /// The widest window of any layer.
+    pub window: Option<usize>,
+    /// Whether some layer is recurrent.
+    pub has_state: bool,
+    /// Whether a full page is coded as a whole, so that it cannot be reopened.
+    pub is_sealed: bool,
+    /// The most that a sequence keeps. Layers that keep every position need none.
+    pub checkpoints: usize,
+    step_tokens: usize,
+}
+
+impl Retention {
+    pub fn of(program: &Program, options: &SessionOptions) -> Self {
+        let shapes = || program.caches().iter().map(|cache| &cache.shape);
+        let forgets = shapes().any(|shape| !matches!(shape, CacheShape::Full(_)));
+        Self {
+            has_full: shapes().any(|shape| matches!(shape, CacheShape::Full(_))),
+            window: shapes().filter_map(CacheShape::window).max(),
+            has_state: shapes().any(|shape| matches!(shape, CacheShape::State(_))),
+            is_sealed: shapes().filter_map(CacheShape::layout).any(|layout| layout.is_sealed()),
+            checkpoints: if forgets { options.checkpoints } else { 0 },
+            step_tokens: options.step_tokens,
+        }
+    }
+
+    /// The most that one sequence takes on its way to `length` tokens.
+    pub fn capacity(&self, length: usize) -> Capacity {
+        let pages = length.div_ceil(PAGE_TOKENS);
+        let window_pages = self.window.map_or(0, |window| {
+            // The newest checkpoint is at the start of the open page, and so shares the sequence's
+            // own window, unless a state ties it to where a step began.
+            let windows = (self.checkpoints + usize::from(self.has_state)).max(1);
+            let behind = window.saturating_sub(1).div_ceil(PAGE_TOKENS).saturating_mul(windows);
+            behind.saturating_add(1 + self.step_tokens.div_ceil(PAGE_TOKENS))
+        });
+        // A step reads one state and writes another.
+        let states = if self.has_state { 2 + self.checkpoints } else { 0 };
+        Capacity::new(if self.has_full { pages } else { 0 }, 1)
+            .with_window_pages(window_pages.min(pages))
+            .with_states(states)
+    }
+}

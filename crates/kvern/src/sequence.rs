@@ -1,0 +1,177 @@
+//! What one sequence holds of the cache, and the earlier positions that it can go back to.
+//!
+//! Layers with a window or a recurrent state forget. A *checkpoint* is a page boundary for which
+//! they do not: its window's pages stay taken, and so does the state that a step started from
+//! there. Taking one copies nothing.
+
+use std::ops::Range;
+
+use kvern_formats::PAGE_TOKENS;
+use kvern_ops::{Batch, Error, Executor, PagePool};
+
+use crate::pool::Pool;
+use crate::retention::Retention;
+
+#[derive(Clone, Copy)]
+struct Checkpoint {
+    position: usize,
+    state: Option<usize>,
+    /// Whether it marks a prompt, and so outlives the newest's place.
+    is_pinned: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Sequence {
+    /// `None` while the slot is free.
+    pub serial: Option<u64>,
+    pub tokens: Vec<u32>,
+    pub pages: Vec<u32>,
+    /// [`Batch::NO_PAGE`] where a page has been given back.
+    pub window_pages: Vec<u32>,
+    /// The recurrent state after the last token. A checkpoint at that position shares it.
+    pub state: Option<usize>,
+    /// In the order of their positions.
+    checkpoints: Vec<Checkpoint>,
+}
+
+/// The start of the page that a position lies in.
+pub(crate) fn page_start(position: usize) -> usize {
+    position / PAGE_TOKENS * PAGE_TOKENS
+}
+
+/// The pages of earlier tokens that the token at `position` sees.
+fn seen_pages(position: usize, window: usize) -> Range<usize> {
+    (position + 1).saturating_sub(window) / PAGE_TOKENS..position.div_ceil(PAGE_TOKENS)
+}
+
+impl Sequence {
+    /// Makes room for `length` tokens. Window pages are only kept free, as steps take them in turn.
+    pub fn reserve(
+        &mut self,
+        retention: &Retention,
+        pool: &mut Pool,
+        executor: &mut dyn Executor,
+        length: usize,
+    ) -> Result<(), Error> {
+        let (most, pages) = (retention.capacity(length), length.div_ceil(PAGE_TOKENS));
+        pool.extend_table(executor, PagePool::Full, &mut self.pages, most.pages)?;
+        if retention.window.is_some() && pages > self.window_pages.len() {
+            let held = self.window_pages.iter().filter(|&&page| page != Batch::NO_PAGE).count();
+            pool.ensure_free(executor, PagePool::Window, most.window_pages.saturating_sub(held))?;
+        }
+        self.tokens.reserve((pages * PAGE_TOKENS).saturating_sub(self.tokens.len()));
+        Ok(())
+    }
+
+    /// Records a step that has succeeded and has left `state`, and lets go of what is now out of
+    /// reach. With `anchor`, it pins the last checkpoint that is no later than that.
+    pub fn advance(
+        &mut self,
+        retention: &Retention,
+        pool: &mut Pool,
+        tokens: &[u32],
+        state: Option<usize>,
+        anchor: Option<usize>,
+    ) {
+        let start = self.tokens.len();
+        self.tokens.extend_from_slice(tokens);
+        // A state is known only where a step began. Windows can resume wherever their pages last.
+        let newest = if retention.has_state { start } else { page_start(self.tokens.len() - 1) };
+        if let Some(anchor) = anchor {
+            self.mark(retention, anchor.min(newest));
+            let mut earlier = self.checkpoints.iter_mut().filter(|kept| kept.position <= anchor);
+            earlier.next_back().into_iter().for_each(|kept| kept.is_pinned = true);
+        }
+        self.mark(retention, newest);
+        self.replace_state(pool, state);
+
+        // The newest stays. Of the others, the latest pinned ones do.
+        for index in (0..self.checkpoints.len().saturating_sub(1)).rev() {
+            let later = self.checkpoints.len() - 1 - index;
+            if !self.checkpoints[index].is_pinned || later >= retention.checkpoints {
+                self.checkpoints
+                    .remove(index)
+                    .state
+                    .into_iter()
+                    .for_each(|state| pool.release_state(state));
+            }
+        }
+        self.release_unseen_pages(retention, pool);
+    }
+
+    /// The longest prefix of at most `length` tokens that every layer can go on from.
+    pub fn exact_prefix(&self, retention: &Retention, length: usize) -> usize {
+        let held = self.tokens.len();
+        let is_in_sealed_page = retention.is_sealed && page_start(length) < page_start(held);
+        let paged = if is_in_sealed_page { page_start(length) } else { length.min(held) };
+        if paged == held || (!retention.has_state && self.has_window_at(retention, paged)) {
+            return paged;
+        }
+        let positions = self.checkpoints.iter().map(|kept| kept.position);
+        positions.filter(|&position| position <= paged).max().unwrap_or(0)
+    }
+
+    /// Goes back to [`Self::exact_prefix`], and returns it.
+    pub fn rewind(&mut self, retention: &Retention, pool: &mut Pool, length: usize) -> usize {
+        let kept = self.exact_prefix(retention, length);
+        if kept < self.tokens.len() {
+            let staying =
+                self.checkpoints.partition_point(|checkpoint| checkpoint.position <= kept);
+            self.replace_state(
+                pool,
+                self.checkpoints[..staying].last().and_then(|last| last.state),
+            );
+            let dropped =
+                self.checkpoints.drain(staying..).filter_map(|checkpoint| checkpoint.state);
+            dropped.for_each(|state| pool.release_state(state));
+            self.tokens.truncate(kept);
+        }
+        for (kind, table) in
+            PagePool::ALL.into_iter().zip([&mut self.pages, &mut self.window_pages])
+        {
+            let dropped = table.drain(kept.div_ceil(PAGE_TOKENS).min(table.len())..);
+            pool.release_pages(kind, dropped.filter(|&page| page != Batch::NO_PAGE));
+        }
+        kept
+    }
+
+    fn has_window_at(&self, retention: &Retention, position: usize) -> bool {
+        let pages = retention.window.map_or(0..0, |window| seen_pages(position, window));
+        !self.window_pages[pages].contains(&Batch::NO_PAGE)
+    }
+
+    /// Adds a checkpoint with the present state, if `position` is a new one that can serve.
+    fn mark(&mut self, retention: &Retention, position: usize) {
+        let last = self.checkpoints.last().map_or(0, |kept| kept.position);
+        if retention.checkpoints > 0
+            && position > last
+            && position == page_start(position)
+            && self.has_window_at(retention, position)
+        {
+            self.checkpoints.push(Checkpoint { position, state: self.state, is_pinned: false });
+        }
+    }
+
+    fn replace_state(&mut self, pool: &mut Pool, state: Option<usize>) {
+        let old = std::mem::replace(&mut self.state, state);
+        if self.checkpoints.iter().all(|kept| kept.state != old) {
+            old.into_iter().for_each(|old| pool.release_state(old));
+        }
+    }
+
+    fn release_unseen_pages(&mut self, retention: &Retention, pool: &mut Pool) {
+        let Some(window) = retention.window else { return };
+        let behind = &mut self.window_pages[..seen_pages(self.tokens.len(), window).start];
+        let is_seen = |index| {
+            self.checkpoints.iter().any(|kept| seen_pages(kept.position, window).contains(&index))
+        };
+        let unseen = behind
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, page)| **page != Batch::NO_PAGE && !is_seen(*index));
+        pool.release_pages(
+            PagePool::Window,
+            unseen.map(|(_, page)| std::mem::replace(page, Batch::NO_PAGE)),
+        );
+    }
+}
