@@ -52,7 +52,7 @@ def write(
 
     def normal(size: tuple[int, ...], gain: float = 1.0) -> NDArray[np.float16]:
         values = rng.standard_normal(size, np.float32) * (gain * size[-1] ** -0.5)
-        return values.astype(np.float16)
+        return np.asarray(values, np.float16)
 
     def add_matrix(name: str, rows: int, cols: int, gain: float = 1.0) -> None:
         writer.add_tensor(

@@ -136,6 +136,10 @@ pub struct SessionFlags {
     pub cache_type_k: Option<CacheType>,
     #[arg(long, value_name = "TYPE", help = cache_type_help("values"))]
     pub cache_type_v: Option<CacheType>,
+    /// How many earlier positions a model with windows or recurrent layers can go back to
+    #[arg(long, alias = "swa-checkpoints", value_name = "N")]
+    #[arg(default_value_t = SessionOptions::default().checkpoints)]
+    ctx_checkpoints: usize,
     /// An upper limit on -ub
     #[arg(short, long, value_name = "N", default_value = "2048")]
     batch_size: NonZeroUsize,
@@ -165,6 +169,7 @@ impl SessionFlags {
         let mut options = self.placement.options(context, [self.batch_size, self.ubatch_size]);
         options.key_type = self.cache_type_k.unwrap_or_default();
         options.value_type = self.cache_type_v.unwrap_or_default();
+        options.checkpoints = self.ctx_checkpoints;
         options
     }
 }

@@ -10,6 +10,7 @@ use clap::{Arg, Command};
 const SPELLINGS: &[(&str, &str)] = &[
     ("-ctk", "cache-type-k"),
     ("-ctv", "cache-type-v"),
+    ("-ctxcp", "ctx-checkpoints"),
     ("-dev", "device"),
     ("-fa", "flash-attn"),
     ("-hf", "hf-repo"),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use kvern::model::Mixer;
 use kvern::{
     Device, DeviceKind, Generator, Model, Session, SessionOptions, Stop, Summary, Tokenizer,
 };
@@ -60,11 +61,7 @@ pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, ses
         _ => format!("{count} layers {place}"),
     };
     let places: Vec<_> = places.iter().map(describe).collect();
-    let SessionOptions { key_type, value_type, .. } = options;
-    note!(
-        "cache: {key_type} keys, {value_type} values, up to {context} tokens, {}",
-        places.join(", ")
-    );
+    log_cache(model, options, &format!("up to {context} tokens, {}", places.join(", ")));
 
     for fallback in &placement.fallbacks {
         note!(
@@ -77,6 +74,30 @@ pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, ses
     if context > model.trained_context {
         let trained = model.trained_context;
         note!("note: the model was trained for {trained} tokens, and may go astray after them");
+    }
+}
+
+/// Says what the layers keep. `extent` is for how many tokens, and where.
+fn log_cache(model: &Model, options: &SessionOptions, extent: &str) {
+    let SessionOptions { key_type, value_type, checkpoints, .. } = options;
+    let attention = model.layers.iter().filter_map(|layer| match &layer.mixer {
+        Mixer::Attention(block) => Some(block),
+        _ => None,
+    });
+    let (layers, attending) = (model.layers.len(), attention.clone().count());
+    match attending {
+        0 => note!("cache: no keys or values, {extent}"),
+        _ => note!("cache: {key_type} keys, {value_type} values, {extent}"),
+    }
+    let log_forgetting = |count: usize, what: &str| {
+        note!("cache: {count} of {layers} layers keep only {what}, and {checkpoints} checkpoints");
+    };
+    let windows = attention.filter_map(|block| block.window);
+    if let Some(widest) = windows.clone().max() {
+        log_forgetting(windows.count(), &format!("a window of {widest} tokens"));
+    }
+    if attending < layers {
+        log_forgetting(layers - attending, "an f32 recurrent state");
     }
 }
 

@@ -35,6 +35,12 @@ impl<'a> Span<'a> {
         Self { tokens, position, slot, pages, window_pages: &[], states: None, outputs: 0 }
     }
 
+    /// A span for a program with recurrent ops and no pages, where positions mean nothing. The
+    /// states are those of [`Self::with_states`].
+    pub fn recurrent(tokens: &'a [u32], from: Option<usize>, to: usize) -> Self {
+        Self::new(tokens, 0, to, &[]).with_states(from, to)
+    }
+
     /// The same span, with a page table for the caches that have a window.
     pub fn with_window_pages(self, window_pages: &'a [u32]) -> Self {
         Self { window_pages, ..self }

@@ -316,7 +316,7 @@ fn recur(backend: &dyn Backend, op: OpKind, tokens: usize) -> Result<Prepared> {
     executor.reserve(Capacity::default().with_states(2))?;
     let batch_between = |from, to| {
         let mut batch = Batch::default();
-        batch.push(Span::new(&vec![0; tokens], 0, 0, &[]).with_states(from, to)).map(|()| batch)
+        batch.push(Span::recurrent(&vec![0; tokens], from, to)).map(|()| batch)
     };
     executor.run(&batch_between(None, 0)?, 0..copies)?;
     Ok(Prepared { executor, batch: batch_between(Some(0), 1)?, first_op: 0, copies, bytes })

@@ -1,10 +1,13 @@
 //! Bad shapes and indices are refused before anything is written.
 
-use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
+use kvern_formats::{
+    Activation, CacheLayout, CacheType, Matrix, Norm, Rope, RopePairing, WeightType,
+};
 use kvern_ops::conformance::{assert_all_pass, vector_cases};
 use kvern_ops::{
-    Append, Attention, Backend, Batch, CacheId, Capacity, Embed, Limits, Op, Program, Project,
-    Reference, Region, Result, Rows, Span,
+    Append, Attend, Attention, Backend, Batch, CacheId, Capacity, Columns, Convolve, Elementwise,
+    Embed, Error, Feature, GatedDeltaNet, GatedLinearAttn, GatedProject, Limits, Normalize, Op,
+    Program, Project, Reference, Region, Result, Rows, Span, Target,
 };
 
 #[track_caller]
@@ -135,4 +138,92 @@ fn tokens_pages_and_slots_must_exist() {
 #[should_panic(expected = "no case was selected")]
 fn running_no_case_fails() {
     assert_all_pass(&Reference::default(), vector_cases(env!("CARGO_MANIFEST_DIR")).unwrap());
+}
+
+#[test]
+fn operands_of_the_small_and_the_recurrent_ops_must_fit() {
+    let mut program = Program::new(Limits::new(4, 1));
+    let [a, b, c, d, output] = [(); 5].map(|()| program.add_buffer(Rows::Tokens, 32).unwrap());
+    let [state, row] = [2 * 16 * 16, 32].map(|values| program.add_state(values));
+    let matrix = Matrix::new(WeightType::F32, 32, 32, vec![0; 4096].into()).unwrap();
+    let columns = |columns| Elementwise::new(a, Activation::Tanh, output).with_columns(columns);
+    let linear = |shape| GatedLinearAttn::new([a, b, c, d], shape, state, output);
+    let delta = |rate, key_heads| {
+        GatedDeltaNet::new([a, b, c], [rate; 2].into(), [key_heads, 16], state, output)
+    };
+    let biased = Target::new(matrix.clone(), output).with_bias(Some([0.0; 31].into()));
+    let gated = GatedProject::new(a, matrix.clone(), matrix, output);
+    let refused: [(Op, &str); 15] = [
+        (Project::new(a, [biased]).into(), "a bias of 31 values"),
+        (gated.with_activation(Activation::Tanh).into(), "Silu or Gelu, not Tanh"),
+        (Normalize::new(a, Norm::new([1.0; 5], 1e-6), output).into(), "does not divide 32"),
+        (Normalize::new(a, Norm::new([], 1e-6), output).into(), "over 0 features"),
+        (columns(Columns::range(1, 32)).into(), "does not take 32 columns from 32"),
+        (columns(Columns::runs(0, 16, usize::MAX)).into(), "does not take"),
+        (columns(Columns::range(0, 16).repeated(0)).into(), "does not take"),
+        (Convolve::new(a, [0.0; 32].into(), row, output).into(), "not 2 to 8 taps"),
+        (Convolve::new(a, [0.0; 96].into(), row, output).into(), "states of 64 values"),
+        (linear([1, 32]).into(), "states of 1024 values"),
+        (linear([32, 0]).into(), "1 to 512 values, not 0"),
+        (linear([usize::MAX, 16]).into(), "must hold states"),
+        (delta(0.5, 1).into(), "a rate of 0.5"),
+        (delta(-1.0, 0).into(), "cannot share 0 key heads"),
+        (Attend::new(Attention::new([a, b, c], state, 1), 1.0, output).into(), "has no pages"),
+    ];
+    refused.into_iter().for_each(|(op, reason)| assert_refused(program.push(op), reason));
+    program.push(linear([2, 16])).unwrap();
+    assert_refused(program.push(linear([2, 16])), "another op has the states");
+}
+
+#[test]
+fn no_state_is_both_read_and_written_and_each_must_exist() {
+    let span = |slot, from, to| Span::new(&[0], 0, slot, &[]).with_states(from, to);
+    let mut batch = batch_of(span(0, Some(0), 1));
+    assert_refused(batch.push(span(1, Some(2), 2)), "state 2 would be both");
+    assert_refused(batch.push(span(1, None, 0)), "state 0 would be both");
+    assert_refused(batch.push(span(1, Some(1), 2)), "state 1 would be both");
+    assert_refused(batch.push(span(1, None, 1)), "state 1 would be written twice");
+    batch.push(span(1, Some(0), 2)).unwrap();
+
+    let mut program = Program::new(Limits::new(4, 1));
+    let [input, output] = [(); 2].map(|()| program.add_buffer(Rows::Tokens, 1).unwrap());
+    let state = program.add_state(1);
+    program.push(Convolve::new(input, [1.0; 2].into(), state, output)).unwrap();
+    let check = |batch: &Batch, states| {
+        batch.check(&program, &(0..1), Capacity::default().with_states(states))
+    };
+    assert_refused(check(&batch, 2), "state 2 is not among the 2 reserved");
+    check(&batch, 3).unwrap();
+    batch.push(Span::new(&[0], 0, 2, &[])).unwrap();
+    assert_refused(check(&batch, 3), "names no states");
+}
+
+#[test]
+fn a_window_needs_only_the_pages_that_it_sees_and_a_backend_that_knows_it() {
+    let mut program = Program::new(Limits::new(4, 1));
+    let operands = [(); 3].map(|()| program.add_buffer(Rows::Tokens, 32).unwrap());
+    let output = program.add_buffer(Rows::Tokens, 32).unwrap();
+    let layout = CacheLayout::new(CacheType::F16, CacheType::F16, 1, 32).unwrap();
+    let [empty, op] = [0, 100].map(|window| {
+        Attend::new(
+            Attention::new(operands, program.add_window_cache(layout, window), 1),
+            1.0,
+            output,
+        )
+    });
+    assert_refused(program.push(empty), "a window cannot hold 0");
+    program.push(op).unwrap();
+
+    let check = |position, table: &[u32]| {
+        let batch = batch_of(Span::new(&[0], position, 0, &[9, 8]).with_window_pages(table));
+        batch.check(&program, &(0..1), Capacity::new(0, 1).with_window_pages(2))
+    };
+    check(227, &[77, 1]).unwrap();
+    assert_refused(check(226, &[77, 1]), "page 77 is not among the 2 reserved");
+    assert_refused(check(227, &[]), "lacks pages of the Window pool");
+
+    let refusal =
+        Error::Unsupported("there is no kernel for attention with a sliding window".into());
+    assert_eq!(program.check_features(&program.ops()[0], &[Feature::Bias]), Err(refusal));
+    program.check_features(&program.ops()[0], &[Feature::Window]).unwrap();
 }

@@ -50,6 +50,37 @@
 //! assert!((row.iter().sum::<f32>() / 32.0 - 1.0).abs() < 0.1);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! And this one takes a sequence through [gated linear attention](ops::GatedLinearAttn), two tokens
+//! at a time. Each step reads one of the sequence's two states, and writes the other:
+//!
+//! ```
+//! use kvern::ops::{Batch, Capacity, GatedLinearAttn, Limits, Program, Rows, Span};
+//! use kvern::{Device, DeviceChoice};
+//!
+//! let (tokens, heads, size) = (2, 1, 64);
+//! let mut program = Program::new(Limits::new(tokens, 1));
+//! let mut buffer = || program.add_buffer(Rows::Tokens, heads * size);
+//! let (inputs, output) = ([buffer()?, buffer()?, buffer()?, buffer()?], buffer()?);
+//! let states = program.add_state(heads * size * size);
+//! program.push(GatedLinearAttn::new(inputs, [heads, size], states, output))?;
+//!
+//! let mut executor = Device::open(&DeviceChoice::Auto, None)?.backend().load(&program)?;
+//! executor.reserve(Capacity::default().with_states(2))?;
+//! // Queries, keys and values of 1, and gates of a half.
+//! for (input, value) in inputs.into_iter().zip([1f32, 1.0, 1.0, 0.5]) {
+//!     executor.write(input, &value.to_le_bytes().repeat(tokens * heads * size))?;
+//! }
+//! for (from, to, expected) in [(None, 0, 8.0), (Some(0), 1, 14.0)] {
+//!     let mut batch = Batch::default();
+//!     batch.push(Span::recurrent(&[0; 2], from, to))?;
+//!     executor.run(&batch, 0..1)?;
+//!     let mut first = [0; 4];
+//!     executor.read(output, &mut first)?;
+//!     assert!((f32::from_le_bytes(first) - expected).abs() < 0.01);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod device;
 mod error;

@@ -62,7 +62,10 @@ pub enum MatrixFormat {
 
 pub fn execute(command: &Command) -> Result<()> {
     match command {
-        Command::Test { selection, vectors: None } => test(selection, conformance::cases()),
+        Command::Test { selection, vectors: None } => test(
+            selection,
+            conformance::cases().into_iter().chain(conformance::other_head_size_cases()).collect(),
+        ),
         Command::Test { selection, vectors: Some(folder) } => {
             test(selection, conformance::vector_cases(folder)?)
         }
@@ -111,7 +114,7 @@ fn time(selection: &Selection) -> Result<()> {
     let mut cases = perf::cases();
     cases.retain(|case| selection.includes(case.op, &case.name));
     let device = selection.open(cases.len())?;
-    let table = Table::start([("op", -12), ("parameters", -38), ("µs", 12), ("GB/s", 8)])?;
+    let table = Table::start([("op", -17), ("parameters", -38), ("µs", 12), ("GB/s", 8)])?;
     let mut measured = 0;
     for case in &cases {
         match case.measure(device.backend()) {
@@ -136,7 +139,8 @@ const SUPPORT_PAGE: &str = "\
 
 Which ops each backend runs on each type. `wgpu` is Metal, Vulkan and DX12. `embed`, `matmul` and
 `gated_matmul` go by weight type, and the others by cache type. An op that a GPU cannot run goes
-to the CPU, and the start-up log names it.
+to the CPU, and the start-up log names it. On a GPU, `gated_linear_attn` and `gated_delta_net` take
+heads of 64 and 128.
 
 `kvern ops support -o md` writes this page. Add `--device` to ask one device, and check its answers
 with `kvern ops test`.
@@ -160,7 +164,7 @@ fn print_support(choice: Option<&DeviceChoice>, format: MatrixFormat) -> Result<
         }
         MatrixFormat::Md => {
             print(if choice.is_none() { SUPPORT_PAGE } else { "" })?;
-            let widths = [-12, -8].into_iter().chain(std::iter::repeat(-4));
+            let widths = [-17, -8].into_iter().chain(std::iter::repeat(-4));
             let table = Table::start(Vec::from_iter(header.into_iter().zip(widths)))?;
             rows.try_for_each(|row| table.row(row))
         }

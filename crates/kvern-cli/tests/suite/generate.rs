@@ -19,6 +19,23 @@ fn the_text_goes_to_standard_output_and_the_rest_to_the_log() {
 }
 
 #[test]
+fn the_log_says_which_layers_forget_and_a_chat_reuses_them() {
+    let turns = format!("{}\nAnd then?\n", "Who turns the stone? ".repeat(40));
+    for (family, kept) in [
+        ("gemma3", "2 of 3 layers keep only a window of 100 tokens, and 2 checkpoints"),
+        ("qwen35", "2 of 3 layers keep only an f32 recurrent state, and 2 checkpoints"),
+    ] {
+        let chat = format!("chat -m testdata/families/{family}/hf -dev cpu -n 200 -ctxcp 2");
+        let printed = kvern(&chat).succeeds_given(&turns);
+        printed.assert_logged(kept);
+        printed.assert_logged(" reused)");
+    }
+    let bench = "bench -m testdata/families/rwkv6qwen2/model.gguf -dev cpu -p 8 -n 2 -d 130 -r 2";
+    kvern(bench).succeeds().assert_logged("cache: no keys or values");
+    run("-p stone --ctx-checkpoints 99999999999").fails_with(&["at most 1024 checkpoints"]);
+}
+
+#[test]
 fn short_and_long_flags_and_both_file_formats_give_one_text() {
     let short = format!(
         "run {TINY} -dev cpu -p stone -sys mill -n 12 -c 256 -b 64 -ub 32 -t 2 -s 5 -ctk f32 \

@@ -249,8 +249,7 @@ pub fn run(
             } else {
                 count - 1 - index
             };
-            batch
-                .push(Span::new(&vec![0; tokens], 0, index, &[]).with_states(current[index], to))?;
+            batch.push(Span::recurrent(&vec![0; tokens], current[index], to))?;
             current[index] = Some(to);
             let done = outputs[index].len() / width(output);
             for (buffer, rows) in sequences[index].inputs.iter().enumerate() {
