@@ -314,10 +314,13 @@ fn recur(backend: &dyn Backend, op: OpKind, tokens: usize) -> Result<Prepared> {
         executor.write(buffers[3], bytemuck::cast_slice(&gates))?;
     }
     executor.reserve(Capacity::default().with_states(2))?;
-    let batch_between = |from, to| {
+    // Both states are written once, so that no timed op meets memory that is not yet mapped.
+    for state in [0, 1] {
         let mut batch = Batch::default();
-        batch.push(Span::recurrent(&vec![0; tokens], from, to)).map(|()| batch)
-    };
-    executor.run(&batch_between(None, 0)?, 0..copies)?;
-    Ok(Prepared { executor, batch: batch_between(Some(0), 1)?, first_op: 0, copies, bytes })
+        batch.push(Span::recurrent(&[0], None, state))?;
+        executor.run(&batch, 0..copies)?;
+    }
+    let mut batch = Batch::default();
+    batch.push(Span::recurrent(&vec![0; tokens], Some(0), 1))?;
+    Ok(Prepared { executor, batch, first_op: 0, copies, bytes })
 }

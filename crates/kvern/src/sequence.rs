@@ -76,13 +76,16 @@ impl Sequence {
         let start = self.tokens.len();
         self.tokens.extend_from_slice(tokens);
         // A state is known only where a step began. Windows can resume wherever their pages last.
-        let newest = if retention.has_state { start } else { page_start(self.tokens.len() - 1) };
-        if let Some(anchor) = anchor {
-            self.mark(retention, anchor.min(newest));
-            let mut earlier = self.checkpoints.iter_mut().filter(|kept| kept.position <= anchor);
-            earlier.next_back().into_iter().for_each(|kept| kept.is_pinned = true);
+        if retention.has_state {
+            self.mark(retention, start);
+        } else {
+            let positions = anchor.into_iter().chain([page_start(self.tokens.len() - 1)]);
+            positions.for_each(|position| self.mark(retention, position));
         }
-        self.mark(retention, newest);
+        if let Some(kept) = self.checkpoints.iter_mut().rfind(|kept| Some(kept.position) <= anchor)
+        {
+            kept.is_pinned = true;
+        }
         self.replace_state(pool, state);
 
         // The newest stays. Of the others, the latest pinned ones do.

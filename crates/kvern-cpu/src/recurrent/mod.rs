@@ -14,7 +14,10 @@ pub use self::convolve::convolve;
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, vectorized};
 use crate::step::{Needs, Team};
-use crate::vector::dot;
+use crate::vector::{dot, prefetch};
+
+/// How far ahead a head's inputs are fetched.
+const TOKENS_AHEAD: usize = 4;
 
 /// An op over square states, with its inputs for a batch.
 #[derive(Clone, Copy)]
@@ -29,7 +32,7 @@ pub fn needs(head_size: usize) -> Needs {
     Needs { shared: 0, each_thread: Arena::measure(|arena| Chunk::new(arena, head_size, true)) }
 }
 
-impl Rule<'_> {
+impl<'a> Rule<'a> {
     /// Takes every span's heads from one of `states` to another, and fills `output`.
     pub fn run<S: Isa>(
         self,
@@ -78,24 +81,31 @@ impl Rule<'_> {
         vectorized!(simd, {
             let Token { query, key, value, gate, strength } = filled;
             let size = query.len();
+            // A head's tokens lie too far apart for the hardware to see the next one coming.
+            let head_at = |values: &'a [f32], start: usize, stride: usize| {
+                let ahead = values.as_ptr().wrapping_add(start + TOKENS_AHEAD * stride);
+                prefetch(simd, ahead.cast(), size * size_of::<f32>());
+                &values[start..][..size]
+            };
             match self {
                 Self::Linear(op, inputs) => {
-                    let start = (token * op.heads + head) * size;
-                    copy_scaled(&inputs[0][start..], op.scale, query);
-                    copy_scaled(&inputs[1][start..], 1.0, key);
-                    copy_scaled(&inputs[2][start..], 1.0, value);
-                    copy_scaled(&inputs[3][start..], 1.0, gate);
+                    let (start, stride) = ((token * op.heads + head) * size, op.heads * size);
+                    let parts = [(op.scale, query), (1.0, key), (1.0, value), (1.0, gate)];
+                    for (input, (factor, part)) in inputs.into_iter().zip(parts) {
+                        copy_scaled(head_at(input, start, stride), factor, part);
+                    }
                 }
                 Self::Delta(op, [input, alphas, betas]) => {
                     let (key_heads, index) = (op.key_heads, token * op.heads() + head);
-                    let row = &input[token * (2 * key_heads + op.heads()) * size..];
+                    let stride = (2 * key_heads + op.heads()) * size;
+                    let part = |index: usize| head_at(input, token * stride + index * size, stride);
                     let parts = [(0, (size as f32).sqrt(), query), (key_heads, 1.0, key)];
                     for (first_head, divisor, unit) in parts {
-                        let raw = &row[(first_head + op.key_head(head)) * size..][..size];
+                        let raw = part(first_head + op.key_head(head));
                         let length = (dot(simd, raw, raw) + GatedDeltaNet::EPSILON).sqrt();
                         copy_scaled(raw, (length * divisor).recip(), unit);
                     }
-                    copy_scaled(&row[(2 * key_heads + head) * size..], 1.0, value);
+                    copy_scaled(part(2 * key_heads + head), 1.0, value);
                     let softplus = alphas[index].max(0.0) + (-alphas[index].abs()).exp().ln_1p();
                     gate.fill((op.rates[head] * softplus).exp());
                     *strength = Activation::Sigmoid.apply(betas[index]);

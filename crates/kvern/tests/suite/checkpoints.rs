@@ -29,11 +29,11 @@ fn any_run_of_feeds_and_rollbacks_leaves_no_trace_and_stays_within_the_plan() {
             (options.key_type, options.value_type, options.context) = (F32, F32, Some(2000));
             (options.checkpoints, options.step_tokens) = (checkpoints, step_tokens);
             let (mut session, sequence) = start(&model, cpu(), &options);
-            for _ in 0..12 {
+            for _ in 0..40 {
                 let held = session.tokens(sequence).unwrap().len();
                 // A detour of prompts and single tokens, which is then undone.
                 for _ in 0..random.usize(..4) {
-                    let count = *random.choice(&[1, 1, 20, 127, 128, 400]).unwrap();
+                    let count = *random.choice(&[1, 1, 5, 20, 127, 128, 400]).unwrap();
                     session.feed(sequence, &vec![9; count]).unwrap();
                 }
                 let length =
@@ -44,7 +44,8 @@ fn any_run_of_feeds_and_rollbacks_leaves_no_trace_and_stays_within_the_plan() {
                 } else {
                     session.reuse_prefix(sequence, &family.tokens[..=length]).unwrap();
                 }
-                feed_to(&family, &mut session, sequence, random.usize(length + 1..=420));
+                let end = (length + random.choice([1, 3, 17, 133, 261]).unwrap()).min(420);
+                feed_to(&family, &mut session, sequence, end);
             }
             assert!(session.memory().cache <= plan(&model, cpu(), &options).unwrap().memory.cache);
         }
@@ -92,6 +93,19 @@ fn the_latest_prompts_each_keep_a_checkpoint() {
         assert!(kept_of(1550) >= 1536);
         assert_eq!(kept_of(1300), 1024);
         assert_eq!(kept_of(600), 0, "{}: the first prompt's has made way", family.name);
+    }
+}
+
+#[test]
+fn a_boundary_that_a_step_ran_across_has_no_state_to_go_back_to() {
+    for family in FORGETFUL.map(Family::new) {
+        let (mut session, sequence) = start(&family.model(), cpu(), &options(F32, F32));
+        // The second prompt would like its checkpoint at 256.
+        for end in [261, 266] {
+            feed_to(&family, &mut session, sequence, end);
+        }
+        session.truncate(sequence, 257).unwrap();
+        feed_to(&family, &mut session, sequence, 258);
     }
 }
 
