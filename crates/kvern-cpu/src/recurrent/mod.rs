@@ -80,11 +80,11 @@ impl<'a> Rule<'a> {
     fn fill<S: Isa>(self, simd: S, token: usize, head: usize, filled: Token<'_>) {
         vectorized!(simd, {
             let Token { query, key, value, gate, strength } = filled;
-            let size = query.len();
+            let (size, bytes) = (query.len(), size_of_val(query));
             // A head's tokens lie too far apart for the hardware to see the next one coming.
             let head_at = |values: &'a [f32], start: usize, stride: usize| {
                 let ahead = values.as_ptr().wrapping_add(start + TOKENS_AHEAD * stride);
-                prefetch(simd, ahead.cast(), size * size_of::<f32>());
+                prefetch(simd, ahead.cast(), bytes);
                 &values[start..][..size]
             };
             match self {
