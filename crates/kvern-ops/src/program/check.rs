@@ -203,8 +203,8 @@ impl Program {
     }
 
     fn check_gated_linear_attn(&self, op: &GatedLinearAttn) -> Result<()> {
-        require!(op.scale.is_finite(), "the scale is {}", op.scale);
         let width = self.check_square_states(op.state, op.heads, op.head_size)?;
+        require!(op.scale.is_finite(), "the scale is {}", op.scale);
         let operands = [op.query, op.key, op.value, op.gate, op.output];
         operands.into_iter().try_for_each(|id| self.check_f32(id, Rows::Tokens, width))
     }
