@@ -91,12 +91,11 @@ impl Sequence {
         // The newest stays. Of the others, the latest pinned ones do.
         for index in (0..self.checkpoints.len().saturating_sub(1)).rev() {
             let later = self.checkpoints.len() - 1 - index;
-            if !self.checkpoints[index].is_pinned || later >= retention.checkpoints {
-                self.checkpoints
-                    .remove(index)
-                    .state
-                    .into_iter()
-                    .for_each(|state| pool.release_state(state));
+            if self.checkpoints[index].is_pinned && later < retention.checkpoints {
+                continue;
+            }
+            if let Some(state) = self.checkpoints.remove(index).state {
+                pool.release_state(state);
             }
         }
         self.release_unseen_pages(retention, pool);
@@ -157,8 +156,10 @@ impl Sequence {
 
     fn replace_state(&mut self, pool: &mut Pool, state: Option<usize>) {
         let old = std::mem::replace(&mut self.state, state);
-        if self.checkpoints.iter().all(|kept| kept.state != old) {
-            old.into_iter().for_each(|old| pool.release_state(old));
+        if let Some(old) = old
+            && self.checkpoints.iter().all(|kept| kept.state != Some(old))
+        {
+            pool.release_state(old);
         }
     }
 
