@@ -11,7 +11,7 @@ use kvern_ops::{
 use crate::cache::GpuCache;
 use crate::gpu::Gpu;
 use crate::kernel::Kernel;
-use crate::plan::{Binding, Launch, Launches, Plan};
+use crate::plan::{Binding, Launch, Launches, Plan, metric_bytes, metric_tables};
 use crate::profile::Profile;
 use crate::tables::Tables;
 use crate::weights::DeviceMatrix;
@@ -23,8 +23,9 @@ const FIRST_SUBMISSION: usize = 16;
 /// The memory that an executor needs beside its program's buffers, weights and caches.
 pub(crate) fn working_bytes(program: &Program, plan: &Plan) -> u64 {
     let norms: usize = plan.norms.iter().map(|weight| size_of_val(&**weight)).sum();
+    let metrics: usize = plan.metrics.iter().map(|(keys, rope)| metric_bytes(keys, rope)).sum();
     let fixed = Tables::usual_bytes(program, &plan.ropes) + READBACK_BYTES;
-    plan.scratch.iter().sum::<u64>() + norms as u64 + fixed
+    plan.scratch.iter().sum::<u64>() + (norms + metrics) as u64 + fixed
 }
 
 pub(crate) struct GpuExecutor {
@@ -37,6 +38,7 @@ pub(crate) struct GpuExecutor {
     caches: Vec<Option<GpuCache>>,      // by id
     scratch: Vec<wgpu::Buffer>,
     norms: Vec<wgpu::Buffer>,
+    metrics: Vec<wgpu::Buffer>,
     batch: wgpu::Buffer,
     readback: wgpu::Buffer,
     /// For bindings that a variant declares and never touches: one to read, and one to write.
@@ -66,10 +68,9 @@ impl GpuExecutor {
             Ok(placed.parts.clone())
         })?;
         let scratch = plan.scratch.iter().map(|&bytes| gpu.allocate("scratch", bytes));
-        let norms = plan.norms.iter().map(|weight| {
-            let buffer = gpu.allocate("a norm", size_of_val(&**weight) as u64)?;
-            gpu.upload(&buffer, 0, bytemuck::cast_slice(weight)).map(|()| buffer)
-        });
+        let norms = plan.norms.iter().map(|weight| gpu.constants("a norm", weight));
+        let metrics = (plan.metrics.iter())
+            .map(|(keys, rope)| gpu.constants("the keys' metric", &metric_tables(keys, rope)));
         let mut executor = Self {
             program: program.clone(),
             _matrices: matrices,
@@ -77,6 +78,7 @@ impl GpuExecutor {
             caches,
             scratch: scratch.collect::<Result<_>>()?,
             norms: norms.collect::<Result<_>>()?,
+            metrics: metrics.collect::<Result<_>>()?,
             batch: gpu.allocate("a batch", Tables::usual_bytes(program, &plan.ropes))?,
             readback: gpu.allocate_readback(READBACK_BYTES)?,
             placeholders: [gpu.allocate("nothing", 0)?, gpu.allocate("nothing", 0)?],
@@ -141,6 +143,7 @@ impl GpuExecutor {
             Binding::Weights(buffer) => buffer.as_ref(),
             Binding::Scratch(kind) => Some(&self.scratch[*kind as usize]),
             Binding::Norm(index) => Some(&self.norms[*index]),
+            Binding::Metric(index) => Some(&self.metrics[*index]),
             Binding::Nothing => None,
             Binding::Batch => Some(&self.batch),
             Binding::Householder => Some(self.gpu.householder()?),

@@ -227,6 +227,12 @@ impl Gpu {
         self.allocate_for(what, bytes, usage)
     }
 
+    /// A storage buffer that holds these values.
+    pub fn constants(&self, what: &str, values: &[f32]) -> Result<wgpu::Buffer> {
+        let buffer = self.allocate(what, size_of_val(values) as u64)?;
+        self.upload(&buffer, 0, bytemuck::cast_slice(values)).map(|()| buffer)
+    }
+
     pub fn allocate_for(
         &self,
         what: &str,
@@ -314,8 +320,7 @@ impl Gpu {
         let rows = householder_matrix();
         let columns = (0..HOUSEHOLDER_SIZE).flat_map(|j| rows.iter().map(move |row| row[j]));
         let entries: Vec<f32> = columns.chain(rows.as_flattened().iter().copied()).collect();
-        let buffer = self.allocate("the Householder matrix", size_of_val(&*entries) as u64)?;
-        self.upload(&buffer, 0, bytemuck::cast_slice(&entries))?;
+        let buffer = self.constants("the Householder matrix", &entries)?;
         Ok(self.householder.get_or_init(|| buffer))
     }
 

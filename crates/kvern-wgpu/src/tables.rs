@@ -28,6 +28,13 @@ pub(crate) struct List {
     pub deepest: usize,
 }
 
+impl List {
+    /// The same list, for kernels that count its segments from a later one.
+    pub fn skip(self, segments: usize) -> Self {
+        Self { start: self.start + segments * SEGMENT_WORDS, ..self }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Tables {
     /// Starts with the tokens.

@@ -30,8 +30,7 @@ fn with_tiles(shader: Shader, is_prefill: bool) -> Shader {
 fn stage_shader(layout: &CacheLayout) -> Shader {
     let sealed = SIDES.into_iter().filter(|(_, side)| layout.page(*side).ty().is_sealed());
     sealed.fold(Shader::for_cache(layout, 1).file(wgsl!("attention/stage")), |shader, (name, _)| {
-        let shader = shader.each(name).file_as(name, wgsl!("cache/fresh"));
-        shader.file_as(name, wgsl!("attention/stage_side"))
+        shader.each(name).file_as(name, wgsl!("attention/stage_side"))
     })
 }
 
@@ -80,7 +79,6 @@ impl Planner<'_, '_> {
             ("output", Binding::Buffer(output)),
             ("partials", self.scratch(Scratch::Partials, partials * partial_bytes)?),
             ("softmaxes", self.scratch(Scratch::Factors, partials * 8)?),
-            ("staged", self.scratch(Scratch::Staged, tokens / PAGE_TOKENS * layout.slot_bytes())?),
         ]));
 
         let head = head_shader(&layout, group);
@@ -107,9 +105,11 @@ impl Planner<'_, '_> {
         // Enough workgroups to fill a large GPU, or a few cores.
         let busy = if self.traits.is_software { 16 } else { 1024 };
         Ok(Box::new(move |tables, launches| {
-            // An append that has just run left the queries prepared.
+            // An append that has just run left the queries prepared, and whole pages staged.
             let are_prepared = follows_append && !launches.is_empty();
-            if let Some(stage) = stage.filter(|_| tables.long.longest == PAGE_TOKENS) {
+            if let Some(stage) =
+                stage.filter(|_| !are_prepared && tables.long.longest == PAGE_TOKENS)
+            {
                 let list = tables.completing;
                 launches.push(stage, [PAGE_TOKENS, kv_heads, list.segments], &params.over(list));
             }

@@ -146,19 +146,26 @@ impl Shader {
             .file(wgsl!("codec/seal_memory"))
     }
 
-    /// The encoder of sealed pages.
+    /// How a sealed type's codes and scales are chosen and stored.
+    pub(super) fn sealed_fields(self, name: &'static str, format: &SealedFormat) -> Self {
+        let pairs = format.magnitudes.windows(2);
+        let cuts = pairs.map(|pair| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0);
+        self.float(format_args!("{name}_STEP"), format.step)
+            .count(format_args!("{name}_CUT_COUNT"), cuts.len())
+            .table(format_args!("{name}_CUTS"), cuts)
+            .file_as(name, wgsl!("codec/seal_fields"))
+    }
+
+    /// The encoder of sealed pages that needs no metric.
     pub(super) fn sealer(
         self,
         name: &'static str,
         format: &SealedFormat,
         page: &PageLayout,
     ) -> Self {
-        let pairs = format.magnitudes.windows(2);
-        let cuts = pairs.map(|pair| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0);
         self.rotation(name, page.rotation())
-            .float(format_args!("{name}_STEP"), format.step)
-            .count(format_args!("{name}_CUT_COUNT"), cuts.len())
-            .table(format_args!("{name}_CUTS"), cuts)
+            .sealed_fields(name, format)
+            .file_as(name, wgsl!("codec/seal_rows"))
             .file_as(name, wgsl!("codec/seal"))
     }
 }

@@ -103,6 +103,7 @@ impl Planner<'_, '_> {
         let queries = self.program.limits().tokens * (heads / layout.kv_heads()) + PREFILL_QUERIES;
         let query_bytes = 4 * columns(layout.page(Side::Key)).iter().sum::<usize>();
         let rotated = self.scratch(Scratch::Prepared, layout.kv_heads() * queries * query_bytes)?;
+        let whole_pages = self.program.limits().tokens / PAGE_TOKENS;
         let bindings = named([
             ("queries", Binding::Buffer(query)),
             ("rotated", rotated),
@@ -117,6 +118,7 @@ impl Planner<'_, '_> {
             ("value_halves", Binding::Cache(cache, Region::Values)),
             ("value_words", Binding::Cache(cache, Region::Values)),
             ("slots", Binding::Cache(cache, Region::Slots)),
+            ("staged", self.scratch(Scratch::Staged, whole_pages * layout.slot_bytes())?),
         ]);
         Ok((bindings, LayerParams { queries, ..LayerParams::default() }))
     }

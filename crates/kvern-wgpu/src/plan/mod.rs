@@ -10,18 +10,20 @@ mod layer;
 mod operand;
 mod product;
 mod rows;
+mod seal;
 #[cfg(test)]
 mod tests;
 
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use kvern_formats::{Matrix, Rope};
+use kvern_formats::{Matrix, PageLayout, Rope};
 use kvern_ops::{
     Append, Attend, BufferId, CacheId, Embed, Error, GatedProject, Op, Program, Project, Region,
     Result, Rows,
 };
 
+pub(crate) use self::seal::{metric_bytes, metric_tables};
 use crate::gpu::Traits;
 use crate::kernel::PARAMETER_WORDS;
 use crate::shader::Shader;
@@ -41,7 +43,7 @@ pub(crate) enum Scratch {
     RoundedOdd,
     /// A few numbers for each row of `Prepared` or `Partials`.
     Factors,
-    /// Attention's results before they are merged.
+    /// Attention's results before they are merged, or the keys and metrics that are being sealed.
     Partials,
     /// The f16 rows of segments that are whole pages.
     Staged,
@@ -55,6 +57,8 @@ pub(crate) enum Binding {
     Scratch(Scratch),
     /// By its index in [`Plan::norms`].
     Norm(usize),
+    /// By its index in [`Plan::metrics`].
+    Metric(usize),
     Batch,
     Householder,
     /// For a buffer that this variant of the kernel declares but never touches.
@@ -151,6 +155,8 @@ pub(crate) struct Plan {
     pub scratch: [u64; 6],
     pub norms: Vec<Arc<[f32]>>,
     pub ropes: Vec<Rope>,
+    /// The sealed keys that need [`metric_tables`].
+    pub metrics: Vec<(PageLayout, Rope)>,
     steps: Vec<Step>, // by op
 }
 
@@ -188,6 +194,14 @@ impl Plan {
         launches.0.clear();
         self.steps[ops].iter().for_each(|step| step(tables, launches));
     }
+}
+
+/// Where an item is in a list, which it joins if it is new.
+fn index_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }
 
 fn check_groups(what: &str, count: usize) -> Result<()> {

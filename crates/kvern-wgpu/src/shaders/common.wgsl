@@ -55,6 +55,12 @@ fn bytes_of(word: u32) -> vec4<u32> {
     return (vec4(word) >> vec4(0u, 8u, 16u, 24u)) & vec4(0xffu);
 }
 
+// Indexing would move the vector out of registers.
+fn component(vector: vec4<f32>, index: u32) -> f32 {
+    let pair = select(vector.xy, vector.zw, index >= 2u);
+    return select(pair.x, pair.y, index % 2u == 1u);
+}
+
 fn total_of(values: vec4<f32>) -> f32 {
     return (values.x + values.y) + (values.z + values.w);
 }

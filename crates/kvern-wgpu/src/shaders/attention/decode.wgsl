@@ -21,11 +21,6 @@ fn open_words(is_staged: bool, index: u32) -> vec2<u32> {
     return slots[index];
 }
 
-fn component(vector: vec4<f32>, index: u32) -> f32 {
-    let pair = select(vector.xy, vector.zw, index >= 2u);
-    return select(pair.x, pair.y, index % 2u == 1u);
-}
-
 fn padded(index: u32) -> u32 {
     return index + index / 8u;
 }

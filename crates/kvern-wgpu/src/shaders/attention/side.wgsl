@@ -27,7 +27,7 @@ fn self_quad(tile: Tile, wanted_row: u32, quad: u32) -> vec4<f32> {
     let row = min(wanted_row, tile.end_row - 1u);
     if SELF_FAMILY == SEALED {
         let is_staged = PREFILL && is_whole_page() && !tile.is_sinks;
-        let slot = select(segment.slot, segment.first_token / PAGE_TOKENS, is_staged);
+        let slot = select(segment.slot, open_slot(), is_staged);
         let first = self_slot_row(slot, head, select(SINK_TOKENS, 0u, tile.is_sinks)) / 8u;
         return from_halves(F16, open_words(is_staged, first + row * (SELF_STRIDE / 4u) + quad));
     }

@@ -1,5 +1,5 @@
-// Rounds the rows of the segments that are whole pages into scratch that is laid out as slots, so
-// that attention reads them as it reads any open page. Along x are rows, and along y heads.
+// Stages the f16 rows of the segments that are whole pages, where the op that appended them has not
+// just done so. Along x are rows, and along y heads.
 
 var<storage, read_write> staged: array<u32>;
 

@@ -5,6 +5,7 @@
 var<storage, read_write> keys: array<f32>; // [tokens, KV_HEADS, HEAD_SIZE]
 var<storage> values: array<f32>;
 var<storage, read_write> slots: array<u32>;
+var<storage, read_write> staged: array<u32>;
 
 var<private> token: u32;
 var<private> position: u32;
@@ -63,14 +64,20 @@ fn turn(is_query: bool, first_head: u32, heads: u32) {
     workgroupBarrier();
 }
 
-// The slot keeps one query for each row of the open page, for encoders with error feedback.
+fn store_open(index: u32, word: u32) {
+    if is_whole_page() {
+        staged[index] = word;
+    } else {
+        slots[index] = word;
+    }
+}
+
+// One query is kept for each row of a page, from which the keys' metric is fitted.
 fn keep_query(query: u32) {
-    let row = head * PAGE_TOKENS + position % PAGE_TOKENS;
-    let start = (segment.slot * SLOT_BYTES + KEPT_QUERIES) / 4u + row * KEY_STRIDE / 2u;
+    let start = kept_query_row(position % PAGE_TOKENS) / 4u;
     for (var pair = thread; pair < KEY_STRIDE / 2u; pair += THREADS) {
-        let word =
-            to_f16(query_at(query, 2u * pair)) | (to_f16(query_at(query, 2u * pair + 1u)) << 16u);
-        slots[start + pair] = word;
+        let high = to_f16(query_at(query, 2u * pair + 1u));
+        store_open(start + pair, to_f16(query_at(query, 2u * pair)) | (high << 16u));
     }
 }
 
@@ -95,7 +102,7 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         head = group.y / GROUP;
         let query = token * GROUP + group.y % GROUP;
         turn(true, token * HEADS + group.y, 1u);
-        if KEY_FAMILY == SEALED && !is_whole_page() && group.y % GROUP == position % GROUP {
+        if KEY_FAMILY == SEALED && group.y % GROUP == position % GROUP {
             keep_query(query);
         }
         rotate_query(query);

@@ -43,3 +43,14 @@ fn own_page() -> u32 {
 fn is_whole_page() -> bool {
     return segment.len == PAGE_TOKENS;
 }
+
+// Where a segment's own page lies in f16: in its slot, or if it is whole, in scratch that is laid
+// out as slots. Two whole pages never start within the same PAGE_TOKENS tokens of a batch.
+fn open_slot() -> u32 {
+    return select(segment.slot, segment.first_token / PAGE_TOKENS, is_whole_page());
+}
+
+// The byte address of the query that is kept for a row of that page.
+fn kept_query_row(row: u32) -> u32 {
+    return open_slot() * SLOT_BYTES + KEPT_QUERIES + (head * PAGE_TOKENS + row) * 2u * KEY_STRIDE;
+}

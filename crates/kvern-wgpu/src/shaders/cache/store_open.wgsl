@@ -7,9 +7,7 @@ fn self_store(head: u32) {
         if position < SINK_TOKENS {
             slots[self_slot_row(segment.slot, head, position) / 4u + pair] = word;
         }
-        if !is_whole_page() {
-            let row = SINK_TOKENS + position % PAGE_TOKENS;
-            slots[self_slot_row(segment.slot, head, row) / 4u + pair] = word;
-        }
+        let row = SINK_TOKENS + position % PAGE_TOKENS;
+        store_open(self_slot_row(open_slot(), head, row) / 4u + pair, word);
     }
 }
