@@ -8,6 +8,7 @@ use kvern_formats::{HOUSEHOLDER_SIZE, householder_matrix};
 use kvern_ops::{CacheSpec, DeviceInfo, DeviceKind, Error, Result};
 use wgpu::{BufferUsages, Features};
 
+use crate::fragments::Fragments;
 use crate::kernel::{Kernel, PARAMETER_WORDS};
 use crate::shader::Shader;
 use crate::weights::Matrices;
@@ -25,33 +26,6 @@ pub(crate) struct Traits {
     pub wide_threads: usize,
     pub fragments: Option<Fragments>,
     pub is_software: bool,
-}
-
-/// Square cooperative matrices with f16 factors and f32 sums, on subgroups of one known size.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Fragments {
-    pub side: usize,
-    pub subgroup_size: usize,
-}
-
-impl Fragments {
-    /// What the kernel's two tiles and its results take.
-    const WORKGROUP_BYTES: u32 = 44 << 10;
-
-    fn of(adapter: &wgpu::Adapter) -> Option<Self> {
-        use wgpu::CooperativeScalarType::{F16, F32};
-        let (info, limits) = (adapter.get_info(), adapter.limits());
-        let side = 16;
-        let is_offered = adapter.cooperative_matrix_properties().iter().any(|shape| {
-            [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
-                && (shape.ab_type, shape.cr_type) == (F16, F32)
-        });
-        let fits = info.subgroup_min_size == info.subgroup_max_size
-            && 8 * info.subgroup_max_size <= limits.max_compute_invocations_per_workgroup
-            && limits.max_compute_workgroup_storage_size >= Self::WORKGROUP_BYTES;
-        (is_offered && fits && adapter.features().contains(COOPERATIVE))
-            .then_some(Self { side: side as usize, subgroup_size: info.subgroup_max_size as usize })
-    }
 }
 
 impl Traits {
@@ -72,7 +46,6 @@ pub(crate) fn mebibytes(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
-const COOPERATIVE: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
 pub(crate) const TIMESTAMPS: Features =
     Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
 
@@ -145,11 +118,11 @@ impl Gpu {
             label: Some("kvern"),
             required_features: Features::SUBGROUP
                 | Features::IMMEDIATES
-                | fragments.map_or(Features::empty(), |_| COOPERATIVE)
+                | fragments.map_or(Features::empty(), |_| Fragments::FEATURES)
                 | adapter.features() & TIMESTAMPS,
             required_limits: limits,
             // SAFETY: the only experimental feature asked for is cooperative matrices, in a shape
-            // that the adapter lists, and the kernel uses them in uniform control flow.
+            // that the adapter lists, and kernels use them in uniform control flow.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()

@@ -16,6 +16,7 @@
 mod adapter;
 mod cache;
 mod executor;
+mod fragments;
 mod gpu;
 mod import;
 mod kernel;
@@ -82,3 +83,5 @@ impl Backend for WgpuBackend {
         Ok(Box::new(GpuExecutor::new(Arc::clone(&self.gpu), program)?))
     }
 }
+
+// KNOB

@@ -28,6 +28,8 @@ pub(crate) use wgsl;
 /// The recipe for a kernel. Equal recipes share one pipeline.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Shader {
+    directives: &'static str,
+    threads: usize,
     header: String,
     files: Vec<(&'static str, &'static str)>, // name, text
     each: Vec<&'static str>,
@@ -41,17 +43,21 @@ pub(crate) struct Slot {
 
 impl Shader {
     pub fn new() -> Self {
-        Self::with_threads("", THREADS)
-    }
-
-    /// `directives` are the `enable` lines that the kernel needs.
-    pub fn with_threads(directives: &str, threads: usize) -> Self {
-        Self { header: directives.to_owned(), files: Vec::new(), each: Vec::new() }
-            .count("THREADS", threads)
+        let (header, files, each) = Default::default();
+        Self { directives: "", threads: THREADS, header, files, each }
             .count("PAGE_TOKENS", PAGE_TOKENS)
             .count("SINK_TOKENS", SINK_TOKENS)
             .count("MAX_MAGNITUDE_BITS", MAX_MAGNITUDE.to_bits() as usize)
             .file(wgsl!("common"))
+    }
+
+    /// With the `enable` lines that the kernel needs.
+    pub fn with_directives(self, directives: &'static str) -> Self {
+        Self { directives, ..self }
+    }
+
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
     }
 
     /// Declares a constant, given as WGSL. Its name is put in upper case.
@@ -123,7 +129,8 @@ impl Shader {
                 }
             }
         }
-        let mut source = self.header.clone();
+        let Self { directives, threads, header, .. } = self;
+        let mut source = format!("{directives}const THREADS = {threads}u;\n{header}");
         self.unroll(&lines, for_speed, &mut source);
         (source, slots)
     }

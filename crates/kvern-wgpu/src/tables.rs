@@ -4,7 +4,7 @@ use kvern_formats::Rope;
 use kvern_ops::{Batch, Op, PagePool, Program, Segment};
 
 /// The longest segment that attends with the decode kernel.
-const SHORT_SEGMENT: usize = 4;
+pub(crate) const SHORT_SEGMENT: usize = 4;
 const SEGMENT_WORDS: usize = 6;
 /// The page-table entries that there is room for from the start: 8 million tokens' worth.
 const PAGE_ENTRIES: usize = 1 << 16;

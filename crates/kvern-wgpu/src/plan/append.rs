@@ -6,11 +6,17 @@ use kvern_ops::{Attention, Result};
 use super::formats::{SIDES, chunk_columns};
 use super::layer::{LayerParams, query_shader};
 use super::{Planner, Step, check_groups, index_of};
+use crate::gpu::Traits;
 use crate::shader::{Shader, wgsl};
 
 /// The kernel that stores rows, and its workgroups for each token.
-fn append_shader(layout: &CacheLayout, group: usize, rope: &Rope) -> (Shader, usize) {
-    let mut shader = query_shader(layout, group)
+fn append_shader(
+    layout: &CacheLayout,
+    group: usize,
+    rope: &Rope,
+    traits: Traits,
+) -> (Shader, usize) {
+    let mut shader = query_shader(layout, group, traits)
         .count("PAIRS", rope.pairs())
         .constant("ADJACENT", rope.pairing() == RopePairing::Adjacent)
         .file(wgsl!("cache/append"));
@@ -49,7 +55,8 @@ impl Planner<'_, '_> {
         let layout = *self.program.layout(attention);
         let kv_heads = layout.kv_heads();
         let rope_index = index_of(&mut self.plan.ropes, rope.clone());
-        let (shader, groups) = append_shader(&layout, attention.heads / kv_heads, rope);
+        let (shader, groups) =
+            append_shader(&layout, attention.heads / kv_heads, rope, self.traits);
         check_groups("query, key and value heads", groups)?;
         let (bindings, params) = self.layer(attention)?;
         let append = self.dispatch("append", shader, bindings.clone());

@@ -6,26 +6,20 @@ use std::f32::consts::LOG2_E;
 use kvern_formats::{CacheLayout, PAGE_TOKENS, Side};
 use kvern_ops::{Append, Attention, BufferId, Op, Result};
 
+use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
-use super::layer::{LayerParams, PREFILL_QUERIES, columns, head_shader, query_shader};
+use super::layer::{LayerParams, columns, head_shader, query_shader, with_tiles};
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
-
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::List;
 use crate::weights::RUN;
 
 /// The queries of one workgroup.
 const DECODE_QUERIES: usize = 4;
+const PREFILL_QUERIES: usize = 32;
 
 /// The merge has a thread for each split.
 const MAX_SPLITS: usize = THREADS;
-
-fn with_tiles(shader: Shader, is_prefill: bool) -> Shader {
-    let shader = shader.constant("PREFILL", is_prefill).file(wgsl!("attention/tile"));
-    SIDES.into_iter().fold(shader, |shader, (name, _)| {
-        shader.file_as(name, wgsl!("attention/side")).file_as(name, wgsl!("attention/facts"))
-    })
-}
 
 fn stage_shader(layout: &CacheLayout) -> Shader {
     let sealed = SIDES.into_iter().filter(|(_, side)| layout.page(*side).ty().is_sealed());
@@ -84,6 +78,7 @@ impl Planner<'_, '_> {
         let head = head_shader(&layout, group);
         let handover = self.handover(output, layout.head_size().is_multiple_of(RUN))?;
         bindings.extend(handover.bindings());
+        let traits = self.traits;
         let mut add = |label: &str, shader| {
             self.dispatch(
                 format!("{label} {} {}", keys.ty(), values.ty()),
@@ -91,19 +86,26 @@ impl Planner<'_, '_> {
                 bindings.clone(),
             )
         };
-        let decode = with_tiles(head.clone(), false).file(wgsl!("reduce"));
+        let decode = with_tiles(head.clone(), &layout, THREADS, false).file(wgsl!("reduce"));
         let decode = add("decode", decode.file(wgsl!("attention/decode")));
-        let prefill =
-            add("prefill", with_tiles(head.clone(), true).file(wgsl!("attention/prefill")));
-        let rotate = query_shader(&layout, group).file(wgsl!("attention/rotate_queries"));
+        // Enough workgroups to fill a large GPU, or a few cores.
+        let busy = if traits.is_software { 16 } else { 1024 };
+        let prefill = match CooperativeAttention::of(&layout, traits) {
+            Some(shape) => {
+                (add("cooperative prefill", shape.shader(head.clone())), shape.queries(), busy / 4)
+            }
+            None => {
+                let shader = with_tiles(head.clone(), &layout, THREADS, true);
+                (add("prefill", shader.file(wgsl!("attention/prefill"))), PREFILL_QUERIES, busy / 2)
+            }
+        };
+        let rotate = query_shader(&layout, group, traits).file(wgsl!("attention/rotate_queries"));
         let rotate = add("rotate queries", rotate);
         let stage = layout.is_sealed().then(|| add("stage", stage_shader(&layout)));
         let merge = head.rotating(columns(values)[0]).rotation("value", values.rotation());
         let merge = handover.shader(merge, layout.head_size());
         let merge = add("merge", merge.file(wgsl!("reduce")).file(wgsl!("attention/merge")));
 
-        // Enough workgroups to fill a large GPU, or a few cores.
-        let busy = if self.traits.is_software { 16 } else { 1024 };
         Ok(Box::new(move |tables, launches| {
             // An append that has just run left the queries prepared, and whole pages staged.
             let are_prepared = follows_append && !launches.is_empty();
@@ -113,11 +115,9 @@ impl Planner<'_, '_> {
                 let list = tables.completing;
                 launches.push(stage, [PAGE_TOKENS, kv_heads, list.segments], &params.over(list));
             }
-            let work = [
-                (tables.short, decode, DECODE_QUERIES, busy),
-                (tables.long, prefill, PREFILL_QUERIES, busy / 2),
-            ];
-            for (list, kernel, queries, wanted) in work.into_iter().filter(|job| job.0.segments > 0)
+            let work = [(tables.short, (decode, DECODE_QUERIES, busy)), (tables.long, prefill)];
+            for (list, (kernel, queries, wanted)) in
+                work.into_iter().filter(|job| job.0.segments > 0)
             {
                 let chunks = (list.longest * group).div_ceil(queries);
                 let splits = splitter.splits(list, chunks, wanted);

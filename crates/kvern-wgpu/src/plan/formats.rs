@@ -61,6 +61,8 @@ impl Shader {
                 ("SEALED", None, 1, 1.0, levels.collect())
             }
         };
+        // Eight-bit codes are their own levels.
+        let top = levels.iter().map(|level| level.abs()).reduce(f32::max).unwrap_or(128.0);
         self.constant(format_args!("{name}_FAMILY"), family)
             .constant(format_args!("{name}_FLOAT"), float_name(float))
             .count(format_args!("{name}_BITS"), ty.bits())
@@ -71,6 +73,7 @@ impl Shader {
             )
             .count(format_args!("{name}_BLOCK"), block)
             .float(format_args!("{name}_GAIN"), gain)
+            .float(format_args!("{name}_TOP"), top)
             .table(format_args!("{name}_LEVELS"), levels)
     }
 

@@ -3,20 +3,22 @@
 use std::ops::Range;
 
 use kvern_formats::{
-    CacheLayout, Encoding, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side,
+    BlockFormat, CacheLayout, Encoding, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side,
 };
 use kvern_ops::{Attention, Region, Result};
 
+use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
 use super::{Binding, Bindings, Planner, Scratch, named};
+use crate::gpu::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
-use crate::tables::List;
+use crate::tables::{List, SHORT_SEGMENT};
 
-/// The most queries that a workgroup of attention takes.
-pub(super) const PREFILL_QUERIES: usize = 32;
+/// The most queries that a workgroup of attention takes, and so may read beyond the last.
+const MOST_QUERIES: usize = 128;
 
 /// The columns of the widest head's window.
-fn window(page: &PageLayout) -> usize {
+pub(super) fn window(page: &PageLayout) -> usize {
     (0..page.kv_heads()).map(|head| page.window(head).len()).max().unwrap_or(0)
 }
 
@@ -29,29 +31,39 @@ pub(super) fn columns(page: &PageLayout) -> [usize; 2] {
     }
 }
 
+/// The most blocks that a head's window touches.
+fn window_blocks(page: &PageLayout, format: &BlockFormat) -> usize {
+    let blocks = |span: Range<usize>| span.end.div_ceil(format.values) - span.start / format.values;
+    (0..page.kv_heads()).map(|head| blocks(page.window(head))).max().unwrap_or(1)
+}
+
+/// The words of `attention/facts.wgsl` that each of these threads loads.
+pub(super) fn fact_loads(page: &PageLayout, threads: usize) -> usize {
+    let words = match page.ty().encoding() {
+        Encoding::Blocks(format) => window_blocks(page, format) * PAGE_TOKENS / 2,
+        Encoding::Sealed(_) => PAGE_TOKENS / 4 + page.stride() / 2 + 1,
+        Encoding::Dense(_) => 1,
+    };
+    words.div_ceil(threads)
+}
+
 /// What all the kernels over queries start with.
 pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
     let shader = Shader::for_cache(layout, group).file(wgsl!("attention/head"));
     SIDES.into_iter().fold(shader, |shader, (name, side)| {
         let page = layout.page(side);
         let windows = || (0..page.kv_heads()).map(|head| page.window(head));
-        let (step, has_one_scale, fact_words) = match page.ty().encoding() {
+        let (step, has_one_scale) = match page.ty().encoding() {
             Encoding::Blocks(format) => {
-                let blocks = |span: Range<usize>| {
-                    span.end.div_ceil(format.values) - span.start / format.values
-                };
-                let blocks = windows().map(blocks).max().unwrap_or(1);
-                (page.rotation().block().max(STRIP_COLUMNS), blocks == 1, blocks * PAGE_TOKENS / 2)
+                (page.rotation().block().max(STRIP_COLUMNS), window_blocks(page, format) == 1)
             }
-            Encoding::Sealed(_) => (1, true, PAGE_TOKENS / 4 + page.stride() / 2 + 1),
-            Encoding::Dense(_) => (1, true, 1),
+            Encoding::Sealed(_) | Encoding::Dense(_) => (1, true),
         };
         let ([rotated, plain], widest) = (columns(page), window(page));
         shader
             .count(format_args!("{name}_WINDOW"), widest)
             .count(format_args!("{name}_WINDOW_STEP"), step)
             .count(format_args!("{name}_RUN_WORDS"), page.ty().bits().min(8))
-            .count(format_args!("{name}_FACT_LOADS"), fact_words.div_ceil(THREADS))
             .count(format_args!("{name}_PANELS"), widest.div_ceil(THREADS))
             .count(format_args!("{name}_ROTATED_COLUMNS"), rotated)
             .count(format_args!("{name}_PLAIN_COLUMNS"), plain)
@@ -65,12 +77,30 @@ pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
 }
 
 /// What the kernels that prepare queries start with.
-pub(super) fn query_shader(layout: &CacheLayout, group: usize) -> Shader {
+pub(super) fn query_shader(layout: &CacheLayout, group: usize, traits: Traits) -> Shader {
     let keys = layout.page(Side::Key);
     head_shader(layout, group)
+        .count("SHORT_SEGMENT", SHORT_SEGMENT)
+        .constant("PREFILL_TAKES_HALVES", CooperativeAttention::of(layout, traits).is_some())
         .rotating(columns(keys)[0].max(MAX_HEAD_SIZE))
         .rotation("key", keys.rotation())
         .file(wgsl!("cache/query"))
+}
+
+/// Adds what reads the cache by tiles, for a kernel of this many threads.
+pub(super) fn with_tiles(
+    shader: Shader,
+    layout: &CacheLayout,
+    threads: usize,
+    is_prefill: bool,
+) -> Shader {
+    let shader = shader.constant("PREFILL", is_prefill).file(wgsl!("attention/tile"));
+    SIDES.into_iter().fold(shader, |shader, (name, side)| {
+        shader
+            .count(format_args!("{name}_FACT_LOADS"), fact_loads(layout.page(side), threads))
+            .file_as(name, wgsl!("attention/side"))
+            .file_as(name, wgsl!("attention/facts"))
+    })
 }
 
 /// The `Params` of `cache/segment.wgsl`.
@@ -80,10 +110,11 @@ pub(super) struct LayerParams {
     pub scale: f32,
     pub splits: usize,
     pub queries: usize,
+    pub window: Option<usize>,
 }
 
 impl LayerParams {
-    pub fn over(self, list: List) -> [usize; 6] {
+    pub fn over(self, list: List) -> [usize; 7] {
         [
             list.start,
             self.turns,
@@ -91,6 +122,7 @@ impl LayerParams {
             self.splits,
             list.tokens,
             self.queries,
+            self.window.map_or(1 << 31, |window| window.min(1 << 31)),
         ]
     }
 }
@@ -100,7 +132,7 @@ impl Planner<'_, '_> {
     pub(super) fn layer(&mut self, attention: &Attention) -> Result<(Bindings, LayerParams)> {
         let Attention { query, key, value, cache, heads, .. } = *attention;
         let layout = *self.program.layout(attention);
-        let queries = self.program.limits().tokens * (heads / layout.kv_heads()) + PREFILL_QUERIES;
+        let queries = self.program.limits().tokens * (heads / layout.kv_heads()) + MOST_QUERIES;
         let query_bytes = 4 * columns(layout.page(Side::Key)).iter().sum::<usize>();
         let rotated = self.scratch(Scratch::Prepared, layout.kv_heads() * queries * query_bytes)?;
         let whole_pages = self.program.limits().tokens / PAGE_TOKENS;

@@ -4,6 +4,7 @@
 mod append;
 mod attend;
 mod convert;
+mod cooperative;
 mod formats;
 mod handover;
 mod layer;

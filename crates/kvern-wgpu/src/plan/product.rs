@@ -9,8 +9,7 @@ use super::operand::{Combine, NAMES, Operand, PartParams};
 use super::{
     Binding, Launches, MAX_GROUPS, Planner, Scratch, Step, check_groups, named, used_rows,
 };
-use crate::gpu::Fragments;
-
+use crate::fragments::Fragments;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
 
@@ -65,7 +64,8 @@ fn matvec(tokens: usize, operand: &Operand, handover: &Handover) -> Recipe {
         Some(_) => (handing_team(operand), RUN / 4 * handing_team(operand)),
         None => (widest_team(operand), THREADS),
     };
-    let shader = Shader::with_threads("", threads)
+    let shader = Shader::new()
+        .with_threads(threads)
         .count("TEAM", team)
         .count("TOKENS", tokens)
         .count("SUMS", tokens + 1)
@@ -84,19 +84,17 @@ fn matmul() -> Recipe {
     (shader.file(wgsl!("product/matmul")), vec![wgsl!("product/matmul_tile")], [rows, tokens])
 }
 
-fn cooperative(Fragments { side, subgroup_size }: Fragments) -> Recipe {
+fn cooperative(fragments: Fragments) -> Recipe {
+    let Fragments { side, subgroup_size, .. } = fragments;
     // A tile is 8 x 8 fragments, and each of its subgroups has 4 x 2 of them.
-    let (tile, subgroups) = (8 * side, 8);
-    let threads = subgroups * subgroup_size;
-    let fragment = |ty: &str| format!("coop_mat{side}x{side}<{ty}>");
-    let shader = Shader::with_threads("enable f16;\nenable wgpu_cooperative_matrix;\n", threads)
-        .alias("InputFragment", fragment("f16, A"))
-        .alias("WeightFragment", fragment("f16, B"))
-        .alias("SumFragment", fragment("f32, C"))
+    let (tile, pitch) = (8 * side, 2 * RUN + Fragments::PADDING);
+    let threads = Fragments::SUBGROUPS * subgroup_size;
+    let shader = fragments.shader(Shader::new(), Fragments::SUBGROUPS);
+    let shader = fragments.cells(shader, "weight", "f16", tile * pitch);
+    let shader = (fragments.cells(shader, "input", "f16", tile * pitch))
         .count("TILE_ROWS", tile)
         .count("TILE_TOKENS", tile)
-        .count("FRAGMENT", side)
-        .count("SUBGROUPS", subgroups)
+        .count("PITCH", pitch)
         .count("ROW_FRAGMENTS", 4)
         .count("TOKEN_FRAGMENTS", 2)
         .count("DEPTH_FRAGMENTS", 2 * RUN / side)

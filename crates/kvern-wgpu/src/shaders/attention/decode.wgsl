@@ -4,6 +4,8 @@
 // Its threads form 32 lanes by 4 parts, and the parts divide the axis that is summed over: the
 // columns of the keys, and the rows of the values.
 
+var<storage> rotated: array<vec4<f32>>; // [KV_HEADS][params.queries][QUERY_COLUMNS / 4]
+
 // The plain columns and the weights are `padded`, since threads use them eight entries apart.
 var<workgroup> queries: array<vec4<f32>, KEY_ROTATED_COLUMNS + KEY_PLAIN_COLUMNS / 8u * 9u>;
 var<workgroup> weights: array<vec4<f32>, PAGE_TOKENS / 8u * 9u>;

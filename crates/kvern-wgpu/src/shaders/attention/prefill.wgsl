@@ -2,6 +2,7 @@
 // `params.splits`-th tile. Its threads form 32 lanes by 4 teams, and a team has 8 of the queries,
 // as two quads, so each unpacked code feeds 8 products straight from registers.
 
+var<storage> rotated: array<vec4<f32>>; // [KV_HEADS][params.queries][QUERY_COLUMNS / 4]
 var<storage> staged: array<vec2<u32>>;
 
 alias Sums = array<mat4x4<f32>, 2>; // [quad][of the lane's four][query]

@@ -21,21 +21,35 @@ fn self_has_mean(tile: Tile) -> bool {
     return SELF_FAMILY == SEALED && !tile.is_open;
 }
 
-// Four columns of a dense or an open row. Rows beyond the tile may hold anything, even NaN, which
-// a weight of zero would not cancel, so they read as its last.
-fn self_quad(tile: Tile, wanted_row: u32, quad: u32) -> vec4<f32> {
-    let row = min(wanted_row, tile.end_row - 1u);
-    if SELF_FAMILY == SEALED {
-        let is_staged = PREFILL && is_whole_page() && !tile.is_sinks;
-        let slot = select(segment.slot, open_slot(), is_staged);
-        let first = self_slot_row(slot, head, select(SINK_TOKENS, 0u, tile.is_sinks)) / 8u;
-        return from_halves(F16, open_words(is_staged, first + row * (SELF_STRIDE / 4u) + quad));
+// Where four columns of a dense row lie, in quads. Rows beyond the tile may hold anything, even NaN,
+// which a weight of zero would not cancel, so they read as its last.
+fn self_dense_quad(tile: Tile, row: u32, quad: u32) -> u32 {
+    return ((tile.page * KV_HEADS + head) * PAGE_TOKENS + min(row, tile.end_row - 1u))
+        * (SELF_STRIDE / 4u) + quad;
+}
+
+// Four 16-bit columns of a dense or an open row.
+fn self_half_quad(tile: Tile, row: u32, quad: u32) -> vec2<u32> {
+    if SELF_FAMILY != SEALED {
+        return self_halves[self_dense_quad(tile, row, quad)];
     }
-    let index = (head * PAGE_TOKENS + row) * (SELF_STRIDE / 4u) + quad;
+    let is_staged = PREFILL && is_whole_page() && !tile.is_sinks;
+    let slot = select(segment.slot, open_slot(), is_staged);
+    let first = self_slot_row(slot, head, select(SINK_TOKENS, 0u, tile.is_sinks)) / 8u;
+    return open_words(is_staged, first + min(row, tile.end_row - 1u) * (SELF_STRIDE / 4u) + quad);
+}
+
+fn self_quad(tile: Tile, row: u32, quad: u32) -> vec4<f32> {
     if SELF_FLOAT == F32 {
-        return bitcast<vec4<f32>>(self_pages[tile.page * (SELF_PAGE_BYTES / 16u) + index]);
+        return bitcast<vec4<f32>>(self_pages[self_dense_quad(tile, row, quad)]);
     }
-    return from_halves(SELF_FLOAT, self_halves[tile.page * (SELF_PAGE_BYTES / 8u) + index]);
+    return from_halves(SELF_FLOAT, self_half_quad(tile, row, quad));
+}
+
+// Where a strip of the window starts, in vectors.
+fn self_strip_start(page: u32, strip: u32) -> u32 {
+    let first_strip = self_window_start() / 32u;
+    return page * (SELF_PAGE_BYTES / 16u) + (first_strip + strip) * (SELF_STRIP_BYTES / 16u);
 }
 
 // Four lanes' codes for 32 steps.
@@ -45,9 +59,7 @@ alias self_Run = array<vec4<u32>, SELF_RUN_WORDS>;
 // values, `lane` counts fours of the strip's columns and `run` the page's rows.
 fn self_fetch(page: u32, strip: u32, lane: u32, run: u32) -> self_Run {
     const WORD_STEP = select(8u, PAGE_TOKENS / 4u, SELF_IS_KEY);
-    let first_strip = self_window_start() / 32u;
-    let start = page * (SELF_PAGE_BYTES / 16u) + (first_strip + strip) * (SELF_STRIP_BYTES / 16u)
-        + run * SELF_BITS * WORD_STEP + lane;
+    let start = self_strip_start(page, strip) + run * SELF_BITS * WORD_STEP + lane;
     var words: self_Run;
     for (var i = 0u; i < SELF_RUN_WORDS; i++) { // unrolled
         words[i] = self_pages[start + i * WORD_STEP];
@@ -70,11 +82,13 @@ fn self_octet(words: self_Run, octet: u32) -> Octet {
         chosen[0] = select(chosen[0], words[i], octet * SELF_LOW_BITS / 4u == i);
         chosen[1] = select(chosen[1], words[i], SELF_BITS == 8u && 2u * octet + 1u == i);
     }
-    chosen[0] >>= vec4(octet * 2u * SELF_LOW_BITS % 8u);
-    if SELF_BITS == 3u {
-        chosen[1] >>= vec4(2u * octet);
-    }
-    return chosen;
+    return self_align(chosen, octet);
+}
+
+// Brings an octet's codes to the low bits of their bytes.
+fn self_align(words: Octet, octet: u32) -> Octet {
+    return Octet(words[0] >> vec4(octet * 2u * SELF_LOW_BITS % 8u),
+        words[1] >> vec4(select(0u, 2u * octet, SELF_BITS == 3u)));
 }
 
 // The first or the second quad of steps: [lane][step].

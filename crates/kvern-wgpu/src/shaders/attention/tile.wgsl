@@ -12,31 +12,41 @@ struct Tile {
 
 const HAS_SINKS = KEY_FAMILY == SEALED || VALUE_FAMILY == SEALED;
 
-var<storage> rotated: array<vec4<f32>>; // [KV_HEADS][params.queries][QUERY_COLUMNS / 4]
 var<storage> slots: array<vec2<u32>>;
 var<storage, read_write> partials: array<vec4<f32>>; // [partial][PARTIAL_COLUMNS / 4]
 var<storage, read_write> softmaxes: array<vec2<f32>>; // [partial]: highest score, total weight
 
+// The first position that a token sees.
+fn first_visible(position: u32) -> u32 {
+    return position + 1u - min(params.window, position + 1u);
+}
+
 fn tile_count() -> u32 {
-    return page_index() + 1u + u32(HAS_SINKS && page_index() > 0u);
+    let first = first_visible(segment.position);
+    let sees_sinks = HAS_SINKS && page_index() > 0u && first < SINK_TOKENS;
+    return page_index() + 1u - first / PAGE_TOKENS + u32(sees_sinks);
 }
 
 // The slower f16 tiles come first, so that they do not hold up the end of a dispatch.
 fn tile_at(order: u32) -> Tile {
-    let index = tile_count() - 1u - min(order, tile_count() - 1u);
+    let first = first_visible(segment.position);
+    let index = first / PAGE_TOKENS + tile_count() - 1u - min(order, tile_count() - 1u);
     if index > page_index() {
         return Tile(batch[segment.table], 0u, 0u, SINK_TOKENS, true, true);
     }
     let is_open = index == page_index();
-    let first_row = select(0u, SINK_TOKENS, HAS_SINKS && index == 0u && !is_open);
+    let position = index * PAGE_TOKENS;
+    let sinks = select(0u, SINK_TOKENS, HAS_SINKS && index == 0u && !is_open);
     let end_row = select(PAGE_TOKENS, segment.position % PAGE_TOKENS + segment.len, is_open);
-    return Tile(batch[segment.table + index], index * PAGE_TOKENS,
-        first_row, end_row, is_open, false);
+    return Tile(batch[segment.table + index], position,
+        max(sinks, max(first, position) - position), end_row, is_open, false);
 }
 
 fn masked(scores: vec4<f32>, tile: Tile, row: u32, positions: vec4<u32>) -> vec4<f32> {
     let is_inside = row >= tile.first_row && row < tile.end_row;
-    return select(vec4(MASKED), scores, (vec4(tile.position + row) <= positions) & vec4(is_inside));
+    // A later row's distance wraps round, and is beyond any window.
+    let distances = positions - vec4(tile.position + row);
+    return select(vec4(MASKED), scores, (distances < vec4(params.window)) & vec4(is_inside));
 }
 
 // Four lanes' codes for eight steps. Only three-bit and eight-bit codes use the second vector.

@@ -7,6 +7,7 @@ struct Params {
     splits: u32, // the workgroups that share one query's pages
     tokens: u32, // in the list's segments
     queries: u32, // that the rotated queries have room for, in each KV head
+    window: u32, // the most positions that a token sees: 2^31 where there is no window
 }
 
 // The part of a sequence's new tokens that lies in one page.

@@ -2,17 +2,14 @@
 //
 // A workgroup takes TILE_ROWS rows and TILE_TOKENS tokens, two runs at a time. Its subgroups form
 // a grid over the tile, and each holds its share of the sums as square fragments. The next two
-// runs are fetched into registers while the present ones are multiplied.
+// runs are fetched into registers while the present ones are multiplied. `weight_cells` and
+// `input_cells` have a line of PITCH values for each row and each token.
 
 var<storage> prepared: array<vec4<u32>>; // [tokens][runs][4], in f16
 var<storage> row_scales: array<f32>; // [tokens]
 
-const PITCH = 18u; // vectors in a line of 64 columns, padded so that lines fall on different banks
-const SUBGROUP_SIZE = THREADS / SUBGROUPS;
 const SUBGROUPS_ACROSS = TILE_ROWS / (ROW_FRAGMENTS * FRAGMENT);
 
-var<workgroup> weight_tile: array<vec4<f16>, TILE_ROWS * PITCH>;
-var<workgroup> input_tile: array<vec4<f16>, TILE_TOKENS * PITCH>;
 var<workgroup> finished: array<f32, SUBGROUPS * FRAGMENT * FRAGMENT>;
 
 alias Sums = array<array<SumFragment, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
@@ -32,10 +29,10 @@ fn fetch_inputs(first_token: u32, first_run: u32) -> Inputs {
 fn place_inputs(inputs: Inputs, first_run: u32) {
     let is_inside = first_run + thread % 8u / 4u < params.runs;
     for (var i = 0u; i < INPUT_LOADS; i++) { // unrolled
-        let at = (i * THREADS + thread) / 8u * PITCH + thread % 8u * 2u;
+        let at = (i * THREADS + thread) / 8u * PITCH + thread % 8u * 8u;
         let words = select(vec4(0u), inputs[i], is_inside);
-        input_tile[at] = bitcast<vec4<f16>>(words.xy);
-        input_tile[at + 1u] = bitcast<vec4<f16>>(words.zw);
+        input_put(at, bitcast<vec4<f16>>(words.xy));
+        input_put(at + 4u, bitcast<vec4<f16>>(words.zw));
     }
 }
 
@@ -45,7 +42,7 @@ fn place_weights(index: u32, run: Run) {
     }
     let values = expand(run);
     for (var quad = 0u; quad < 8u; quad++) { // unrolled
-        weight_tile[index / 2u * PITCH + index % 2u * 8u + quad] = vec4<f16>(values[quad]);
+        weight_put(index / 2u * PITCH + index % 2u * 32u + 4u * quad, vec4<f16>(values[quad]));
     }
 }
 
@@ -56,16 +53,16 @@ fn corner() -> vec2<u32> {
 }
 
 fn multiply_tiles(sums: ptr<function, Sums>) {
-    for (var depth = 0u; depth < DEPTH_FRAGMENTS; depth++) { // unrolled
-        let first = corner() * PITCH + depth * FRAGMENT / 4u;
-        var inputs: array<InputFragment, TOKEN_FRAGMENTS>;
+    for (var depth = 0u; depth < DEPTH_FRAGMENTS; depth++) { // unrolled for speed
+        const LINE = PITCH / CELL;
+        let first = corner() * LINE + depth * FRAGMENT / CELL;
+        var inputs: array<LeftFragment, TOKEN_FRAGMENTS>;
         for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unrolled
-            inputs[t] =
-                coopLoadT<InputFragment>(&input_tile[first.x + t * FRAGMENT * PITCH], PITCH);
+            inputs[t] = coopLoadT<LeftFragment>(&input_cells[first.x + t * FRAGMENT * LINE], LINE);
         }
         for (var r = 0u; r < ROW_FRAGMENTS; r++) { // unrolled
             let weights =
-                coopLoad<WeightFragment>(&weight_tile[first.y + r * FRAGMENT * PITCH], PITCH);
+                coopLoad<RightFragment>(&weight_cells[first.y + r * FRAGMENT * LINE], LINE);
             for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unrolled
                 (*sums)[t][r] = coopMultiplyAdd(inputs[t], weights, (*sums)[t][r]);
             }

@@ -1,0 +1,105 @@
+//! The shape of prefill attention on cooperative matrices.
+
+use kvern_formats::{CacheLayout, CacheType, Rotation, STRIP_COLUMNS, Side};
+
+use super::formats::SIDES;
+use super::layer::{fact_loads, window, with_tiles};
+use crate::fragments::Fragments;
+use crate::gpu::Traits;
+use crate::shader::{Shader, wgsl};
+
+/// The rows that are unpacked at a time: one run of the values' codes.
+const STEP: usize = 32;
+/// Beyond these columns the sums no longer fit in registers.
+const WIDEST: usize = 256;
+/// Beyond these the queries do not fit beside them, and are loaded for each step.
+const WIDEST_HELD: usize = 128;
+
+#[derive(Clone, Copy)]
+pub(super) struct CooperativeAttention {
+    layout: CacheLayout,
+    fragments: Fragments,
+    subgroups: usize,
+}
+
+impl CooperativeAttention {
+    /// `None` where the cache or the adapter needs the f32 kernel.
+    pub fn of(layout: &CacheLayout, traits: Traits) -> Option<Self> {
+        let fits_f16 = SIDES.into_iter().all(|(_, side)| {
+            let page = layout.page(side);
+            !matches!(page.ty(), CacheType::F32 | CacheType::BF16) && window(page) <= WIDEST
+        });
+        let fragments = traits.fragments.filter(|_| fits_f16)?;
+        [Fragments::SUBGROUPS, Fragments::SUBGROUPS / 2]
+            .into_iter()
+            .map(|subgroups| Self { layout: *layout, fragments, subgroups })
+            .find(|shape| shape.workgroup_bytes() <= fragments.workgroup_bytes)
+    }
+
+    /// Those of one workgroup.
+    pub fn queries(self) -> usize {
+        self.subgroups * self.fragments.side
+    }
+
+    fn threads(self) -> usize {
+        self.subgroups * self.fragments.subgroup_size
+    }
+
+    fn columns(self) -> [usize; 2] {
+        SIDES.map(|(_, side)| window(self.layout.page(side)))
+    }
+
+    /// The name, the bits of a value and the length of each array of cells.
+    fn cells(self) -> [(&'static str, usize, usize); 4] {
+        let ([keys, values], line) = (self.columns(), STEP + Fragments::PADDING);
+        let by_rows = STEP * (keys.max(values) + Fragments::PADDING);
+        [
+            ("cached", 16, by_rows.max(values * line)),
+            ("score", 32, self.queries() * (STEP + 4)),
+            ("weight", 16, self.queries() * line),
+            ("mean", 16, keys),
+        ]
+    }
+
+    fn workgroup_bytes(self) -> usize {
+        let cells: usize = self.cells().iter().map(|(_, bits, values)| bits / 8 * values).sum();
+        let facts_and_table =
+            |side| self.threads() * fact_loads(self.layout.page(side), self.threads()) + 16;
+        // A vector is left for the kernel's one flag.
+        cells
+            + 16
+            + 4 * (facts_and_table(Side::Key) + facts_and_table(Side::Value) + self.columns()[1])
+    }
+
+    /// `head` is what all the kernels over queries start with.
+    pub fn shader(self, head: Shader) -> Shader {
+        let Self { layout, fragments, subgroups } = self;
+        let ([keys, values], side) = (self.columns(), fragments.side);
+        let mut shader =
+            fragments.shader(with_tiles(head, &layout, self.threads(), true), subgroups);
+        for (name, bits, length) in self.cells() {
+            shader = fragments.cells(shader, name, &format!("f{bits}"), length);
+        }
+        for ((name, _), columns) in SIDES.into_iter().zip([keys, values]) {
+            shader = shader
+                .count(format_args!("{name}_LOADS"), (STEP * columns / 8).div_ceil(self.threads()))
+                .count(format_args!("{name}_FRAGMENTS"), columns / side)
+                .file_as(name, wgsl!("attention/cooperative_side"));
+        }
+        // Only a sealed page's mean is turned here.
+        let page = layout.page(Side::Value);
+        let rotation = if page.ty().is_sealed() { page.rotation() } else { Rotation::Identity };
+        shader
+            .rotating(values)
+            .rotation("value", rotation)
+            .count("STEP", STEP)
+            .count("STEP_FRAGMENTS", STEP / side)
+            .count("VALUE_STRIPS", values.div_ceil(STRIP_COLUMNS))
+            .count(
+                "HELD_FRAGMENTS",
+                if values.max(keys) <= WIDEST_HELD { keys / side } else { 1 },
+            )
+            .count("LANE_QUADS", STEP / 4 * side / fragments.subgroup_size)
+            .file(wgsl!("attention/cooperative"))
+    }
+}
