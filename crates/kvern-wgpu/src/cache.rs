@@ -3,7 +3,9 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use kvern_ops::{CacheSpec, Capacity, Error, HostBuffer, HostRegions, Region, Result};
+use kvern_ops::{
+    CacheShape, CacheSpec, Capacity, Error, HostBuffer, HostRegions, PagePool, Region, Result,
+};
 
 use crate::gpu::{Gpu, mebibytes};
 use crate::import::{self, HostPages};
@@ -36,8 +38,12 @@ impl GpuCache {
     /// Checks that kernels could bind every region at this capacity.
     pub fn check_capacity(&self, gpu: &Gpu, capacity: Capacity) -> Result<()> {
         Region::ALL.into_iter().try_for_each(|region| {
-            let Capacity { pages, slots, .. } = capacity;
-            let what = format_args!("one layer's {region:?} for {pages} pages and {slots} slots");
+            let Capacity { slots, states, .. } = capacity;
+            let pages = capacity.pages_in(PagePool::of(self.spec.shape.window()));
+            let what = match self.spec.shape {
+                CacheShape::State(_) => format!("one layer's {states} recurrent states"),
+                _ => format!("one layer's {region:?} for {pages} pages and {slots} slots"),
+            };
             gpu.traits.check_binding(what, region.bytes(&self.spec.shape, capacity) as u64)
         })
     }

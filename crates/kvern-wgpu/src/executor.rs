@@ -22,10 +22,10 @@ const FIRST_SUBMISSION: usize = 16;
 
 /// The memory that an executor needs beside its program's buffers, weights and caches.
 pub(crate) fn working_bytes(program: &Program, plan: &Plan) -> u64 {
-    let norms: usize = plan.norms.iter().map(|weight| size_of_val(&**weight)).sum();
+    let constants: usize = plan.constants.iter().map(|values| size_of_val(&**values)).sum();
     let metrics: usize = plan.metrics.iter().map(|(keys, rope)| metric_bytes(keys, rope)).sum();
     let fixed = Tables::usual_bytes(program, &plan.ropes) + READBACK_BYTES;
-    plan.scratch.iter().sum::<u64>() + (norms + metrics) as u64 + fixed
+    plan.scratch.iter().sum::<u64>() + (constants + metrics) as u64 + fixed
 }
 
 pub(crate) struct GpuExecutor {
@@ -37,7 +37,7 @@ pub(crate) struct GpuExecutor {
     buffers: Vec<Option<wgpu::Buffer>>, // by id
     caches: Vec<Option<GpuCache>>,      // by id
     scratch: Vec<wgpu::Buffer>,
-    norms: Vec<wgpu::Buffer>,
+    constants: Vec<wgpu::Buffer>,
     metrics: Vec<wgpu::Buffer>,
     batch: wgpu::Buffer,
     readback: wgpu::Buffer,
@@ -68,7 +68,8 @@ impl GpuExecutor {
             Ok(placed.parts.clone())
         })?;
         let scratch = plan.scratch.iter().map(|&bytes| gpu.allocate("scratch", bytes));
-        let norms = plan.norms.iter().map(|weight| gpu.constants("a norm", weight));
+        let constants =
+            plan.constants.iter().map(|values| gpu.constants("a norm or a bias", values));
         let metrics = (plan.metrics.iter())
             .map(|(keys, rope)| gpu.constants("the keys' metric", &metric_tables(keys, rope)));
         let mut executor = Self {
@@ -77,7 +78,7 @@ impl GpuExecutor {
             buffers: vec![None; program.buffers().len()],
             caches,
             scratch: scratch.collect::<Result<_>>()?,
-            norms: norms.collect::<Result<_>>()?,
+            constants: constants.collect::<Result<_>>()?,
             metrics: metrics.collect::<Result<_>>()?,
             batch: gpu.allocate("a batch", Tables::usual_bytes(program, &plan.ropes))?,
             readback: gpu.allocate_readback(READBACK_BYTES)?,
@@ -142,7 +143,7 @@ impl GpuExecutor {
             Binding::Cache(id, region) => self.cache(*id)?.buffer(*region),
             Binding::Weights(buffer) => buffer.as_ref(),
             Binding::Scratch(kind) => Some(&self.scratch[*kind as usize]),
-            Binding::Norm(index) => Some(&self.norms[*index]),
+            Binding::Constants(index) => Some(&self.constants[*index]),
             Binding::Metric(index) => Some(&self.metrics[*index]),
             Binding::Nothing => None,
             Binding::Batch => Some(&self.batch),

@@ -12,7 +12,8 @@
 
 use std::fmt::{Display, Write};
 
-use kvern_formats::{MAX_MAGNITUDE, PAGE_TOKENS, SINK_TOKENS};
+use kvern_formats::{Activation, MAX_MAGNITUDE, PAGE_TOKENS, SINK_TOKENS};
+use kvern_ops::{Error, Result};
 
 /// The size of most kernels' workgroups: one thread for each row of a page.
 pub(crate) const THREADS: usize = PAGE_TOKENS;
@@ -86,6 +87,23 @@ impl Shader {
         let word = |signs: &[f32]| signs.iter().rfold(0u32, |w, &s| w << 1 | u32::from(s < 0.0));
         let words: Vec<_> = signs.chunks(32).map(|signs| format!("{:#x}u", word(signs))).collect();
         self.constant(name, format_args!("array({})", words.join(", ")))
+    }
+
+    /// Adds `activation.wgsl`.
+    pub fn activation(self, activation: Activation) -> Result<Self> {
+        let name = match activation {
+            Activation::Identity => "IDENTITY",
+            Activation::Silu => "SILU",
+            Activation::Gelu => "GELU",
+            Activation::Sigmoid => "SIGMOID",
+            Activation::Tanh => "TANH",
+            Activation::Decay => "DECAY",
+            Activation::Complement => "COMPLEMENT",
+            _ => return Err(Error::Unsupported(format!("there is no kernel for {activation:?}"))),
+        };
+        let [linear, cubic] = Activation::GELU_FACTORS;
+        let shader = self.float("GELU_LINEAR", linear).float("GELU_CUBIC", cubic);
+        Ok(shader.constant("ACTIVATION", name).file(wgsl!("activation")))
     }
 
     pub fn alias(mut self, name: &str, ty: impl Display) -> Self {

@@ -1,12 +1,13 @@
 //! A batch as kernels read it: one array of words, and where each table lies in it.
 
 use kvern_formats::Rope;
-use kvern_ops::{Batch, Op, PagePool, Program, Segment};
+use kvern_ops::{Batch, Op, PagePool, Program, Recurrence, Segment};
 
 /// The longest segment that attends with the decode kernel.
 pub(crate) const SHORT_SEGMENT: usize = 4;
 const SEGMENT_WORDS: usize = 6;
-/// The page-table entries that there is room for from the start: 8 million tokens' worth.
+const SPAN_WORDS: usize = 4;
+/// The page-table entries that there is room for from the start in each pool: 8 million tokens' worth.
 const PAGE_ENTRIES: usize = 1 << 16;
 
 /// A run of words.
@@ -46,6 +47,10 @@ pub(crate) struct Tables {
     pub long: List,
     /// The segments that complete their page.
     pub completing: List,
+    /// The words from the full pool's page tables to the window pool's.
+    pub to_window_pool: usize,
+    /// Whole spans, as `recurrent/span.wgsl` reads them.
+    pub spans: List,
     /// Where each of the plan's RoPEs has `[tokens][pairs][cos, sin]`.
     pub turns: Vec<usize>,
 }
@@ -58,9 +63,11 @@ impl Tables {
             _ => None,
         });
         let turns: usize = ropes.iter().map(|rope| 2 * rope.pairs()).sum();
-        let for_each_token = 2 + 2 * SEGMENT_WORDS + turns;
+        let for_each_token = 2 + 2 * SEGMENT_WORDS + SPAN_WORDS + turns;
         let words = program.limits().tokens.saturating_mul(for_each_token) as u64;
-        words.saturating_add((sources.max().unwrap_or(0) + PAGE_ENTRIES) as u64).saturating_mul(4)
+        words
+            .saturating_add((sources.max().unwrap_or(0) + 2 * PAGE_ENTRIES) as u64)
+            .saturating_mul(4)
     }
 
     /// Lays out a batch, with the turns of those RoPEs that are `Some`.
@@ -70,6 +77,8 @@ impl Tables {
         self.outputs = self.table(batch.outputs());
         self.row_indices = self.table(batch.row_indices());
         let pages = self.table(batch.page_tables(PagePool::Full)).start;
+        self.to_window_pool = self.table(batch.page_tables(PagePool::Window)).start - pages;
+        self.spans = self.spans(batch);
         self.short = self.list(batch, pages, |segment| segment.len <= SHORT_SEGMENT);
         self.long = self.list(batch, pages, |segment| segment.len > SHORT_SEGMENT);
         self.completing = self.list(batch, pages, Segment::completes_page);
@@ -86,6 +95,17 @@ impl Tables {
     fn table(&mut self, entries: &[u32]) -> Table {
         self.words.extend_from_slice(entries);
         Table { start: self.words.len() - entries.len(), len: entries.len() }
+    }
+
+    fn spans(&mut self, batch: &Batch) -> List {
+        let mut list = List { start: self.words.len(), ..List::default() };
+        for &Recurrence { first_token, len, from, to, .. } in batch.recurrences() {
+            let record: [_; SPAN_WORDS] = [first_token, len, from.unwrap_or(usize::MAX), to];
+            self.words.extend(record.map(|field| field as u32));
+            list.segments += 1;
+            list.longest = list.longest.max(len);
+        }
+        list
     }
 
     fn list(&mut self, batch: &Batch, pages: usize, wanted: impl Fn(&Segment) -> bool) -> List {

@@ -36,9 +36,13 @@ impl Blocks {
             WeightType::Q4_1 => wgsl!("weights/q4_1"),
             WeightType::Q5_0 => wgsl!("weights/q5_0"),
             WeightType::Q5_1 => wgsl!("weights/q5_1"),
+            WeightType::Q2K => wgsl!("weights/q2_k"),
+            WeightType::Q3K => wgsl!("weights/q3_k"),
             WeightType::Q4K => wgsl!("weights/q4_k"),
             WeightType::Q5K => wgsl!("weights/q5_k"),
             WeightType::Q6K => wgsl!("weights/q6_k"),
+            WeightType::Iq4Nl => wgsl!("weights/iq4_nl"),
+            WeightType::Iq4Xs => wgsl!("weights/iq4_xs"),
             _ => {
                 return Err(Error::Unsupported(format!("there is no GPU kernel for {ty} weights")));
             }
@@ -46,7 +50,8 @@ impl Blocks {
         let values = ty.block_values().max(RUN);
         let bytes = values / ty.block_values() * ty.block_bytes();
         let rest = bytes % 16;
-        let body = if ty == WeightType::Q6K { 0..bytes - rest } else { rest..bytes };
+        let rest_is_last = matches!(ty, WeightType::Q2K | WeightType::Q3K | WeightType::Q6K);
+        let body = if rest_is_last { 0..bytes - rest } else { rest..bytes };
         Ok(Self { unpack, values, bytes, body })
     }
 

@@ -1,11 +1,11 @@
 //! Storing a batch's keys and values: one kernel for RoPE and the rows, and then those that seal.
 
 use kvern_formats::{CacheLayout, Encoding, Rope, RopePairing, Side};
-use kvern_ops::{Attention, Result};
+use kvern_ops::{Append, Result};
 
 use super::formats::{SIDES, chunk_columns};
 use super::layer::{LayerParams, query_shader};
-use super::{Planner, Step, check_groups, index_of};
+use super::{Binding, Planner, Step, check_groups, index_of, named};
 use crate::gpu::Traits;
 use crate::shader::{Shader, wgsl};
 
@@ -19,6 +19,7 @@ fn append_shader(
     let mut shader = query_shader(layout, group, traits)
         .count("PAIRS", rope.pairs())
         .constant("ADJACENT", rope.pairing() == RopePairing::Adjacent)
+        .file(wgsl!("reduce"))
         .file(wgsl!("cache/append"));
     let mut groups = layout.kv_heads() * group;
     for (name, side) in SIDES {
@@ -51,23 +52,39 @@ fn append_shader(
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn append(&mut self, attention: &Attention, rope: &Rope) -> Result<Step> {
+    pub(super) fn append(&mut self, op: &Append) -> Result<Step> {
+        let Append { attention, head_norms, rope, .. } = op;
         let layout = *self.program.layout(attention);
         let kv_heads = layout.kv_heads();
         let rope_index = index_of(&mut self.plan.ropes, rope.clone());
         let (shader, groups) =
             append_shader(&layout, attention.heads / kv_heads, rope, self.traits);
         check_groups("query, key and value heads", groups)?;
-        let (bindings, params) = self.layer(attention)?;
+        let (mut bindings, params) = self.layer(attention)?;
+        let weights = head_norms
+            .as_ref()
+            .map(|[query, key]| self.constants(&[&*query.weight, &*key.weight].concat().into()));
+        bindings
+            .extend(named([("head_norms", weights.map_or(Binding::Nothing, Binding::Constants))]));
+        let [query, key] =
+            head_norms.as_ref().map_or([0.0; 2], |norms| norms.each_ref().map(|norm| norm.epsilon));
+        let shader = shader
+            .constant("HAS_HEAD_NORMS", head_norms.is_some())
+            .float("QUERY_EPSILON", query)
+            .float("KEY_EPSILON", key);
         let append = self.dispatch("append", shader, bindings.clone());
         let sealing = self.sealing(&layout, rope, bindings)?;
 
         Ok(Box::new(move |tables, launches| {
             let params = LayerParams { turns: tables.turns[rope_index], ..params };
             for list in [tables.short, tables.long].into_iter().filter(|list| list.segments > 0) {
-                launches.push(append, [list.longest, groups, list.segments], &params.over(list));
+                launches.push(
+                    append,
+                    [list.longest, groups, list.segments],
+                    &params.over(tables, list),
+                );
             }
-            sealing.launch(tables.completing, launches);
+            sealing.launch(tables, params, launches);
         }))
     }
 }

@@ -4,7 +4,7 @@
 use std::f32::consts::LOG2_E;
 
 use kvern_formats::{CacheLayout, PAGE_TOKENS, Side};
-use kvern_ops::{Append, Attention, BufferId, Op, Result};
+use kvern_ops::{Append, Attend, Op, Result};
 
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
@@ -35,12 +35,14 @@ struct Splitter {
     room: usize,
     kv_heads: usize,
     has_sinks: bool,
+    window: Option<usize>,
 }
 
 impl Splitter {
     /// Enough splits for about `wanted` workgroups, where each takes `chunks` to cover a segment.
     fn splits(self, list: List, chunks: usize, wanted: usize) -> usize {
-        let tiles = list.deepest + 1 + usize::from(self.has_sinks && list.deepest > 0);
+        let all = list.deepest + 1 + usize::from(self.has_sinks && list.deepest > 0);
+        let tiles = self.window.map_or(all, |window| all.min(window.div_ceil(PAGE_TOKENS) + 1));
         let useful = wanted.div_ceil(chunks * self.kv_heads * list.segments);
         let most = useful.min(MAX_SPLITS).min(self.room / list.tokens);
         // The fewest that leave the busiest workgroup no more tiles than `most` would.
@@ -49,20 +51,20 @@ impl Splitter {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn attend(
-        &mut self,
-        attention: &Attention,
-        scale: f32,
-        output: BufferId,
-    ) -> Result<Step> {
+    pub(super) fn attend(&mut self, op: &Attend) -> Result<Step> {
+        let Attend { ref attention, scale, output, .. } = *op;
         let layout = *self.program.layout(attention);
         let (keys, values) = (layout.page(Side::Key), layout.page(Side::Value));
         let (kv_heads, tokens) = (layout.kv_heads(), self.program.limits().tokens);
         let group = attention.heads / kv_heads;
         check_groups("queries of one KV head in a page", group * PAGE_TOKENS)?;
 
-        let splitter =
-            Splitter { room: tokens.max(MAX_SPLITS), kv_heads, has_sinks: layout.is_sealed() };
+        let splitter = Splitter {
+            room: tokens.max(MAX_SPLITS),
+            kv_heads,
+            has_sinks: layout.is_sealed(),
+            window: self.program.window(attention),
+        };
         let partials = splitter.room * attention.heads;
         let partial_bytes = 4 * columns(values).iter().sum::<usize>();
         let (mut bindings, params) = self.layer(attention)?;
@@ -113,7 +115,11 @@ impl Planner<'_, '_> {
                 stage.filter(|_| !are_prepared && tables.long.longest == PAGE_TOKENS)
             {
                 let list = tables.completing;
-                launches.push(stage, [PAGE_TOKENS, kv_heads, list.segments], &params.over(list));
+                launches.push(
+                    stage,
+                    [PAGE_TOKENS, kv_heads, list.segments],
+                    &params.over(tables, list),
+                );
             }
             let work = [(tables.short, (decode, DECODE_QUERIES, busy)), (tables.long, prefill)];
             for (list, (kernel, queries, wanted)) in
@@ -121,7 +127,7 @@ impl Planner<'_, '_> {
             {
                 let chunks = (list.longest * group).div_ceil(queries);
                 let splits = splitter.splits(list, chunks, wanted);
-                let params = LayerParams { splits, ..params }.over(list);
+                let params = LayerParams { splits, ..params }.over(tables, list);
                 let each_query = [list.longest * group, kv_heads, list.segments];
                 if !are_prepared {
                     launches.push(rotate, each_query, &params);

@@ -1,7 +1,6 @@
 //! A matvec over quantised weights reads its activations rounded to bytes. For a single token,
 //! the op before it does that rounding in its last kernel, where it can.
 
-use kvern_formats::Norm;
 use kvern_ops::{BufferId, GatedProject, Op, Project, Result};
 
 use super::{Binding, Bindings, Planner, Scratch, named};
@@ -33,7 +32,7 @@ impl Handover {
         let handed = self.scratch.map_or(Binding::Nothing, Binding::Scratch);
         named([
             ("handed", handed),
-            ("next_norm", self.norm.map_or(Binding::Nothing, Binding::Norm)),
+            ("next_norm", self.norm.map_or(Binding::Nothing, Binding::Constants)),
         ])
     }
 }
@@ -43,14 +42,6 @@ impl Planner<'_, '_> {
     /// kernel can read its own while it writes the next op's.
     pub(super) fn rounded(index: usize) -> Scratch {
         [Scratch::RoundedEven, Scratch::RoundedOdd][index % 2]
-    }
-
-    pub(super) fn norm(&mut self, norm: &Norm) -> usize {
-        let norms = &mut self.plan.norms;
-        norms.iter().position(|known| std::ptr::eq(&**known, &*norm.weight)).unwrap_or_else(|| {
-            norms.push(norm.weight.clone());
-            norms.len() - 1
-        })
     }
 
     /// What the present op is to do for the next, if its kernel has whole runs of `output`.
@@ -70,6 +61,9 @@ impl Planner<'_, '_> {
         let scratch = Self::rounded(index);
         self.scratch(scratch, self.program.buffer(output)?.width / RUN * RUN_BYTES)?;
         self.handed_to = Some(index);
-        Ok(Handover { scratch: Some(scratch), norm: norm.as_ref().map(|norm| self.norm(norm)) })
+        Ok(Handover {
+            scratch: Some(scratch),
+            norm: norm.as_ref().map(|norm| self.constants(&norm.weight)),
+        })
     }
 }

@@ -12,7 +12,7 @@ use super::formats::SIDES;
 use super::{Binding, Bindings, Planner, Scratch, named};
 use crate::gpu::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
-use crate::tables::{List, SHORT_SEGMENT};
+use crate::tables::{List, SHORT_SEGMENT, Tables};
 
 /// The most queries that a workgroup of attention takes, and so may read beyond the last.
 const MOST_QUERIES: usize = 128;
@@ -114,7 +114,7 @@ pub(super) struct LayerParams {
 }
 
 impl LayerParams {
-    pub fn over(self, list: List) -> [usize; 7] {
+    pub fn over(self, tables: &Tables, list: List) -> [usize; 8] {
         [
             list.start,
             self.turns,
@@ -123,6 +123,7 @@ impl LayerParams {
             list.tokens,
             self.queries,
             self.window.map_or(1 << 31, |window| window.min(1 << 31)),
+            self.window.map_or(0, |_| tables.to_window_pool),
         ]
     }
 }
@@ -152,6 +153,7 @@ impl Planner<'_, '_> {
             ("slots", Binding::Cache(cache, Region::Slots)),
             ("staged", self.scratch(Scratch::Staged, whole_pages * layout.slot_bytes())?),
         ]);
-        Ok((bindings, LayerParams { queries, ..LayerParams::default() }))
+        let window = self.program.window(attention);
+        Ok((bindings, LayerParams { queries, window, ..LayerParams::default() }))
     }
 }

@@ -10,6 +10,7 @@ mod handover;
 mod layer;
 mod operand;
 mod product;
+mod recurrent;
 mod rows;
 mod seal;
 #[cfg(test)]
@@ -19,10 +20,7 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use kvern_formats::{Matrix, PageLayout, Rope};
-use kvern_ops::{
-    Append, Attend, BufferId, CacheId, Embed, Error, GatedProject, Op, Program, Project, Region,
-    Result, Rows,
-};
+use kvern_ops::{BufferId, CacheId, Error, Feature, Op, Program, Region, Result, Rows};
 
 pub(crate) use self::seal::{metric_bytes, metric_tables};
 use crate::gpu::Traits;
@@ -56,8 +54,8 @@ pub(crate) enum Binding {
     Cache(CacheId, Region),
     Weights(Option<wgpu::Buffer>),
     Scratch(Scratch),
-    /// By its index in [`Plan::norms`].
-    Norm(usize),
+    /// By its index in [`Plan::constants`].
+    Constants(usize),
     /// By its index in [`Plan::metrics`].
     Metric(usize),
     Batch,
@@ -154,7 +152,8 @@ pub(crate) struct Plan {
     pub dispatches: Vec<Dispatch>,
     /// The bytes of each kind of [`Scratch`].
     pub scratch: [u64; 6],
-    pub norms: Vec<Arc<[f32]>>,
+    /// Norms' weights, biases and the like.
+    pub constants: Vec<Arc<[f32]>>,
     pub ropes: Vec<Rope>,
     /// The sealed keys that need [`metric_tables`].
     pub metrics: Vec<(PageLayout, Rope)>,
@@ -227,7 +226,8 @@ struct Planner<'a, 'b> {
 
 impl Planner<'_, '_> {
     fn step(&mut self, op: &Op) -> Result<Step> {
-        self.program.check_features(op, &[])?;
+        use Feature::{Bias, EmbedScale, Gelu, HeadNorms, Window};
+        self.program.check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, Window])?;
         for id in [op.reads(), op.writes()].concat() {
             let spec = self.program.buffer(id)?;
             let what = format_args!("a buffer of {} x {} values", spec.max_rows, spec.width);
@@ -235,29 +235,35 @@ impl Planner<'_, '_> {
             check_groups("groups of 128 columns", spec.width.div_ceil(128))?;
         }
         match op {
-            Op::Embed(Embed { table, output, .. }) => self.embed(table, *output),
-            Op::Project(Project { input, norm, targets, accumulate, .. }) => {
-                self.project(*input, norm.as_ref(), targets, *accumulate)
-            }
-            Op::GatedProject(GatedProject { input, norm, gate, up, output, .. }) => {
-                self.gated_project(*input, norm.as_ref(), [gate, up], *output)
-            }
-            Op::Append(Append { attention, rope, .. }) => self.append(attention, rope),
-            Op::Attend(Attend { attention, scale, output, .. }) => {
-                self.attend(attention, *scale, *output)
-            }
+            Op::Embed(op) => self.embed(op),
+            Op::Project(op) => self.project(op),
+            Op::GatedProject(op) => self.gated_project(op),
+            Op::Append(op) => self.append(op),
+            Op::Attend(op) => self.attend(op),
+            Op::Normalize(op) => self.normalize(op),
+            Op::Elementwise(op) => self.elementwise(op),
+            Op::Convolve(op) => self.convolve(op),
+            Op::GatedLinearAttn(op) => self.gated_linear_attn(op),
+            Op::GatedDeltaNet(op) => self.gated_delta_net(op),
             Op::SelectRows { input, output } => Ok(self.select_rows(*input, *output)),
             Op::SetRows { source, target } => Ok(self.convert(*source, *target, true, false)),
             Op::Cpy { source, target, qjl } => Ok(self.convert(*source, *target, false, *qjl)),
-            _ => {
-                Err(kvern_ops::Error::Unsupported(format!("there is no kernel for {}", op.kind())))
-            }
+            _ => Err(Error::Unsupported(format!("there is no kernel for {}", op.kind()))),
         }
     }
 
     fn dispatch(&mut self, label: impl Into<String>, shader: Shader, bindings: Bindings) -> usize {
         self.plan.dispatches.push(Dispatch { label: label.into(), shader, bindings });
         self.plan.dispatches.len() - 1
+    }
+
+    /// The index of some values among the plan's constants.
+    fn constants(&mut self, values: &Arc<[f32]>) -> usize {
+        let all = &mut self.plan.constants;
+        all.iter().position(|known| Arc::ptr_eq(known, values)).unwrap_or_else(|| {
+            all.push(Arc::clone(values));
+            all.len() - 1
+        })
     }
 
     /// Makes a kind of scratch at least this large.

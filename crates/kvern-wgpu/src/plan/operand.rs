@@ -1,6 +1,6 @@
 //! Weight matrices as the operands of kernels.
 
-use kvern_formats::{Matrix, WeightType};
+use kvern_formats::{IQ4_LEVELS, Matrix, WeightType};
 use kvern_ops::{BufferId, Result};
 
 use super::Planner;
@@ -30,6 +30,8 @@ pub(super) struct Operand {
     pub columns: usize,
     pub output: BufferId,
     pub combine: Combine,
+    /// Where the matrix's bias starts among those of its op.
+    pub bias_start: usize,
 }
 
 impl Operand {
@@ -53,8 +55,11 @@ impl Operand {
                 } else {
                     (3, wgsl!("weights/quantised"))
                 };
-                shader =
-                    shader.count("INPUT_VECTORS", vectors).file(wgsl!("weights/part")).file(form);
+                shader = shader
+                    .count("INPUT_VECTORS", vectors)
+                    .table("IQ4_LEVELS", IQ4_LEVELS.map(f32::from))
+                    .file(wgsl!("weights/part"))
+                    .file(form);
             }
             let blocks = Blocks::of(operand.ty)?;
             shader = shader
@@ -86,11 +91,12 @@ impl PartParams {
     /// For workgroups of `group_rows` rows, which take the operands in turn, or all at once.
     pub fn new(operands: &[Operand], group_rows: usize, at_once: bool) -> Self {
         let (mut words, mut groups) = ([0; PARAMETER_WORDS], 0);
-        for (words, Operand { part, matrix_rows, .. }) in words.chunks_mut(PART_WORDS).zip(operands)
+        for (words, Operand { part, matrix_rows, bias_start, .. }) in
+            words.chunks_mut(PART_WORDS).zip(operands)
         {
             let (rows, first) = (&part.rows, if at_once { 0 } else { groups });
             groups = first + rows.len().div_ceil(group_rows);
-            words[..7].copy_from_slice(&[
+            words.copy_from_slice(&[
                 part.start,
                 part.row_bytes,
                 rows.len(),
@@ -98,6 +104,7 @@ impl PartParams {
                 *matrix_rows,
                 first,
                 groups,
+                bias_start + rows.start,
             ]);
         }
         let first = &operands[0];
@@ -126,8 +133,15 @@ impl PartParams {
 impl Planner<'_, '_> {
     pub(super) fn operands(&mut self, matrix: &Matrix, output: BufferId) -> Result<Vec<Operand>> {
         let (ty, matrix_rows, columns) = (matrix.ty(), matrix.rows(), matrix.cols());
-        let operand =
-            |part| Operand { part, ty, matrix_rows, columns, output, combine: Combine::Replace };
+        let operand = |part| Operand {
+            part,
+            ty,
+            matrix_rows,
+            columns,
+            output,
+            combine: Combine::Replace,
+            bias_start: 0,
+        };
         Ok((self.place)(matrix)?.into_iter().map(operand).collect())
     }
 }

@@ -1,8 +1,8 @@
 //! Products with weight matrices: a kernel that prepares the activations, and then a matvec for a
 //! few tokens or a matmul for many.
 
-use kvern_formats::{Matrix, Norm};
-use kvern_ops::{BufferId, Result, Target};
+use kvern_formats::{Activation, Norm};
+use kvern_ops::{BufferId, GatedProject, Project, Result, Target};
 
 use super::handover::{Handover, RUN_BYTES};
 use super::operand::{Combine, NAMES, Operand, PartParams};
@@ -127,6 +127,15 @@ impl Stage {
     }
 }
 
+/// What is done with the sums.
+#[derive(Clone, Copy)]
+struct Ending {
+    /// Their index among the plan's constants.
+    biases: Option<usize>,
+    /// For a gate.
+    activation: Activation,
+}
+
 /// What all the stages of one product share.
 #[derive(Clone, Copy)]
 struct Input {
@@ -135,37 +144,34 @@ struct Input {
     norm: Option<(usize, f32)>,
     rounded: Scratch,
     is_handed: bool,
+    ending: Ending,
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn project(
-        &mut self,
-        input: BufferId,
-        norm: Option<&Norm>,
-        targets: &[Target],
-        accumulate: bool,
-    ) -> Result<Step> {
-        let mut operands = Vec::new();
-        for Target { matrix, output, .. } in targets {
-            operands.extend(self.operands(matrix, *output)?);
+    pub(super) fn project(&mut self, op: &Project) -> Result<Step> {
+        let combine = if op.accumulate { Combine::Add } else { Combine::Replace };
+        let (mut operands, mut bias_start) = (Vec::new(), 0);
+        for Target { matrix, output, .. } in &op.targets {
+            let parts = self.operands(matrix, *output)?.into_iter();
+            operands.extend(parts.map(|operand| Operand { combine, bias_start, ..operand }));
+            bias_start += matrix.rows();
         }
-        if accumulate {
-            operands.iter_mut().for_each(|operand| operand.combine = Combine::Add);
-        }
-        self.product(input, norm, &operands)
+        let biases = op.targets.iter().any(|target| target.bias.is_some()).then(|| {
+            let bias = |target: &Target| {
+                target.bias.as_ref().map_or(vec![0.0; target.matrix.rows()], |bias| bias.to_vec())
+            };
+            self.constants(&op.targets.iter().flat_map(bias).collect())
+        });
+        let ending = Ending { biases, activation: Activation::Identity };
+        self.product(op.input, op.norm.as_ref(), &operands, ending)
     }
 
-    pub(super) fn gated_project(
-        &mut self,
-        input: BufferId,
-        norm: Option<&Norm>,
-        [gate, up]: [&Matrix; 2],
-        output: BufferId,
-    ) -> Result<Step> {
-        let mut operands = self.operands(gate, output)?;
-        let ups = self.operands(up, output)?.into_iter();
+    pub(super) fn gated_project(&mut self, op: &GatedProject) -> Result<Step> {
+        let mut operands = self.operands(&op.gate, op.output)?;
+        let ups = self.operands(&op.up, op.output)?.into_iter();
         operands.extend(ups.map(|operand| Operand { combine: Combine::Gate, ..operand }));
-        self.product(input, norm, &operands)
+        let ending = Ending { biases: None, activation: op.activation };
+        self.product(op.input, op.norm.as_ref(), &operands, ending)
     }
 
     fn product(
@@ -173,14 +179,16 @@ impl Planner<'_, '_> {
         buffer: BufferId,
         norm: Option<&Norm>,
         operands: &[Operand],
+        ending: Ending,
     ) -> Result<Step> {
         let (spec, index) = (self.program.buffers()[buffer.0], self.plan.steps.len());
         check_groups("rows in a product", spec.max_rows)?;
         let input = Input {
             buffer,
-            norm: norm.map(|norm| (self.norm(norm), norm.epsilon)),
+            norm: norm.map(|norm| (self.constants(&norm.weight), norm.epsilon)),
             rounded: Self::rounded(index),
             is_handed: self.handed_to == Some(index),
+            ending,
         };
         let many = self.traits.fragments.map_or(Method::Matmul, Method::Cooperative);
         let mut routes = Vec::new();
@@ -228,7 +236,7 @@ impl Planner<'_, '_> {
         } else {
             let (name, bytes) = if form == Form::Floats { ("FLOATS", 4) } else { ("HALVES", 2) };
             bindings.extend(named([
-                ("norm", norm.map_or(Binding::Nothing, Binding::Norm)),
+                ("norm", norm.map_or(Binding::Nothing, Binding::Constants)),
                 ("prepared", self.scratch(Scratch::Prepared, rows * runs * RUN * bytes)?),
                 ("row_scales", self.scratch(Scratch::Factors, 4 * rows)?),
             ]));
@@ -265,6 +273,8 @@ impl Planner<'_, '_> {
         };
         let is_rounded = method.form(&operands[0]) == Form::Bytes;
         let mut label = label.to_owned();
+        let Ending { biases, activation } = input.ending;
+        let shader = shader.constant("HAS_BIAS", biases.is_some()).activation(activation)?;
         let mut shader = Operand::shader(shader, operands)?;
         let mut bindings = named([
             (
@@ -272,6 +282,7 @@ impl Planner<'_, '_> {
                 Binding::Scratch(if is_rounded { input.rounded } else { Scratch::Prepared }),
             ),
             ("row_scales", Binding::Scratch(Scratch::Factors)),
+            ("biases", biases.map_or(Binding::Nothing, Binding::Constants)),
         ]);
         bindings.extend(handover.bindings());
         files.push(wgsl!("product/output"));

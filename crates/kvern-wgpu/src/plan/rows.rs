@@ -1,20 +1,21 @@
-//! The ops that only move rows.
+//! The ops in which each row stands alone, and which multiply by no matrix.
 
-use kvern_formats::Matrix;
-use kvern_ops::{BufferId, Result};
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
 
 use super::operand::{Operand, PartParams};
-use super::{Binding, Planner, Step, named};
+use super::{Binding, Planner, Step, check_groups, named, used_rows};
 use crate::shader::{Shader, THREADS, wgsl};
+use crate::weights::RUN;
 
 impl Planner<'_, '_> {
-    pub(super) fn embed(&mut self, table: &Matrix, output: BufferId) -> Result<Step> {
+    pub(super) fn embed(&mut self, op: &Embed) -> Result<Step> {
         let mut parts = Vec::new();
-        for operand in self.operands(table, output)? {
-            let shader = Operand::shader(Shader::new(), [&operand])?.file(wgsl!("weights/embed"));
+        for operand in self.operands(&op.table, op.output)? {
+            let shader = Operand::shader(Shader::new().float("SCALE", op.scale), [&operand])?
+                .file(wgsl!("weights/embed"));
             let bindings = named([
                 ("first_weights", Binding::Weights(operand.part.buffer.clone())),
-                ("output", Binding::Buffer(output)),
+                ("output", Binding::Buffer(op.output)),
             ]);
             let groups = operand.runs().div_ceil(THREADS);
             parts.push((
@@ -34,12 +35,60 @@ impl Planner<'_, '_> {
         }))
     }
 
+    pub(super) fn normalize(&mut self, op: &Normalize) -> Result<Step> {
+        let (spec, run) = (self.program.buffers()[op.output.0], op.norm.weight.len());
+        check_groups("rows in a norm", spec.max_rows)?;
+        check_groups("norms in a row", spec.width / run)?;
+        let handover = self.handover(op.output, run.is_multiple_of(RUN))?;
+        let mut bindings = named([
+            ("input", Binding::Buffer(op.input)),
+            ("norm", Binding::Constants(self.constants(&op.norm.weight))),
+            ("output", Binding::Buffer(op.output)),
+        ]);
+        bindings.extend(handover.bindings());
+        let shader = Shader::new().constant("ACCUMULATES", op.accumulate).file(wgsl!("reduce"));
+        let shader = handover.shader(shader, THREADS).file(wgsl!("rows/normalize"));
+        let dispatch = self.dispatch(format!("norm {run}"), shader, bindings);
+        let epsilon = op.norm.epsilon.to_bits() as usize;
+        Ok(Box::new(move |tables, launches| {
+            let rows = used_rows(tables, spec.rows);
+            let sharing = if rows == 1 { run.div_ceil(THREADS) } else { 1 };
+            let grid = [sharing, spec.width / run, rows];
+            launches.push(dispatch, grid, &[spec.width, run, epsilon, rows]);
+        }))
+    }
+
+    pub(super) fn elementwise(&mut self, op: &Elementwise) -> Result<Step> {
+        let [input, spec] = [op.input, op.output].map(|id| self.program.buffers()[id.0]);
+        check_groups("rows in an elementwise op", spec.max_rows)?;
+        let handover = self.handover(op.output, spec.width.is_multiple_of(RUN))?;
+        let mut bindings = named([
+            ("input", Binding::Buffer(op.input)),
+            ("factor", op.factor.map_or(Binding::Nothing, Binding::Buffer)),
+            ("addend", op.addend.map_or(Binding::Nothing, Binding::Buffer)),
+            ("output", Binding::Buffer(op.output)),
+        ]);
+        bindings.extend(handover.bindings());
+        let shader = (Shader::new().activation(op.activation)?)
+            .constant("HAS_FACTOR", op.factor.is_some())
+            .constant("HAS_ADDEND", op.addend.is_some());
+        let shader = handover.shader(shader, THREADS).file(wgsl!("rows/elementwise"));
+        let dispatch = self.dispatch("elementwise", shader, bindings);
+        let Columns { offset, run, step, repeats, .. } =
+            op.columns.unwrap_or(Columns::range(0, spec.width));
+        Ok(Box::new(move |tables, launches| {
+            let rows = used_rows(tables, spec.rows);
+            let params = [spec.width, input.width, offset, run, step, repeats, rows];
+            launches.push(dispatch, [spec.width.div_ceil(THREADS), rows, 1], &params);
+        }))
+    }
+
     pub(super) fn select_rows(&mut self, input: BufferId, output: BufferId) -> Step {
         let width = self.program.buffers()[input.0].width;
         let bindings =
             named([("input", Binding::Buffer(input)), ("output", Binding::Buffer(output))]);
         let dispatch =
-            self.dispatch("select rows", Shader::new().file(wgsl!("select_rows")), bindings);
+            self.dispatch("select rows", Shader::new().file(wgsl!("rows/select")), bindings);
         Box::new(move |tables, launches| {
             let grid = [width.div_ceil(THREADS), tables.outputs.len, 1];
             launches.push(dispatch, grid, &[width, tables.outputs.start]);

@@ -10,7 +10,7 @@ use super::formats::SIDES;
 use super::layer::LayerParams;
 use super::{Binding, Bindings, Launches, Planner, Scratch, index_of, named};
 use crate::shader::{Shader, THREADS, wgsl};
-use crate::tables::List;
+use crate::tables::Tables;
 
 /// The threads of `seal/encode.wgsl` that share a row.
 const ROW_THREADS: usize = 8;
@@ -63,16 +63,17 @@ pub(super) struct Sealing {
 }
 
 impl Sealing {
-    pub fn launch(&self, list: List, launches: &mut Launches) {
+    pub fn launch(&self, tables: &Tables, params: LayerParams, launches: &mut Launches) {
+        let list = tables.completing;
         if self.chain.is_empty() {
             return;
         }
         // Even an empty list is launched, which has the kernels compiled.
         for first in (0..list.segments.max(1)).step_by(self.room) {
-            let (params, count) = (LayerParams::default(), self.room.min(list.segments - first));
+            let count = self.room.min(list.segments - first);
             for &(dispatch, groups) in &self.chain {
                 let grid = [groups, self.kv_heads, count];
-                launches.push(dispatch, grid, &params.over(list.skip(first)));
+                launches.push(dispatch, grid, &params.over(tables, list.skip(first)));
             }
         }
     }

@@ -1,9 +1,10 @@
-// Applies RoPE, stores keys and values, and prepares the queries for attention. Along x are a
-// segment's tokens, and along y the units of a token: each query, then the keys, then the values.
+// Applies any norms and RoPE, stores keys and values, and prepares the queries for attention. Along
+// x are a segment's tokens, and along y a token's units: each query, then the keys, then the values.
 // A unit of keys is whole heads and whole blocks, so no workgroup reads what another turns.
 
 var<storage, read_write> keys: array<f32>; // [tokens, KV_HEADS, HEAD_SIZE]
 var<storage> values: array<f32>;
+var<storage> head_norms: array<f32>; // [queries', keys'][HEAD_SIZE]
 var<storage, read_write> slots: array<u32>;
 var<storage, read_write> staged: array<u32>;
 
@@ -24,9 +25,45 @@ fn value_at(head: u32, column: u32) -> f32 {
     return values[(token * KV_HEADS + head) * HEAD_SIZE + column];
 }
 
+fn given_at(is_query: bool, at: u32) -> f32 {
+    if is_query {
+        return queries[at];
+    }
+    return keys[at];
+}
+
+fn replace(is_query: bool, at: u32, value: f32) {
+    if is_query {
+        queries[at] = value;
+    } else {
+        keys[at] = value;
+    }
+}
+
+fn normalise(is_query: bool, start: u32) {
+    var squares = 0.0;
+    for (var column = thread; column < HEAD_SIZE; column += THREADS) {
+        let value = given_at(is_query, start + column);
+        squares += value * value;
+    }
+    offer_sum(0u, vec4(squares));
+    workgroupBarrier();
+    let epsilon = select(KEY_EPSILON, QUERY_EPSILON, is_query);
+    let factor = inverseSqrt(take_sum(0u).x / f32(HEAD_SIZE) + epsilon);
+    for (var column = thread; column < HEAD_SIZE; column += THREADS) {
+        let weight = head_norms[u32(!is_query) * HEAD_SIZE + column];
+        replace(is_query, start + column, given_at(is_query, start + column) * factor * weight);
+    }
+    storageBarrier();
+    workgroupBarrier();
+}
+
 // Turns consecutive heads of the queries or of the keys. Whatever the pairing, pair i ends up in
 // dimensions i and i + PAIRS, so whole heads are read into `rotating` before any is written.
 fn turn(is_query: bool, first_head: u32, heads: u32) {
+    for (var i = 0u; HAS_HEAD_NORMS && i < heads; i++) {
+        normalise(is_query, (first_head + i) * HEAD_SIZE);
+    }
     const DIVISOR = max(PAIRS, 1u);
     const ROUND_HEADS = ROTATING_COLUMNS / (2u * DIVISOR);
     for (var first = first_head; first < first_head + heads; first += ROUND_HEADS) {
@@ -39,25 +76,15 @@ fn turn(is_query: bool, first_head: u32, heads: u32) {
             let angle = params.turns + 2u * (token * PAIRS + pair);
             let cosine = bitcast<f32>(batch[angle]);
             let sine = bitcast<f32>(batch[angle + 1u]);
-            var given: vec2<f32>;
-            if is_query {
-                given = vec2(queries[at.x], queries[at.y]);
-            } else {
-                given = vec2(keys[at.x], keys[at.y]);
-            }
+            let given = vec2(given_at(is_query, at.x), given_at(is_query, at.y));
             rotating[2u * i] = given.x * cosine - given.y * sine;
             rotating[2u * i + 1u] = given.x * sine + given.y * cosine;
         }
         storageBarrier();
         for (var i = thread; i < pairs; i += THREADS) {
             let at = (first + i / DIVISOR) * HEAD_SIZE + i % DIVISOR;
-            if is_query {
-                queries[at] = rotating[2u * i];
-                queries[at + PAIRS] = rotating[2u * i + 1u];
-            } else {
-                keys[at] = rotating[2u * i];
-                keys[at + PAIRS] = rotating[2u * i + 1u];
-            }
+            replace(is_query, at, rotating[2u * i]);
+            replace(is_query, at + PAIRS, rotating[2u * i + 1u]);
         }
     }
     storageBarrier();
@@ -82,8 +109,8 @@ fn keep_query(query: u32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    thread = index;
+fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
+    take_place(place);
     take_segment(group.z);
     if group.x >= segment.len {
         return;

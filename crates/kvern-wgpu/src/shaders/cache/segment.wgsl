@@ -8,6 +8,7 @@ struct Params {
     tokens: u32, // in the list's segments
     queries: u32, // that the rotated queries have room for, in each KV head
     window: u32, // the most positions that a token sees: 2^31 where there is no window
+    pool: u32, // the words from the page table that a segment names to this cache's
 }
 
 // The part of a sequence's new tokens that lies in one page.
@@ -28,8 +29,8 @@ var<private> head: u32; // the KV head that the workgroup serves
 
 fn take_segment(index: u32) {
     let at = params.segments + 6u * index;
-    segment = Segment(batch[at], batch[at + 1u], batch[at + 2u], batch[at + 3u], batch[at + 4u],
-        batch[at + 5u]);
+    segment = Segment(batch[at], batch[at + 1u], batch[at + 2u], batch[at + 3u],
+        batch[at + 4u] + params.pool, batch[at + 5u]);
 }
 
 fn page_index() -> u32 {

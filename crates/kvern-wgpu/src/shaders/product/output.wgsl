@@ -10,12 +10,17 @@ fn self_place(token: u32, row: u32) -> u32 {
     return token * params.self_part.matrix_rows + params.self_part.first_row + row;
 }
 
-// Apart from `self_store`, so that a kernel can have many of these loads in flight.
+// What the product meets, with any bias. Apart from `self_store`, so that a kernel can have many of
+// these loads in flight.
 fn self_held(token: u32, row: u32) -> f32 {
-    if params.combine == REPLACE || token >= params.tokens || row >= params.self_part.rows {
-        return 0.0;
+    var bias = 0.0;
+    if HAS_BIAS {
+        bias = biases[params.self_part.first_bias + min(row, params.self_part.rows - 1u)];
     }
-    return self_output[self_place(token, row)];
+    if params.combine == REPLACE || token >= params.tokens || row >= params.self_part.rows {
+        return bias;
+    }
+    return bias + self_output[self_place(token, row)];
 }
 
 fn self_store(token: u32, row: u32, value: f32) {

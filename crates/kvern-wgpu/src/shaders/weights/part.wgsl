@@ -9,7 +9,7 @@ struct Part {
     matrix_rows: u32,
     first_group: u32, // the workgroups along x that work on it
     end_group: u32,
-    padding: u32,
+    first_bias: u32,
 }
 
 struct Params {

@@ -19,7 +19,7 @@ fn self_fetch(row: u32, run: u32) -> self_Raw {
 fn self_unpack(raw: self_Raw, run: u32) -> Run {
     var halves: Pair;
     for (var i = 0u; i < 2u; i++) { // unrolled
-        let pairs = (raw.upper[i] >> vec4(run % 4u * 2u)) & vec4(0x03030303u);
+        let pairs = bit_pairs(raw.upper[i], run);
         halves[i] = nibbles(raw.lower[i], (run & 2u) * 2u) | (pairs << vec4(4u));
     }
     let scale = from_f16(bits_of(raw.d)) * signed_bytes(bits_of(raw.scales)).xy;

@@ -12,6 +12,33 @@ fn nibbles(words: vec4<u32>, shift: u32) -> vec4<u32> {
     return (words >> vec4(shift)) & vec4(0x0f0f0f0fu);
 }
 
+// A run's two bits of bytes that four runs share.
+fn bit_pairs(words: vec4<u32>, run: u32) -> vec4<u32> {
+    return (words >> vec4(run % 4u * 2u)) & vec4(0x03030303u);
+}
+
+// The IQ4 levels of each byte's low nibble. Each of its bits in turn halves the choice, for all
+// bytes at once.
+fn uneven_levels(words: vec4<u32>) -> vec4<u32> {
+    var choices: array<vec4<u32>, 16>;
+    for (var i = 0u; i < 16u; i++) { // unrolled
+        choices[i] = vec4(u32(i32(IQ4_LEVELS[i]) & 0xff) * 0x01010101u);
+    }
+    for (var bit = 0u; bit < 4u; bit++) { // unrolled
+        let mask = ((words >> vec4(bit)) & vec4(0x01010101u)) * 0xffu;
+        for (var i = 0u; i < 8u; i++) { // unrolled
+            if i < (8u >> bit) {
+                choices[i] = (choices[2u * i] & ~mask) | (choices[2u * i + 1u] & mask);
+            }
+        }
+    }
+    return choices[0];
+}
+
+fn uneven_run(codes: vec4<u32>, scale: f32) -> Run {
+    return Run(uneven_levels(codes), uneven_levels(codes >> vec4(4u)), vec2(scale), vec2(0.0));
+}
+
 // Moves bit i of 16 to bit 4 of byte i.
 fn fifth_bits(bits: u32) -> vec4<u32> {
     return (nibbles_of(bits) * 0x02040810u) & vec4(0x10101010u);
