@@ -45,6 +45,8 @@ impl Fragments {
         let is_fixed = info.subgroup_min_size == info.subgroup_max_size;
         let width = if is_apple { 32 } else { is_fixed.then_some(info.subgroup_max_size)? };
         let workgroup_bytes = limits.max_compute_workgroup_storage_size;
+        // lavapipe offers its matrices at every width, and crashes unless a lane has one row.
+        let widest = if info.device_type == wgpu::DeviceType::Cpu { 1 } else { 8 };
         let is_usable = |&(side, bytes): &(u32, u32)| {
             let is_offered = shapes.iter().any(|shape| {
                 [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
@@ -52,7 +54,7 @@ impl Fragments {
             });
             is_offered
                 && bytes <= workgroup_bytes
-                && (side..=8 * side).contains(&width)
+                && (side..=widest * side).contains(&width)
                 && Self::SUBGROUPS as u32 * width <= limits.max_compute_invocations_per_workgroup
         };
         Self::SIDES.into_iter().find(is_usable).map(|(side, _)| Self {
@@ -94,5 +96,43 @@ impl Fragments {
             .alias(&format!("{name}_Value"), ty)
             .count(format_args!("{name}_VALUES"), values)
             .file_as(name, file)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    use wgpu::{AdapterInfo, Backend, CooperativeMatrixProperties, DeviceType, Limits};
+
+    use super::Fragments;
+
+    /// The side and the subgroups' width for an adapter that offers matrices of one side.
+    fn chosen(
+        backend: Backend,
+        name: &str,
+        widths: [u32; 2],
+        side: u32,
+        kib: u32,
+    ) -> Option<[usize; 2]> {
+        let mut info = AdapterInfo::new(DeviceType::IntegratedGpu, backend);
+        (info.name, [info.subgroup_min_size, info.subgroup_max_size]) = (name.to_owned(), widths);
+        let limits = Limits { max_compute_workgroup_storage_size: kib << 10, ..Limits::default() };
+        let shape = CooperativeMatrixProperties {
+            m_size: side,
+            n_size: side,
+            k_size: side,
+            ab_type: F16,
+            cr_type: F32,
+            saturating_accumulation: false,
+        };
+        Fragments::choose(&info, &limits, &[shape]).map(|found| [found.side, found.subgroup_size])
+    }
+
+    #[test]
+    fn matrices_are_used_where_the_width_is_known_and_the_tiles_fit() {
+        assert_eq!(chosen(Backend::Metal, "Apple M2", [4, 64], 8, 32), Some([8, 32]));
+        assert_eq!(chosen(Backend::Metal, "AMD Radeon Pro 5500M", [4, 64], 8, 64), None);
+        assert_eq!(chosen(Backend::Vulkan, "NVIDIA H100", [32, 32], 16, 48), Some([16, 32]));
+        assert_eq!(chosen(Backend::Vulkan, "NVIDIA H100", [32, 32], 16, 32), None);
     }
 }

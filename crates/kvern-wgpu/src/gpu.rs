@@ -24,6 +24,8 @@ pub(crate) struct Traits {
     pub binding_bytes: u64,
     /// The most threads that a kernel with many registers may have in a workgroup.
     pub wide_threads: usize,
+    /// Whether kernels may compute in f16.
+    pub has_f16: bool,
     pub fragments: Option<Fragments>,
     pub is_software: bool,
 }
@@ -111,6 +113,7 @@ impl Gpu {
                     .max_compute_invocations_per_workgroup
                     .min(limits.max_compute_workgroup_size_x) as usize,
             },
+            has_f16: adapter.features().contains(Features::SHADER_F16),
             fragments,
             is_software: info.kind == DeviceKind::SoftwareGpu,
         };
@@ -119,7 +122,7 @@ impl Gpu {
             required_features: Features::SUBGROUP
                 | Features::IMMEDIATES
                 | fragments.map_or(Features::empty(), |_| Fragments::FEATURES)
-                | adapter.features() & TIMESTAMPS,
+                | adapter.features() & (TIMESTAMPS | Features::SHADER_F16),
             required_limits: limits,
             // SAFETY: the only experimental feature asked for is cooperative matrices, in a shape
             // that the adapter lists, and kernels use them in uniform control flow.

@@ -42,6 +42,7 @@ pub fn supports_everywhere(program: &Program, op: &Op) -> Result<()> {
     let traits = gpu::Traits {
         binding_bytes: 128 << 20,
         wide_threads: 256,
+        has_f16: false,
         fragments: None,
         is_software: false,
     };
@@ -83,5 +84,3 @@ impl Backend for WgpuBackend {
         Ok(Box::new(GpuExecutor::new(Arc::clone(&self.gpu), program)?))
     }
 }
-
-// KNOB

@@ -18,6 +18,9 @@ use kvern_ops::{Error, Result};
 /// The size of most kernels' workgroups: one thread for each row of a page.
 pub(crate) const THREADS: usize = PAGE_TOKENS;
 
+/// The length of a [`Shader::table`].
+pub(crate) const TABLE_ENTRIES: usize = 16;
+
 /// The text of a file under `src/shaders`.
 macro_rules! wgsl {
     ($path:literal) => {
@@ -75,9 +78,9 @@ impl Shader {
         self.constant(name, format_args!("{value:e}f"))
     }
 
-    /// Declares an array of 16, filled up with zeros.
+    /// Declares an array of [`TABLE_ENTRIES`], filled up with zeros.
     pub fn table(self, name: impl Display, values: impl IntoIterator<Item = f32>) -> Self {
-        let values = values.into_iter().chain(std::iter::repeat(0.0)).take(16);
+        let values = values.into_iter().chain(std::iter::repeat(0.0)).take(TABLE_ENTRIES);
         let entries: Vec<_> = values.map(|value| format!("{value:e}f")).collect();
         self.constant(name, format_args!("array({})", entries.join(", ")))
     }

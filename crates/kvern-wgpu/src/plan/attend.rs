@@ -3,13 +3,14 @@
 
 use std::f32::consts::LOG2_E;
 
-use kvern_formats::{CacheLayout, PAGE_TOKENS, Side};
-use kvern_ops::{Append, Attend, Op, Result};
+use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Side};
+use kvern_ops::{Append, Attend, Attention, Op, Result};
 
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
-use super::layer::{LayerParams, columns, head_shader, query_shader, with_tiles};
+use super::layer::{LayerParams, SPLITS_APART, columns, head_shader, query_shader, with_tiles};
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
+use crate::gpu::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::List;
 use crate::weights::RUN;
@@ -17,9 +18,45 @@ use crate::weights::RUN;
 /// The queries of one workgroup.
 const DECODE_QUERIES: usize = 4;
 const PREFILL_QUERIES: usize = 32;
+/// Beyond this, workgroup memory has no room for the operands of decoding in f16.
+const WIDEST_HALF_HEAD: usize = 256;
 
 /// The merge has a thread for each split.
 const MAX_SPLITS: usize = THREADS;
+/// The workgroups that keep a few cores busy.
+const SOFTWARE_BUSY: usize = 8;
+
+/// A kernel that takes queries through tiles.
+struct Kernel {
+    label: &'static str,
+    shader: Shader,
+    /// Those of one workgroup.
+    queries: usize,
+    /// The workgroups that fill a large GPU. A kernel with many registers has room for few, and
+    /// more would only add their fixed costs.
+    busy: usize,
+}
+
+fn decode_kernel(head: Shader, layout: &CacheLayout, traits: Traits) -> Kernel {
+    let shader = with_tiles(head, layout, THREADS, false).file(wgsl!("reduce"));
+    let shader = shader.file(wgsl!("attention/decode"));
+    let is_kv4 = SIDES.into_iter().all(|(_, side)| layout.page(side).ty() == CacheType::Kv4);
+    let (shader, busy) = if is_kv4 && traits.has_f16 && layout.head_size() <= WIDEST_HALF_HEAD {
+        (shader.with_directives("enable f16;\n").file(wgsl!("attention/half_runs")), 256)
+    } else {
+        (shader.file(wgsl!("attention/float_runs")), 1024)
+    };
+    Kernel { label: "decode", shader, queries: DECODE_QUERIES, busy }
+}
+
+fn prefill_kernel(head: Shader, layout: &CacheLayout, traits: Traits) -> Kernel {
+    if let Some(shape) = CooperativeAttention::of(layout, traits) {
+        let (shader, queries) = (shape.shader(head), shape.queries());
+        return Kernel { label: "cooperative prefill", shader, queries, busy: 256 };
+    }
+    let shader = with_tiles(head, layout, THREADS, true).file(wgsl!("attention/prefill"));
+    Kernel { label: "prefill", shader, queries: PREFILL_QUERIES, busy: 512 }
+}
 
 fn stage_shader(layout: &CacheLayout) -> Shader {
     let sealed = SIDES.into_iter().filter(|(_, side)| layout.page(*side).ty().is_sealed());
@@ -45,8 +82,11 @@ impl Splitter {
         let tiles = self.window.map_or(all, |window| all.min(window.div_ceil(PAGE_TOKENS) + 1));
         let useful = wanted.div_ceil(chunks * self.kv_heads * list.segments);
         let most = useful.min(MAX_SPLITS).min(self.room / list.tokens);
+        // The open page and the sinks, which `tile_step` keeps apart.
+        let apart = if self.has_sinks && most >= SPLITS_APART && tiles > most { 2 } else { 0 };
+        let (tiles, most) = (tiles - apart, most - apart);
         // The fewest that leave the busiest workgroup no more tiles than `most` would.
-        tiles.div_ceil(tiles.div_ceil(most))
+        apart + tiles.div_ceil(tiles.div_ceil(most))
     }
 }
 
@@ -69,8 +109,13 @@ impl Planner<'_, '_> {
         let partial_bytes = 4 * columns(values).iter().sum::<usize>();
         let (mut bindings, params) = self.layer(attention)?;
         let params = LayerParams { scale: scale * LOG2_E, ..params };
-        let follows_append = matches!(self.ops[..self.plan.steps.len()].last(), Some(Op::Append(Append { attention: appended, .. }))
-            if (appended.query, appended.cache) == (attention.query, attention.cache));
+        let follows_append = match self.ops[..self.plan.steps.len()].last() {
+            Some(Op::Append(Append { attention: appended, .. })) => {
+                let operands = |op: &Attention| (op.query, op.key, op.value, op.cache);
+                operands(appended) == operands(attention)
+            }
+            _ => false,
+        };
         bindings.extend(named([
             ("output", Binding::Buffer(output)),
             ("partials", self.scratch(Scratch::Partials, partials * partial_bytes)?),
@@ -88,19 +133,10 @@ impl Planner<'_, '_> {
                 bindings.clone(),
             )
         };
-        let decode = with_tiles(head.clone(), &layout, THREADS, false).file(wgsl!("reduce"));
-        let decode = add("decode", decode.file(wgsl!("attention/decode")));
-        // Enough workgroups to fill a large GPU, or a few cores.
-        let busy = if traits.is_software { 16 } else { 1024 };
-        let prefill = match CooperativeAttention::of(&layout, traits) {
-            Some(shape) => {
-                (add("cooperative prefill", shape.shader(head.clone())), shape.queries(), busy / 4)
-            }
-            None => {
-                let shader = with_tiles(head.clone(), &layout, THREADS, true);
-                (add("prefill", shader.file(wgsl!("attention/prefill"))), PREFILL_QUERIES, busy / 2)
-            }
-        };
+        let kernels = [decode_kernel, prefill_kernel].map(|kernel| {
+            let Kernel { label, shader, queries, busy } = kernel(head.clone(), &layout, traits);
+            (add(label, shader), queries, if traits.is_software { SOFTWARE_BUSY } else { busy })
+        });
         let rotate = query_shader(&layout, group, traits).file(wgsl!("attention/rotate_queries"));
         let rotate = add("rotate queries", rotate);
         let stage = layout.is_sealed().then(|| add("stage", stage_shader(&layout)));
@@ -121,10 +157,8 @@ impl Planner<'_, '_> {
                     &params.over(tables, list),
                 );
             }
-            let work = [(tables.short, (decode, DECODE_QUERIES, busy)), (tables.long, prefill)];
-            for (list, (kernel, queries, wanted)) in
-                work.into_iter().filter(|job| job.0.segments > 0)
-            {
+            let work = [tables.short, tables.long].into_iter().zip(kernels);
+            for (list, (kernel, queries, wanted)) in work.filter(|(list, _)| list.segments > 0) {
                 let chunks = (list.longest * group).div_ceil(queries);
                 let splits = splitter.splits(list, chunks, wanted);
                 let params = LayerParams { splits, ..params }.over(tables, list);

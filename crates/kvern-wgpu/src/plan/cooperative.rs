@@ -1,12 +1,12 @@
 //! The shape of prefill attention on cooperative matrices.
 
-use kvern_formats::{CacheLayout, CacheType, Rotation, STRIP_COLUMNS, Side};
+use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Rotation, STRIP_COLUMNS, Side};
 
 use super::formats::SIDES;
-use super::layer::{fact_loads, window, with_tiles};
+use super::layer::{are_windows_alike, fact_loads, has_one_scale, window, with_tiles};
 use crate::fragments::Fragments;
 use crate::gpu::Traits;
-use crate::shader::{Shader, wgsl};
+use crate::shader::{Shader, TABLE_ENTRIES, wgsl};
 
 /// The rows that are unpacked at a time: one run of the values' codes.
 const STEP: usize = 32;
@@ -50,25 +50,30 @@ impl CooperativeAttention {
     }
 
     /// The name, the bits of a value and the length of each array of cells.
-    fn cells(self) -> [(&'static str, usize, usize); 4] {
+    fn cells(self) -> [(&'static str, usize, usize); 3] {
         let ([keys, values], line) = (self.columns(), STEP + Fragments::PADDING);
         let by_rows = STEP * (keys.max(values) + Fragments::PADDING);
         [
             ("cached", 16, by_rows.max(values * line)),
             ("score", 32, self.queries() * (STEP + 4)),
             ("weight", 16, self.queries() * line),
-            ("mean", 16, keys),
         ]
+    }
+
+    /// The strips of a window that have scales of their own.
+    fn scale_strips(self, side: Side) -> usize {
+        let page = self.layout.page(side);
+        let is_shared = has_one_scale(page) && are_windows_alike(page);
+        if is_shared { 1 } else { window(page) / STRIP_COLUMNS }
     }
 
     fn workgroup_bytes(self) -> usize {
         let cells: usize = self.cells().iter().map(|(_, bits, values)| bits / 8 * values).sum();
-        let facts_and_table =
-            |side| self.threads() * fact_loads(self.layout.page(side), self.threads()) + 16;
-        // A vector is left for the kernel's one flag.
-        cells
-            + 16
-            + 4 * (facts_and_table(Side::Key) + facts_and_table(Side::Value) + self.columns()[1])
+        let words = |side| {
+            let facts = self.threads() * fact_loads(self.layout.page(side), self.threads());
+            facts + self.scale_strips(side) * PAGE_TOKENS + TABLE_ENTRIES
+        };
+        cells + 4 * (words(Side::Key) + words(Side::Value) + self.columns()[1] + self.subgroups)
     }
 
     /// `head` is what all the kernels over queries start with.
@@ -80,10 +85,11 @@ impl CooperativeAttention {
         for (name, bits, length) in self.cells() {
             shader = fragments.cells(shader, name, &format!("f{bits}"), length);
         }
-        for ((name, _), columns) in SIDES.into_iter().zip([keys, values]) {
+        for ((name, which), columns) in SIDES.into_iter().zip([keys, values]) {
             shader = shader
                 .count(format_args!("{name}_LOADS"), (STEP * columns / 8).div_ceil(self.threads()))
                 .count(format_args!("{name}_FRAGMENTS"), columns / side)
+                .count(format_args!("{name}_SCALE_STRIPS"), self.scale_strips(which))
                 .file_as(name, wgsl!("attention/cooperative_side"));
         }
         // Only a sealed page's mean is turned here.
@@ -95,10 +101,7 @@ impl CooperativeAttention {
             .count("STEP", STEP)
             .count("STEP_FRAGMENTS", STEP / side)
             .count("VALUE_STRIPS", values.div_ceil(STRIP_COLUMNS))
-            .count(
-                "HELD_FRAGMENTS",
-                if values.max(keys) <= WIDEST_HELD { keys / side } else { 1 },
-            )
+            .count("HELD_FRAGMENTS", if values.max(keys) <= WIDEST_HELD { keys / side } else { 1 })
             .count("LANE_QUADS", STEP / 4 * side / fragments.subgroup_size)
             .file(wgsl!("attention/cooperative"))
     }

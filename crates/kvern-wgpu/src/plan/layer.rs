@@ -17,6 +17,9 @@ use crate::tables::{List, SHORT_SEGMENT, Tables};
 /// The most queries that a workgroup of attention takes, and so may read beyond the last.
 const MOST_QUERIES: usize = 128;
 
+/// From this many splits on, each f16 tile of a sealed type has one to itself.
+pub(super) const SPLITS_APART: usize = 8;
+
 /// The columns of the widest head's window.
 pub(super) fn window(page: &PageLayout) -> usize {
     (0..page.kv_heads()).map(|head| page.window(head).len()).max().unwrap_or(0)
@@ -37,6 +40,16 @@ fn window_blocks(page: &PageLayout, format: &BlockFormat) -> usize {
     (0..page.kv_heads()).map(|head| blocks(page.window(head))).max().unwrap_or(1)
 }
 
+/// Whether a row has one scale for all of a head's window.
+pub(super) fn has_one_scale(page: &PageLayout) -> bool {
+    !matches!(page.ty().encoding(), Encoding::Blocks(format) if window_blocks(page, format) > 1)
+}
+
+pub(super) fn are_windows_alike(page: &PageLayout) -> bool {
+    let widest = window(page);
+    (0..page.kv_heads()).all(|head| page.window(head).len() == widest)
+}
+
 /// The words of `attention/facts.wgsl` that each of these threads loads.
 pub(super) fn fact_loads(page: &PageLayout, threads: usize) -> usize {
     let words = match page.ty().encoding() {
@@ -52,12 +65,9 @@ pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
     let shader = Shader::for_cache(layout, group).file(wgsl!("attention/head"));
     SIDES.into_iter().fold(shader, |shader, (name, side)| {
         let page = layout.page(side);
-        let windows = || (0..page.kv_heads()).map(|head| page.window(head));
-        let (step, has_one_scale) = match page.ty().encoding() {
-            Encoding::Blocks(format) => {
-                (page.rotation().block().max(STRIP_COLUMNS), window_blocks(page, format) == 1)
-            }
-            Encoding::Sealed(_) | Encoding::Dense(_) => (1, true),
+        let step = match page.ty().encoding() {
+            Encoding::Blocks(_) => page.rotation().block().max(STRIP_COLUMNS),
+            Encoding::Sealed(_) | Encoding::Dense(_) => 1,
         };
         let ([rotated, plain], widest) = (columns(page), window(page));
         shader
@@ -67,11 +77,8 @@ pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
             .count(format_args!("{name}_PANELS"), widest.div_ceil(THREADS))
             .count(format_args!("{name}_ROTATED_COLUMNS"), rotated)
             .count(format_args!("{name}_PLAIN_COLUMNS"), plain)
-            .constant(
-                format_args!("{name}_WINDOWS_ALIKE"),
-                windows().all(|span| span.len() == widest),
-            )
-            .constant(format_args!("{name}_HAS_ONE_SCALE"), has_one_scale)
+            .constant(format_args!("{name}_WINDOWS_ALIKE"), are_windows_alike(page))
+            .constant(format_args!("{name}_HAS_ONE_SCALE"), has_one_scale(page))
             .file_as(name, wgsl!("cache/window"))
     })
 }
@@ -94,7 +101,10 @@ pub(super) fn with_tiles(
     threads: usize,
     is_prefill: bool,
 ) -> Shader {
-    let shader = shader.constant("PREFILL", is_prefill).file(wgsl!("attention/tile"));
+    let shader = shader
+        .constant("PREFILL", is_prefill)
+        .count("SPLITS_APART", SPLITS_APART)
+        .file(wgsl!("attention/tile"));
     SIDES.into_iter().fold(shader, |shader, (name, side)| {
         shader
             .count(format_args!("{name}_FACT_LOADS"), fact_loads(layout.page(side), threads))

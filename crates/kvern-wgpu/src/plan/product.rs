@@ -269,7 +269,7 @@ impl Planner<'_, '_> {
         let (label, (shader, mut files, [group_rows, group_tokens])) = match method {
             Method::Matvec(tokens) => ("matvec", matvec(tokens, &operands[0], handover)),
             Method::Matmul => ("matmul", matmul()),
-            Method::Cooperative(fragments) => ("matmul", cooperative(fragments)),
+            Method::Cooperative(fragments) => ("cooperative matmul", cooperative(fragments)),
         };
         let is_rounded = method.form(&operands[0]) == Form::Bytes;
         let mut label = label.to_owned();

@@ -3,20 +3,29 @@
 use std::collections::HashSet;
 
 use kvern_formats::{
-    CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, Rope, RopePairing, WeightType,
+    Activation, CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, Rope, RopePairing, WeightType,
 };
 use kvern_ops::{
-    Append, Attend, Attention, Embed, Error, GatedProject, Limits, Op, Program, Project, Result,
-    Rows,
+    Append, Attend, Attention, Convolve, Elementwise, Embed, Error, GatedDeltaNet, GatedLinearAttn,
+    GatedProject, Limits, Normalize, Op, Program, Project, Result, Rows, Target,
 };
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::Plan;
-use crate::gpu::{Fragments, Traits};
+use crate::fragments::Fragments;
+use crate::gpu::Traits;
 use crate::weights::{self, Part};
 
-const PORTABLE: Traits =
-    Traits { binding_bytes: 128 << 20, wide_threads: 512, fragments: None, is_software: false };
+const PORTABLE: Traits = Traits {
+    binding_bytes: 128 << 20,
+    wide_threads: 512,
+    has_f16: true,
+    fragments: None,
+    is_software: false,
+};
+
+const APPLE: Fragments = Fragments { side: 8, subgroup_size: 32, workgroup_bytes: 32 << 10 };
+const NVIDIA: Fragments = Fragments { side: 16, subgroup_size: 32, workgroup_bytes: 48 << 10 };
 
 /// Checks that each of a plan's kernels is valid, has all its buffers, fits in this much workgroup
 /// memory, and translates to Metal's language.
@@ -35,9 +44,15 @@ fn check_kernels(plan: &Plan, workgroup_bytes: u32) {
             variable.space == naga::AddressSpace::WorkGroup
                 && !info.get_entry_point(0)[*handle].is_empty()
         });
-        let bytes: u32 =
-            shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
+        let sizes =
+            shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()));
+        let sizes: Vec<u32> = sizes.collect();
+        let bytes: u32 = sizes.iter().sum();
         assert!(bytes <= workgroup_bytes, "{label} takes {bytes} bytes of workgroup memory");
+        if label.starts_with("cooperative") {
+            // Drivers pack the variables, and fragments load rightly only from multiples of 16.
+            assert!(sizes.iter().all(|size| size.is_multiple_of(16)), "{label} is misaligned");
+        }
 
         let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
         let (metal, translation) =
@@ -49,6 +64,9 @@ fn check_kernels(plan: &Plan, workgroup_bytes: u32) {
             translation.entry_point_names
         );
         assert!(metal.contains("kernel void"), "{label} gave no kernel");
+        if metal.contains("simdgroup_half8x8") {
+            assert!(!source.contains("_cells: array<vec4"), "Metal could not load {label}'s cells");
+        }
     }
     assert!(!seen.is_empty());
 }
@@ -65,7 +83,7 @@ fn weight_program() -> Result<Program> {
     for &ty in WeightType::ALL {
         let weights = matrix(ty, 256)?;
         program.push(Embed::new(weights.clone(), output))?;
-        let targets = vec![(weights.clone(), output)];
+        let targets = [Target::new(weights.clone(), output).with_bias(Some(vec![1.0; 256].into()))];
         program.push(Project::new(input, targets).accumulating())?;
         let (gate, up) = (weights.clone(), weights);
         program.push(GatedProject::new(input, gate, up, output).with_norm(norm.clone()))?;
@@ -87,7 +105,8 @@ fn cache_program(layouts: impl Iterator<Item = ([CacheType; 2], usize)>) -> Resu
         let attention = Attention::new([buffer(6)?, buffer(3)?, buffer(3)?], cache, 6);
         let output = buffer(6)?;
         let rope = Rope::new(RopePairing::Halves, vec![1.0; head_size / 2]);
-        program.push(Append::new(attention.clone(), rope))?;
+        let norms = [(); 2].map(|()| Norm::new(vec![1.0; head_size], 1e-6));
+        program.push(Append::new(attention.clone(), rope).with_head_norms(norms))?;
         program.push(Attend::new(attention, 1.0, output))?;
     }
     Ok(program)
@@ -107,13 +126,44 @@ fn weight_kernels_translate_to_metal() -> Result<()> {
 }
 
 #[test]
-fn cooperative_kernels_translate_to_metal() -> Result<()> {
-    // Metal's matrices are 8 x 8.
-    let traits = Traits { fragments: Some(Fragments { side: 8, subgroup_size: 32 }), ..PORTABLE };
-    let program = weight_program()?;
-    let mut plan = Plan::without_weights(&program, program.ops(), traits)?;
-    plan.dispatches.retain(|dispatch| !dispatch.label.starts_with("matvec"));
-    check_kernels(&plan, 32 << 10);
+fn cooperative_kernels_fit_and_translate_to_metal() -> Result<()> {
+    use CacheType::{F16, Kv3, Kv4, Q4_0, Q8_0, Tbq3K};
+    let layouts =
+        [([Kv4; 2], 128), ([Kv3, Q8_0], 64), ([F16; 2], 256), ([Q4_0, Kv4], 80), ([Tbq3K; 2], 128)];
+    let mut programs = vec![weight_program()?];
+    for layout in layouts.into_iter().chain([([Kv4; 2], 256)]) {
+        programs.push(cache_program([layout].into_iter())?);
+    }
+    for (fragments, program) in
+        [APPLE, NVIDIA].into_iter().flat_map(|f| programs.iter().map(move |p| (f, p)))
+    {
+        let traits = Traits { fragments: Some(fragments), ..PORTABLE };
+        let mut plan = Plan::without_weights(program, program.ops(), traits)?;
+        plan.dispatches.retain(|dispatch| dispatch.label.starts_with("cooperative"));
+        check_kernels(&plan, fragments.workgroup_bytes as u32);
+    }
+    Ok(())
+}
+
+#[test]
+fn row_and_recurrent_kernels_translate_to_metal() -> Result<()> {
+    let mut program = Program::new(Limits::new(8, 1));
+    let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
+    let (inputs, output) = ([buffer(256)?, buffer(256)?, buffer(256)?, buffer(256)?], buffer(256)?);
+    let (packed, gates) = (buffer(512)?, [buffer(2)?, buffer(2)?]);
+    let [input, factor, addend, _] = inputs;
+    for &activation in Activation::ALL {
+        let op = Elementwise::new(input, activation, output);
+        program.push(op.with_factor(factor).with_addend(addend))?;
+    }
+    program.push(Normalize::new(input, Norm::new(vec![1.0; 64], 1e-6), output).accumulating())?;
+    program.push(Project::new(output, [(matrix(WeightType::Q8_0, 256)?, input)]))?;
+    let [rows, linear, delta] = [3, 128, 128].map(|rows| program.add_state(rows * 256));
+    program.push(Convolve::new(input, vec![1.0; 4 * 256].into(), rows, output))?;
+    program.push(GatedLinearAttn::new(inputs, [2, 128], linear, output))?;
+    let (inputs, rates) = ([packed, gates[0], gates[1]], vec![-1.0; 2].into());
+    program.push(GatedDeltaNet::new(inputs, rates, [1, 128], delta, output))?;
+    check_kernels(&Plan::without_weights(&program, program.ops(), PORTABLE)?, 32 << 10);
     Ok(())
 }
 
@@ -125,7 +175,7 @@ fn cache_kernels_translate_to_metal() -> Result<()> {
         .iter()
         .enumerate()
         .flat_map(|(index, &ty)| [([ty, ty], 510), ([ty, types[(index + 5) % types.len()]], 128)]);
-    let program = cache_program(layouts)?;
+    let program = cache_program(layouts.chain([([CacheType::Kv4; 2], 256)]))?;
     check_kernels(&Plan::without_weights(&program, program.ops(), PORTABLE)?, 32 << 10);
     Ok(())
 }

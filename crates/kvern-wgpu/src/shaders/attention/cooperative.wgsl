@@ -1,7 +1,7 @@
-// Attention for many tokens on cooperative matrices. A workgroup takes every `params.splits`-th tile
-// in steps of 32 rows, which it unpacks once for all its subgroups. Each of those has FRAGMENT
-// queries. A fragment's layout is opaque, so scores pass through workgroup memory, where LANES
-// threads share a query.
+// Attention for many tokens on cooperative matrices. A workgroup takes its split of the tiles in
+// steps of 32 rows, which it unpacks once for all its subgroups. Each of those has FRAGMENT queries.
+// A fragment's layout is opaque, so scores pass through workgroup memory, where a query belongs to
+// every FRAGMENT-th member of the subgroup.
 //
 // A sealed page's mean of keys may be far larger than the keys differ. So it is never added to them
 // in f16: its product with the queries is where their f32 scores start. Queries are rounded alike
@@ -18,7 +18,7 @@ const WEIGHT_PITCH = STEP + PADDING;
 const FRESH_EXPONENT = 7.0;
 const LAST_EXPONENT = 15.0;
 
-var<workgroup> needs_rescaling: atomic<u32>;
+var<workgroup> needs_rescaling: array<u32, SUBGROUPS>;
 
 var<private> subgroup: u32;
 var<private> member: u32;
@@ -31,6 +31,7 @@ var<private> total: f32; // of this thread's weights
 
 // Fetched ahead, so that arithmetic covers the wait.
 var<private> next_keys: key_Octets;
+var<private> next_values: value_Octets;
 var<private> next_key_facts: key_Facts;
 var<private> next_value_facts: value_Facts;
 
@@ -65,9 +66,21 @@ fn load_queries(column: u32) -> LeftFragment {
     return coopLoadT<LeftFragment>(&rotated[at], 2u * QUERY_COLUMNS);
 }
 
+fn take_queries(first_column: u32) {
+    query_columns = first_column;
+    for (var i = 0u; i < HELD_FRAGMENTS; i++) { // unrolled for speed
+        queries[i] = load_queries(first_column + i * FRAGMENT);
+    }
+}
+
 // Where a fragment of the subgroup's scores lies.
 fn score_cell(index: u32) -> u32 {
     return (subgroup * SCORE_PITCH + index) * FRAGMENT / CELL;
+}
+
+fn fetch_step(tile: Tile, step: u32) {
+    next_keys = key_fetch_step(tile, step);
+    next_values = value_fetch_step(tile, step);
 }
 
 fn fetch_facts(tile: Tile) {
@@ -90,13 +103,15 @@ fn take_means(tile: Tile) -> SumFragment {
     }
     var offsets = SumFragment();
     if key_has_mean(tile) {
-        for (var quad = thread; quad < KEY_STRIDE / 4u; quad += THREADS) {
-            mean_put(4u * quad, vec4<f16>(key_mean(quad)));
+        const QUADS = max(KEY_STRIDE / 4u, 1u);
+        for (var i = thread; i < FRAGMENT * QUADS; i += THREADS) {
+            cached_put(i / QUADS * KEY_PITCH + i % QUADS * 4u, vec4<f16>(key_mean(i % QUADS)));
         }
         workgroupBarrier();
         for (var i = 0u; i < KEY_FRAGMENTS; i++) { // unrolled for speed
-            let mean = coopLoad<RightFragment>(&mean_cells[i * FRAGMENT / CELL], 0u);
-            offsets = coopMultiplyAdd(load_queries(KEY_ROTATED_COLUMNS + i * FRAGMENT), mean, offsets);
+            let plain = load_queries(KEY_ROTATED_COLUMNS + i * FRAGMENT);
+            let means = coopLoad<RightFragment>(&cached_cells[i * FRAGMENT / CELL], KEY_PITCH / CELL);
+            offsets = coopMultiplyAdd(plain, means, offsets);
         }
     }
     return offsets;
@@ -132,7 +147,15 @@ fn expose_sums(strip: u32) {
     workgroupBarrier();
 }
 
+// It takes barriers, so all subgroups do it if one must.
 fn rescale(decay: f32) {
+    var is_needed = 0u;
+    for (var i = 0u; i < SUBGROUPS; i++) { // unrolled for speed
+        is_needed |= needs_rescaling[i];
+    }
+    if is_needed == 0u {
+        return;
+    }
     for (var strip = 0u; strip < VALUE_STRIPS; strip++) { // unrolled for speed
         expose_sums(strip);
         for (var quad = 0u; quad < LANE_QUADS; quad++) {
@@ -166,17 +189,19 @@ fn weigh(seen: vec2<i32>) -> f32 {
         highest = max(highest, largest_of(scores[quad]));
     }
     var decay = 1.0;
+    var has_moved = false;
     if subgroupAny(highest - reference > LAST_EXPONENT) {
         highest = over_lanes(highest, true);
         // Scores so large that the subtraction rounds get a reference that is not below them.
         let lowered = select(highest - FRESH_EXPONENT, highest, abs(highest) > 1e6);
         let raised = select(reference, lowered, highest - reference > LAST_EXPONENT);
         decay = exp2(reference - raised);
-        if raised != reference && reference != NO_SCORE {
-            atomicStore(&needs_rescaling, 1u);
-        }
+        has_moved = subgroupAny(raised != reference && reference != NO_SCORE);
         total *= decay;
         reference = raised;
+    }
+    if member == 0u {
+        needs_rescaling[subgroup] = u32(has_moved);
     }
     for (var quad = 0u; quad < LANE_QUADS; quad++) { // unrolled for speed
         // A fused subtraction would see what the largest score lost in rounding.
@@ -210,7 +235,10 @@ fn attend(tile: Tile, next: Tile) {
     value_share_facts(next_value_facts);
     workgroupBarrier();
     fetch_facts(next);
+    key_take_scales(tile);
+    value_take_scales(tile);
     let offsets = take_means(tile);
+    workgroupBarrier();
 
     let position = positions_of(first + own_line()).x;
     let seen = vec2(max(i32(tile.first_row), i32(first_visible(position)) - i32(tile.position)),
@@ -219,34 +247,24 @@ fn attend(tile: Tile, next: Tile) {
     let last_step = min(tile.end_row - 1u, last_position - tile.position) / STEP;
     for (var step = tile.first_row / STEP; step <= last_step; step++) {
         key_place_step(tile, step, next_keys);
-        let values = value_fetch_step(tile, step);
-        if thread == 0u {
-            atomicStore(&needs_rescaling, 0u);
-        }
         workgroupBarrier();
         score(offsets);
         workgroupBarrier();
-        value_place_step(tile, step, values);
+        value_place_step(tile, step, next_values);
+        var ahead = next;
         if step < last_step {
-            next_keys = key_fetch_step(tile, step + 1u);
-        } else {
-            next_keys = key_fetch_step(next, next.first_row / STEP);
+            ahead = tile;
         }
+        fetch_step(ahead, select(next.first_row / STEP, step + 1u, step < last_step));
         let decay = weigh(seen - i32(STEP * step));
         workgroupBarrier();
-        if atomicLoad(&needs_rescaling) == 1u {
-            rescale(decay);
-        }
-        if value_is_coded(tile) {
-            add_values(true);
-        } else {
-            add_values(false);
-        }
+        rescale(decay);
+        add_values(value_is_coded(tile));
         workgroupBarrier();
     }
 }
 
-// Moves the sums to a partial result, from its column `start` on, and leaves zeros.
+// Stores the sums in a partial result, from its column `start` on.
 fn store_sums(partial: u32, start: u32) {
     for (var strip = 0u; strip < VALUE_STRIPS; strip++) { // unrolled for speed
         expose_sums(strip);
@@ -257,9 +275,12 @@ fn store_sums(partial: u32, start: u32) {
                     score_get(own_line() * SCORE_PITCH + own_quad(quad));
             }
         }
-        for (var i = 0u; i < STEP_FRAGMENTS; i++) { // unrolled for speed
-            sums[strip * STEP_FRAGMENTS + i] = SumFragment();
-        }
+    }
+}
+
+fn clear_sums() {
+    for (var i = 0u; i < VALUE_FRAGMENTS; i++) { // unrolled for speed
+        sums[i] = SumFragment();
     }
 }
 
@@ -292,29 +313,34 @@ fn main(
     key_fill_table();
     value_fill_table();
     reference = NO_SCORE;
+    clear_sums();
     var order = split;
+    let order_step = tile_step(split);
     var tile = tile_at(order);
     fetch_facts(tile);
-    next_keys = key_fetch_step(tile, tile.first_row / STEP);
+    fetch_step(tile, tile.first_row / STEP);
 
-    // With a sealed side, one stage has the f16 tiles and the next the coded ones.
     let partial = partial_of(first + own_line(), split);
-    var open_reference = NO_SCORE;
-    for (var stage = u32(!HAS_SINKS); stage < 2u; stage++) {
-        query_columns = select(0u, KEY_ROTATED_COLUMNS, KEY_FAMILY == SEALED && stage == 0u);
-        for (var i = 0u; i < HELD_FRAGMENTS; i++) { // unrolled for speed
-            queries[i] = load_queries(query_columns + i * FRAGMENT);
-        }
-        for (; order < tile_count() && (stage == 1u || tile.is_open); order += params.splits) {
-            let next = tile_at(order + params.splits);
-            attend(tile, next);
+    if HAS_SINKS && tile.is_open {
+        take_queries(select(0u, KEY_ROTATED_COLUMNS, KEY_FAMILY == SEALED));
+        for (; order < tile_count() && tile.is_open; order += order_step) {
+            let next = tile_at(order + order_step);
+            attend(known_as(tile, true), next);
             tile = next;
         }
-        if VALUE_FAMILY == SEALED || stage == 1u {
-            store_sums(partial, select(0u, VALUE_ROTATED_COLUMNS, stage == 0u));
-        }
-        open_reference = select(open_reference, reference, stage == 0u);
     }
+    let open_reference = reference;
+    if VALUE_FAMILY == SEALED {
+        store_sums(partial, VALUE_ROTATED_COLUMNS);
+        clear_sums();
+    }
+    take_queries(0u);
+    for (; order < tile_count(); order += order_step) {
+        let next = tile_at(order + order_step);
+        attend(known_as(tile, false), known_as(next, false));
+        tile = next;
+    }
+    store_sums(partial, 0u);
 
     total = over_lanes(total, false);
     if first + own_line() < end_query() {

@@ -2,8 +2,13 @@
 // values that lie together both in the cache and there. A line of `cached_cells` is a row, except
 // for coded values, where it is a column, as in their pages.
 
+var<storage> self_words: array<u32>; // the pages again
+
 // An octet is eight halves, or else has its codes in x and y.
 alias self_Octets = array<vec4<u32>, SELF_LOADS>;
+
+// [strip, where they differ][quad of rows]
+var<workgroup> self_row_scales: array<vec4<f32>, SELF_SCALE_STRIPS * PAGE_TOKENS / 4u>;
 
 const SELF_PITCH = SELF_WINDOW + PADDING;
 
@@ -21,25 +26,27 @@ fn self_strip_of(at: vec2<u32>) -> u32 {
     return select(at.x / 32u, at.y / 4u, SELF_IS_KEY);
 }
 
-fn self_word(index: u32) -> u32 {
-    return self_pages[index / 4u][index % 4u];
+fn self_fetch_codes(tile: Tile, step: u32, at: vec2<u32>) -> vec4<u32> {
+    const WORD_STEP = select(32u, PAGE_TOKENS, SELF_IS_KEY);
+    let strip = min(self_strip_of(at), self_window_columns() / 32u - 1u);
+    let run = 4u * self_strip_start(tile.page, strip) + at.x % 32u
+        + step * select(SELF_BITS * 32u, STEP, SELF_IS_KEY);
+    let low = at.y % 4u * SELF_LOW_BITS / 4u;
+    var words = vec4(self_words[run + low * WORD_STEP], 0u, 0u, 0u);
+    if SELF_BITS == 3u || SELF_BITS == 8u {
+        words.y = self_words[run + select(low + 1u, 2u, SELF_BITS == 3u) * WORD_STEP];
+    }
+    return words;
 }
 
 fn self_fetch_step(tile: Tile, step: u32) -> self_Octets {
     var octets: self_Octets;
-    for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
-        if self_is_coded(tile) {
-            const WORD_STEP = select(32u, PAGE_TOKENS, SELF_IS_KEY);
-            let at = self_locate(true, load);
-            let strip = min(self_strip_of(at), self_window_columns() / 32u - 1u);
-            let run = 4u * self_strip_start(tile.page, strip) + at.x % 32u
-                + step * select(SELF_BITS * 32u, STEP, SELF_IS_KEY);
-            let low = at.y % 4u * SELF_LOW_BITS / 4u;
-            octets[load].x = self_word(run + low * WORD_STEP);
-            if SELF_BITS == 3u || SELF_BITS == 8u {
-                octets[load].y = self_word(run + select(low + 1u, 2u, SELF_BITS == 3u) * WORD_STEP);
-            }
-        } else {
+    if self_is_coded(tile) {
+        for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
+            octets[load] = self_fetch_codes(tile, step, self_locate(true, load));
+        }
+    } else {
+        for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
             let at = self_locate(false, load);
             let row = STEP * step + at.x;
             octets[load] = vec4(self_half_quad(tile, row, 2u * at.y),
@@ -49,45 +56,61 @@ fn self_fetch_step(tile: Tile, step: u32) -> self_Octets {
     return octets;
 }
 
-// The scales of a quad of rows, held to what leaves every value, with its mean, within f16's range.
-fn self_safe_scales(tile: Tile, strip: u32, quad: u32) -> vec4<f32> {
+// Scales are held to what leaves every value, with its mean, within f16's range.
+fn self_take_scales(tile: Tile) {
     const ROOM = select(LARGEST_HALF, LARGEST_HALF / 2.0, SELF_FAMILY == SEALED && !SELF_IS_KEY);
-    if !SELF_WINDOWS_ALIKE && strip >= self_window_columns() / 32u {
-        return vec4(0.0);
+    for (var i = thread; i < 32u * SELF_SCALE_STRIPS && self_is_coded(tile); i += THREADS) {
+        let strip = min(i / 32u, self_window_columns() / 32u - 1u);
+        let scales = self_scales(tile, strip, i % 32u);
+        self_row_scales[i] = select(vec4(0.0),
+            clamp(scales, vec4(-ROOM / SELF_TOP), vec4(ROOM / SELF_TOP)), strip == i / 32u);
     }
-    return clamp(self_scales(tile, strip, quad), vec4(-ROOM / SELF_TOP), vec4(ROOM / SELF_TOP));
 }
 
-fn self_place_codes(tile: Tile, step: u32, at: vec2<u32>, words: vec2<u32>) {
+fn self_unpack(step: u32, at: vec2<u32>, words: vec2<u32>) -> mat2x4<f16> {
     let codes = self_align(Octet(vec4(words.x), vec4(words.y)), at.y % 4u);
-    let strip = self_strip_of(at);
-    var mean = 0.0;
-    if SELF_FAMILY == SEALED && !SELF_IS_KEY {
-        mean = clamp(rotating[at.x], -LARGEST_HALF / 2.0, LARGEST_HALF / 2.0);
+    let first = self_strip_of(at) % SELF_SCALE_STRIPS * 32u + STEP / 4u * step;
+    var scales: mat2x4<f32>;
+    var mean = vec4(0.0);
+    if SELF_IS_KEY {
+        let scale = vec4(self_row_scales[first + at.x / 4u][at.x % 4u]);
+        scales = mat2x4(scale, scale);
+    } else {
+        scales = mat2x4(self_row_scales[first + 2u * at.y], self_row_scales[first + 2u * at.y + 1u]);
     }
-    for (var quad = 0u; quad < 2u; quad++) { // unrolled
-        let row = STEP * step + select(8u * at.y + 4u * quad, at.x, SELF_IS_KEY);
-        var scales = self_safe_scales(tile, strip, row / 4u);
-        if SELF_IS_KEY {
-            scales = vec4(component(scales, row % 4u));
-        }
-        let line = at.x * select(STEP + PADDING, SELF_PITCH, SELF_IS_KEY);
-        let values = fma(self_levels(codes, quad)[0], scales, vec4(mean));
-        cached_put(line + 8u * at.y + 4u * quad, vec4<f16>(values));
+    if SELF_FAMILY == SEALED && !SELF_IS_KEY {
+        mean = vec4(clamp(rotating[at.x], -LARGEST_HALF / 2.0, LARGEST_HALF / 2.0));
+    }
+    return mat2x4(vec4<f16>(fma(self_levels(codes, 0u)[0], scales[0], mean)),
+        vec4<f16>(fma(self_levels(codes, 1u)[0], scales[1], mean)));
+}
+
+// Threads beyond the last octet have fetched that one again, and leave it to its owner.
+fn self_put_octet(load: u32, start: u32, values: mat2x4<f16>) {
+    const OCTETS = STEP / 8u * SELF_WINDOW;
+    if OCTETS % THREADS == 0u || load * THREADS + thread < OCTETS {
+        cached_put(start, values[0]);
+        cached_put(start + 4u, values[1]);
     }
 }
 
 fn self_place_step(tile: Tile, step: u32, octets: self_Octets) {
-    for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
-        if load * THREADS + thread < STEP / 8u * SELF_WINDOW {
-            if self_is_coded(tile) {
-                self_place_codes(tile, step, self_locate(true, load), octets[load].xy);
-            } else {
-                let at = self_locate(false, load);
-                let start = at.x * SELF_PITCH + 8u * at.y;
-                cached_put(start, bitcast<vec4<f16>>(octets[load].xy));
-                cached_put(start + 4u, bitcast<vec4<f16>>(octets[load].zw));
-            }
+    if self_is_coded(tile) {
+        var values: array<mat2x4<f16>, SELF_LOADS>;
+        for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
+            values[load] = self_unpack(step, self_locate(true, load), octets[load].xy);
+        }
+        for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
+            let at = self_locate(true, load);
+            let pitch = select(STEP + PADDING, SELF_PITCH, SELF_IS_KEY);
+            self_put_octet(load, at.x * pitch + 8u * at.y, values[load]);
+        }
+    } else {
+        for (var load = 0u; load < SELF_LOADS; load++) { // unrolled for speed
+            let at = self_locate(false, load);
+            let words = octets[load];
+            let values = mat2x4(bitcast<vec4<f16>>(words.xy), bitcast<vec4<f16>>(words.zw));
+            self_put_octet(load, at.x * SELF_PITCH + 8u * at.y, values);
         }
     }
 }

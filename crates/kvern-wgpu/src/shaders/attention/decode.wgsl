@@ -1,5 +1,6 @@
-// Attention for a few tokens. A workgroup takes four queries of one KV head through every
-// `params.splits`-th tile, so each code is unpacked once for all four.
+// Attention for a few tokens. A workgroup takes four queries of one KV head through its split of
+// the tiles, so each code is unpacked once for all four. `float_runs.wgsl` or `half_runs.wgsl` has
+// the products over codes.
 //
 // Its threads form 32 lanes by 4 parts, and the parts divide the axis that is summed over: the
 // columns of the keys, and the rows of the values.
@@ -12,11 +13,18 @@ var<workgroup> weights: array<vec4<f32>, PAGE_TOKENS / 8u * 9u>;
 var<workgroup> part_sums: array<array<array<vec4<f32>, 32>, 4>, 4>; // [part][of the four][lane]
 
 // The weighted sums of values: [128 columns][of the lane's four][query].
-var<private> rotated_sums: array<mat4x4<f32>, VALUE_PANELS>;
-var<private> plain_sums: array<mat4x4<f32>, VALUE_PANELS>;
+var<private> value_sums: array<mat4x4<f32>, VALUE_PANELS>;
+// For sealed values, those of the f16 rows and the means, as `total_sums` gives them.
+var<private> plain_totals: array<vec4<f32>, VALUE_PANELS>;
+
+var<private> positions: vec4<u32>; // of the queries
+var<private> highest: vec4<f32>; // their scores so far
+var<private> row_weight: vec4<f32>; // the total of this thread's weights
 
 // Fetched a tile ahead, so that arithmetic covers the wait.
+var<private> next_keys: key_Run; // the thread's first run
 var<private> next_key_facts: key_Facts;
+var<private> next_values: value_Run;
 var<private> next_value_facts: value_Facts;
 
 fn open_words(is_staged: bool, index: u32) -> vec2<u32> {
@@ -37,7 +45,6 @@ fn four_weights(octet: u32, quad: u32) -> mat4x4<f32> {
     return mat4x4(weights[at], weights[at + 1u], weights[at + 2u], weights[at + 3u]);
 }
 
-// A thread fetches its first run of a side before a barrier, so that the two waits overlap.
 fn fetch_keys(page: u32, strip: u32) -> key_Run {
     return key_fetch(page, min(strip, key_window_columns() / 32u - 1u), thread % 32u, 0u);
 }
@@ -47,15 +54,17 @@ fn fetch_values(page: u32, lane: u32) -> value_Run {
         lane % 8u, thread / 32u);
 }
 
-fn fetch_key_facts(tile: Tile) {
+fn fetch_next_keys(tile: Tile) {
     if key_is_coded(tile) {
         next_key_facts = key_fetch_facts(tile.page);
+        next_keys = fetch_keys(tile.page, thread / 32u);
     }
 }
 
-fn fetch_value_facts(tile: Tile) {
+fn fetch_next_values(tile: Tile) {
     if value_is_coded(tile) {
         next_value_facts = value_fetch_facts(tile.page);
+        next_values = fetch_values(tile.page, thread % 32u);
     }
 }
 
@@ -73,24 +82,16 @@ fn shared_total() -> vec4<f32> {
         + (part_sums[2][i][lane] + part_sums[3][i][lane]);
 }
 
-fn coded_scores(tile: Tile, first_words: key_Run) -> mat4x4<f32> {
+fn coded_scores(tile: Tile) -> mat4x4<f32> {
     var sums = mat4x4<f32>();
-    var words = first_words;
+    var words = next_keys;
     for (var panel = 0u; panel < KEY_PANELS; panel++) {
         let strip = 4u * panel + thread / 32u;
         if KEY_PANELS > 1u && panel > 0u {
             words = fetch_keys(tile.page, strip);
         }
-        if strip < key_window_columns() / 32u {
-            var run = mat4x4<f32>();
-            for (var octet = 0u; octet < run_octets(); octet++) {
-                let codes = key_octet(words, octet);
-                for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
-                    run = accumulate(run, key_levels(codes, quad),
-                        four_queries(32u * strip + 8u * octet + 4u * quad));
-                }
-            }
-            sums = add_scaled(sums, run, key_scales(tile, strip, thread % 32u));
+        if (KEY_WINDOW % 128u == 0u && KEY_WINDOWS_ALIKE) || strip < key_window_columns() / 32u {
+            sums = add_scaled(sums, score_run(words, strip), key_scales(tile, strip, thread % 32u));
         }
     }
     return sums;
@@ -118,54 +119,107 @@ fn mean_scores() -> vec4<f32> {
     return sum;
 }
 
-// `tile_weight` is the total of the tile's weights, which the values' mean gets.
-fn add_values(tile: Tile, first_words: value_Run, decay: vec4<f32>, tile_weight: vec4<f32>) {
-    let part = thread / 32u;
+fn add_dense_values(earlier: mat4x4<f32>, tile: Tile, lane: u32) -> mat4x4<f32> {
+    var sums = earlier;
+    for (var octet = thread / 32u; 8u * octet < tile.end_row; octet += 4u) {
+        var values: array<mat4x4<f32>, 2>;
+        for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+            values[quad] = dense_values(tile, lane, 2u * octet + quad);
+        }
+        for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
+            sums = accumulate(sums, values[quad], four_weights(octet, quad));
+        }
+    }
+    return sums;
+}
+
+fn add_values(tile: Tile, decay: vec4<f32>) {
     for (var panel = 0u; panel < VALUE_PANELS; panel++) { // unrolled for speed
         let lane = 32u * panel + thread % 32u;
-        var coded = rescaled(rotated_sums[panel], decay);
-        var plain = rescaled(plain_sums[panel], decay);
-        if lane < value_window_columns() / 4u {
+        var sums = rescaled(value_sums[panel], decay);
+        if (VALUE_WINDOW % 128u == 0u && VALUE_WINDOWS_ALIKE) || lane < value_window_columns() / 4u {
             if value_is_coded(tile) {
-                var words = first_words;
+                var words = next_values;
                 if VALUE_PANELS > 1u && panel > 0u {
                     words = fetch_values(tile.page, lane);
                 }
-                for (var i = 0u; i < run_octets() && 32u * part + 8u * i < tile.end_row; i++) {
-                    let codes = value_octet(words, i);
-                    for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
-                        let values = coded_values(tile, lane, codes, 4u * part + i, quad);
-                        coded = accumulate(coded, values, four_weights(4u * part + i, quad));
-                    }
-                }
-                if VALUE_FAMILY == SEALED {
-                    plain = add_scaled(plain, repeated(tile_weight / 4.0), value_mean(lane));
-                }
+                sums = add_value_run(sums, tile, words, lane);
             } else {
-                for (var octet = part; 8u * octet < tile.end_row; octet += 4u) {
-                    var values: array<mat4x4<f32>, 2>;
-                    for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
-                        values[quad] = dense_values(tile, lane, 2u * octet + quad);
-                    }
-                    for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
-                        plain = accumulate(plain, values[quad], four_weights(octet, quad));
-                    }
-                }
+                sums = add_dense_values(sums, tile, lane);
+            }
+            if value_has_mean(tile) {
+                plain_totals[panel] = plain_totals[panel] * component(decay, thread / 32u)
+                    + component(take_sum(2u), thread / 32u) * value_mean(lane);
             }
         }
-        rotated_sums[panel] = coded;
-        plain_sums[panel] = plain;
+        value_sums[panel] = sums;
     }
 }
 
-// Stores up to 128 columns of the four queries' partial results, from column `start` to `end`.
-fn store_partials(sums: mat4x4<f32>, query: u32, split: u32, start: u32, end: u32) {
+fn attend(tile: Tile, next: Tile) {
+    key_share_facts(next_key_facts);
     workgroupBarrier();
-    share(thread / 32u, thread % 32u, transpose(sums));
+
+    if key_has_mean(tile) {
+        offer_sum(0u, mean_scores());
+    }
+    if key_is_coded(tile) {
+        share(thread / 32u, thread % 32u, coded_scores(tile));
+    } else {
+        // Dense rows lie along memory, so here neighbouring threads are the parts of one lane.
+        share(thread % 4u, thread / 4u, dense_scores(tile, thread / 4u, thread % 4u));
+    }
+    value_share_facts(next_value_facts);
+    fetch_next_keys(next);
     workgroupBarrier();
-    let column = start + thread % 32u * 4u;
-    if query < end_query() && column < end {
-        partials[(partial_of(query, split) * PARTIAL_COLUMNS + column) / 4u] = shared_total();
+
+    let row = thread % 32u * 4u + thread / 32u; // the one that `shared_total` gives this thread
+    var scores = shared_total();
+    if key_has_mean(tile) {
+        scores += take_sum(0u);
+    }
+    scores = masked(scores, tile, row, positions);
+    offer_max(1u, scores);
+    workgroupBarrier();
+
+    let raised = max(highest, take_max(1u));
+    let decay = exp2(highest - raised);
+    let weight = exp2(scores - raised);
+    highest = raised;
+    row_weight = row_weight * decay + weight;
+    if value_is_coded(tile) {
+        place_coded_weights(tile, row, weight);
+    } else {
+        weights[padded(row)] = weight;
+    }
+    if value_has_mean(tile) {
+        offer_sum(2u, weight);
+    }
+    workgroupBarrier();
+
+    add_values(tile, decay);
+    fetch_next_values(next);
+}
+
+// Adds up a panel's sums over the parts: the lane's four columns, for query `thread / 32`.
+fn total_sums(panel: u32) -> vec4<f32> {
+    workgroupBarrier();
+    share(thread / 32u, thread % 32u, transpose(value_sums[panel]));
+    workgroupBarrier();
+    return shared_total();
+}
+
+fn store_partials(query: u32, split: u32) {
+    for (var panel = 0u; panel < VALUE_PANELS; panel++) { // unrolled for speed
+        let column = 128u * panel + thread % 32u * 4u;
+        let at = (partial_of(query, split) * PARTIAL_COLUMNS + column) / 4u;
+        let totals = total_sums(panel);
+        if query < end_query() && column < VALUE_WINDOW {
+            partials[at] = totals;
+            if VALUE_FAMILY == SEALED {
+                partials[at + VALUE_ROTATED_COLUMNS / 4u] = plain_totals[panel];
+            }
+        }
     }
 }
 
@@ -179,98 +233,47 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
     if first >= end_query() {
         return;
     }
-    var next = tile_at(split);
-    fetch_key_facts(next);
-    fetch_value_facts(next);
-    key_fill_table();
-    value_fill_table();
+    var order = split;
+    let step = tile_step(split);
+    var tile = tile_at(order);
+    fetch_next_keys(tile);
+    fetch_next_values(tile);
+    prepare_runs();
     for (var column = thread; column < QUERY_COLUMNS; column += THREADS) {
         var values: vec4<f32>;
         for (var i = 0u; i < 4u; i++) { // unrolled
             values[i] = rotated[(rotated_start(first + i) + column) / 4u][column % 4u];
         }
-        let plain = max(column, KEY_ROTATED_COLUMNS) - KEY_ROTATED_COLUMNS;
-        queries[column + plain / 8u] = values * params.scale;
+        if column < KEY_ROTATED_COLUMNS {
+            place_rotated_queries(column, values * params.scale);
+        } else {
+            queries[KEY_ROTATED_COLUMNS + padded(column - KEY_ROTATED_COLUMNS)] = values * params.scale;
+        }
     }
 
-    let positions = positions_of(first);
-    let row = thread % 32u * 4u + thread / 32u; // the one that `shared_total` gives this thread
-    var highest = vec4(NO_SCORE);
-    var row_weight = vec4(0.0);
-    for (var index = split; index < tile_count(); index += params.splits) {
-        let tile = next;
-        next = tile_at(index + params.splits);
-        let has_next = index + params.splits < tile_count();
-        var key_words = key_Run();
-        if key_is_coded(tile) {
-            key_words = fetch_keys(tile.page, thread / 32u);
+    positions = positions_of(first);
+    highest = vec4(NO_SCORE);
+    if HAS_SINKS && tile.is_open {
+        for (; order < tile_count() && tile.is_open; order += step) {
+            let next = tile_at(order + step);
+            attend(known_as(tile, true), next);
+            tile = next;
         }
-        key_share_facts(next_key_facts);
-        workgroupBarrier();
-
-        if key_has_mean(tile) {
-            offer_sum(0u, mean_scores());
-        }
-        if key_is_coded(tile) {
-            share(thread / 32u, thread % 32u, coded_scores(tile, key_words));
-        } else {
-            // Dense rows lie along memory, so here neighbouring threads are the parts of one lane.
-            share(thread % 4u, thread / 4u, dense_scores(tile, thread / 4u, thread % 4u));
-        }
-        if has_next {
-            fetch_key_facts(next);
-        }
-        var value_words = value_Run();
-        if value_is_coded(tile) {
-            value_words = fetch_values(tile.page, thread % 32u);
-        }
-        value_share_facts(next_value_facts);
-        workgroupBarrier();
-
-        var scores = shared_total();
-        if key_has_mean(tile) {
-            scores += take_sum(0u);
-        }
-        scores = masked(scores, tile, row, positions);
-        offer_max(1u, scores);
-        workgroupBarrier();
-
-        let raised = max(highest, take_max(1u));
-        let decay = exp2(highest - raised);
-        let weight = exp2(scores - raised);
-        highest = raised;
-        row_weight = row_weight * decay + weight;
-        var scale = 1.0;
-        if value_is_coded(tile) && VALUE_HAS_ONE_SCALE {
-            scale = component(value_scales(tile, 0u, row / 4u), row % 4u);
-        }
-        weights[padded(row)] = weight * scale;
         if VALUE_FAMILY == SEALED {
-            offer_sum(2u, weight);
+            for (var panel = 0u; panel < VALUE_PANELS; panel++) { // unrolled for speed
+                plain_totals[panel] = total_sums(panel);
+                value_sums[panel] = mat4x4<f32>();
+            }
         }
-        workgroupBarrier();
-
-        var tile_weight = vec4(0.0);
-        if value_has_mean(tile) {
-            tile_weight = take_sum(2u);
-        }
-        add_values(tile, value_words, decay, tile_weight);
-        if has_next {
-            fetch_value_facts(next);
-        }
+    }
+    for (; order < tile_count(); order += step) {
+        let next = tile_at(order + step);
+        attend(known_as(tile, false), known_as(next, false));
+        tile = next;
     }
 
     offer_sum(0u, row_weight);
-    let query = first + thread / 32u;
-    for (var panel = 0u; panel < VALUE_PANELS; panel++) { // unrolled for speed
-        if VALUE_FAMILY != DENSE {
-            store_partials(rotated_sums[panel], query, split, 128u * panel, VALUE_ROTATED_COLUMNS);
-        }
-        if VALUE_FAMILY != BLOCKS {
-            let start = VALUE_ROTATED_COLUMNS + 128u * panel;
-            store_partials(plain_sums[panel], query, split, start, PARTIAL_COLUMNS);
-        }
-    }
+    store_partials(first + thread / 32u, split);
     if thread < 4u && first + thread < end_query() {
         let softmax = vec2(component(highest, thread), component(take_sum(0u), thread));
         softmaxes[partial_of(first + thread, split)] = softmax;

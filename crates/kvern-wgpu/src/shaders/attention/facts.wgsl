@@ -44,11 +44,14 @@ fn self_four_halves(word: u32) -> vec4<f32> {
     return from_halves(F16, vec2(self_facts[word], self_facts[word + 1u]));
 }
 
+fn self_unit() -> f32 {
+    return bitcast<f32>(self_facts[SELF_FACT_LOADS * THREADS - 1u]);
+}
+
 // The scales of four rows in one strip of the window; zero beyond the tile.
 fn self_scales(tile: Tile, strip: u32, quad: u32) -> vec4<f32> {
     if SELF_FAMILY == SEALED {
-        let unit = bitcast<f32>(self_facts[SELF_FACT_LOADS * THREADS - 1u]);
-        return vec4<f32>(bytes_of(self_facts[quad])) * unit;
+        return vec4<f32>(bytes_of(self_facts[quad])) * self_unit();
     }
     let block = (self_window_start() + 32u * strip) / SELF_BLOCK - self_first_block();
     let scales = self_four_halves(block * PAGE_TOKENS / 2u + 2u * quad) * SELF_GAIN;

@@ -1,5 +1,5 @@
-// Attention for many tokens. A workgroup takes 32 queries of one KV head through every
-// `params.splits`-th tile. Its threads form 32 lanes by 4 teams, and a team has 8 of the queries,
+// Attention for many tokens. A workgroup takes 32 queries of one KV head through its split of
+// the tiles. Its threads form 32 lanes by 4 teams, and a team has 8 of the queries,
 // as two quads, so each unpacked code feeds 8 products straight from registers.
 
 var<storage> rotated: array<vec4<f32>>; // [KV_HEADS][params.queries][QUERY_COLUMNS / 4]
@@ -181,7 +181,7 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     let last_position = positions_of(first + 28u).w;
     var highest = Eight(vec4(NO_SCORE), vec4(NO_SCORE));
     var total = Eight();
-    for (var tile_index = split; tile_index < tile_count(); tile_index += params.splits) {
+    for (var tile_index = split; tile_index < tile_count(); tile_index += tile_step(split)) {
         let tile = tile_at(tile_index);
         workgroupBarrier();
         if key_is_coded(tile) {

@@ -71,7 +71,7 @@ fn self_look_up(codes: u32) -> vec4<f32> {
     if SELF_BITS == 8u {
         return vec4<f32>(unpack4xI8(codes));
     }
-    let i = bytes_of(codes);
+    let i = unpack4xU8(codes);
     return vec4(self_table[i.x], self_table[i.y], self_table[i.z], self_table[i.w]);
 }
 

@@ -42,6 +42,25 @@ fn tile_at(order: u32) -> Tile {
         max(sinks, max(first, position) - position), end_row, is_open, false);
 }
 
+// Split i starts at tile i, and goes on by this many. An f16 tile takes several times as long as a
+// coded one, so where splits are many, those that start at one take no other.
+fn tile_step(split: u32) -> u32 {
+    if !HAS_SINKS || params.splits < SPLITS_APART {
+        return params.splits;
+    }
+    let open_tiles = 1u + u32(tile_at(1u).is_open);
+    return select(params.splits - open_tiles, tile_count(), split < open_tiles);
+}
+
+// With a sealed side, kernels take the f16 tiles in one loop and the coded ones in another. Saying
+// which kind a tile is lets compilers drop the other's code, and with it registers and copies.
+fn known_as(tile: Tile, is_open: bool) -> Tile {
+    if is_open || !HAS_SINKS {
+        return Tile(tile.page, tile.position, tile.first_row, tile.end_row, is_open, tile.is_sinks);
+    }
+    return Tile(tile.page, tile.position, tile.first_row, PAGE_TOKENS, false, false);
+}
+
 fn masked(scores: vec4<f32>, tile: Tile, row: u32, positions: vec4<u32>) -> vec4<f32> {
     let is_inside = row >= tile.first_row && row < tile.end_row;
     // A later row's distance wraps round, and is beyond any window.

@@ -56,3 +56,7 @@ fn open_slot() -> u32 {
 fn kept_query_row(row: u32) -> u32 {
     return open_slot() * SLOT_BYTES + KEPT_QUERIES + (head * PAGE_TOKENS + row) * 2u * KEY_STRIDE;
 }
+
+fn hidden_zero() -> u32 {
+    return params.segments >> 31u;
+}

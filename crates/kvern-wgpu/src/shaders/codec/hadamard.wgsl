@@ -22,13 +22,26 @@ fn self_rotate(columns: u32, inverse: bool) {
     if !inverse {
         self_apply_signs(columns);
     }
-    for (var distance = 1u; distance < SELF_ROTATION_BLOCK; distance *= 2u) {
+    // Two stages at a time, which halves the barriers.
+    var distance = 1u;
+    for (; 4u * distance <= SELF_ROTATION_BLOCK; distance *= 4u) {
+        for (var quad = thread; quad < columns / 4u; quad += THREADS) {
+            let at = 4u * quad - 3u * (quad & (distance - 1u)) + distance * vec4(0u, 1u, 2u, 3u);
+            let low = rotating[at.x] + rotating[at.y] * vec2(1.0, -1.0);
+            let high = rotating[at.z] + rotating[at.w] * vec2(1.0, -1.0);
+            let mixed = vec4(low + high, low - high);
+            for (var i = 0u; i < 4u; i++) { // unrolled
+                rotating[at[i]] = mixed[i];
+            }
+        }
+        workgroupBarrier();
+    }
+    if distance < SELF_ROTATION_BLOCK {
         for (var pair = thread; pair < columns / 2u; pair += THREADS) {
             let low = 2u * pair - (pair & (distance - 1u));
-            let a = rotating[low];
-            let b = rotating[low + distance];
-            rotating[low] = a + b;
-            rotating[low + distance] = a - b;
+            let mixed = rotating[low] + rotating[low + distance] * vec2(1.0, -1.0);
+            rotating[low] = mixed.x;
+            rotating[low + distance] = mixed.y;
         }
         workgroupBarrier();
     }

@@ -11,11 +11,13 @@ fn self_choose() -> vec2<f32> {
         let factor = 1.0 / (SCALE_TRIALS[trial] * rms * SELF_STEP);
         var overlap = 0.0;
         var squares = 0.0;
-        for (var column = 0u; column < SELF_STRIDE; column++) {
-            let size = abs(self_row[column]);
-            let level = self_nearest(size * factor).x;
-            overlap += size * level;
-            squares += level * level;
+        for (var strip = 0u; strip < SELF_STRIDE; strip += strip_step()) {
+            for (var i = 0u; i < 32u; i++) { // unrolled for speed
+                let size = abs(self_row[strip + i]);
+                let level = self_nearest(size * factor).x;
+                overlap += size * level;
+                squares += level * level;
+            }
         }
         let fit = overlap * inverseSqrt(squares);
         if fit > best_fit {
@@ -51,7 +53,7 @@ fn self_seal(page: u32, head: u32, sinks: u32) {
     let chosen = self_choose();
     row_facts[thread] = chosen.y;
     for (var strip = 0u; strip < SELF_STRIDE / 32u; strip++) {
-        for (var i = 0u; i < 32u; i++) {
+        for (var i = 0u; i < 32u; i++) { // unrolled for speed
             let y = self_row[32u * strip + i] * chosen.x;
             strip_codes[thread][i] = self_code(y, self_nearest(abs(y)));
         }

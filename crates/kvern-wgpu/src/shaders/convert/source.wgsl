@@ -16,3 +16,7 @@ var<storage> source_words: array<u32>;
 fn source_bytes(address: u32) -> u32 {
     return source_words[address / 4u] >> (address % 4u * 8u);
 }
+
+fn hidden_zero() -> u32 {
+    return params.qjl >> 1u;
+}

@@ -8,9 +8,11 @@ var<workgroup> pivot_rows: array<array<f32, 32u + THREADS>, 2>;
 
 fn prepare_keys(sinks: u32) {
     key_prepare(own_page(), head, sinks);
-    for (var column = 0u; column < KEY_STRIDE; column++) {
-        work[work_start + ROWS + 4u * (column / 4u * PAGE_TOKENS + thread) + column % 4u] =
-            key_row[column];
+    for (var strip = 0u; strip < KEY_STRIDE; strip += strip_step()) {
+        let start = work_start + ROWS + strip * PAGE_TOKENS + 4u * thread;
+        for (var i = 0u; i < 32u; i++) { // unrolled for speed
+            work[start + i / 4u * 4u * PAGE_TOKENS + i % 4u] = key_row[strip + i];
+        }
     }
     work[work_start + SPREADS + thread] = sqrt(key_energy() / f32(KEY_STRIDE));
 }
