@@ -104,6 +104,17 @@ fn the_log_says_what_runs_where_on_a_gpu() {
 }
 
 #[test]
+fn the_log_names_a_recurrent_head_size_that_leaves_the_gpu() {
+    if !has_gpu() {
+        return;
+    }
+    let model = "testdata/families/rwkv6qwen2-16/model.gguf";
+    let printed = kvern(&format!("bench -m {model} --device gpu -p 0 -n 1 -r 1")).succeeds();
+    printed.assert_logged("fallback: gated_linear_attn (2x) runs on the CPU: ");
+    printed.assert_logged("heads of 64 or 128, not 16");
+}
+
+#[test]
 fn a_chat_reuses_its_earlier_turns_until_it_is_cleared() {
     let flags = format!("{TINY} --device cpu -sys mill -n 6 --temp 0 --ignore-eos");
     let input = "a\\\nb\n\nsecond\n/clear\na\\\nb\n/exit\nunread\n";

@@ -60,8 +60,9 @@ fn kernels_with_subgroup_operations_pass_at_other_widths() {
         assert!(description.contains(&format!("{bits} bits")), "{description} is not {bits} wide");
         let wanted = [
             "k=kv3,v=kv3,heads=6,kv_heads=3,head_size=80,",
-            "type=F16,tokens=1,rows=100,",
-            "type=Q4_K,tokens=41,rows=100,",
+            "type=F16,tokens=1,rows=100,cols=1091,",
+            "heads=4,key_heads=2,head_size=64,sharing=Grouped,gates=Spread,",
+            "type=Q4_K,tokens=37,rows=131,",
         ];
         let mut chosen = cases();
         chosen.retain(|case| wanted.iter().any(|start| case.name.starts_with(start)));

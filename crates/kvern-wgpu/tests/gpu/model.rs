@@ -32,6 +32,10 @@ pub fn random_bytes(ty: WeightType, rows: usize, cols: usize) -> Vec<u8> {
         WeightType::Q8_0 => (0, &[0.01]),
         WeightType::Q4_1 | WeightType::Q5_1 => (0, &[0.1, -1.0]),
         WeightType::Q4K | WeightType::Q5K => (0, &[0.002, 0.02]),
+        WeightType::Q2K => (80, &[0.05, 0.07]),
+        WeightType::Q3K => (108, &[0.02]),
+        WeightType::Iq4Nl => (0, &[0.01]),
+        WeightType::Iq4Xs => (0, &[0.0005]),
         WeightType::Q6K => (208, &[0.0005]),
         _ => (0, &[0.1]),
     };
@@ -42,7 +46,7 @@ pub fn random_bytes(ty: WeightType, rows: usize, cols: usize) -> Vec<u8> {
     bytes
 }
 
-fn matrix(ty: WeightType, rows: usize, cols: usize) -> Result<Matrix> {
+pub fn matrix(ty: WeightType, rows: usize, cols: usize) -> Result<Matrix> {
     Ok(Matrix::new(ty, rows, cols, random_bytes(ty, rows, cols).into())?)
 }
 
