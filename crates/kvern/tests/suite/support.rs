@@ -18,18 +18,22 @@ pub fn cpu() -> &'static Device {
 }
 
 /// `None` on a machine with no adapter, unless `KVERN_REQUIRE_GPU` makes that a failure.
+///
+/// Each test has its own, because lavapipe compiles shaders on one thread for each device.
 pub fn gpu() -> Option<&'static Device> {
-    static GPU: LazyLock<Option<Device>> =
-        LazyLock::new(|| match Device::open(&DeviceChoice::Gpu, Some(2)) {
+    thread_local! {
+        static GPU: Option<&'static Device> = match Device::open(&DeviceChoice::Gpu, Some(2)) {
             Err(Error::NoDevice(_)) if std::env::var_os("KVERN_REQUIRE_GPU").is_none() => None,
-            outcome => Some(outcome.unwrap()),
-        });
-    if GPU.is_none() {
+            outcome => Some(Box::leak(Box::new(outcome.unwrap()))),
+        };
+    }
+    let gpu = GPU.with(|gpu| *gpu);
+    if gpu.is_none() {
         // Written directly, because the test harness hides what `eprintln!` prints.
         let test = std::thread::current().name().unwrap_or_default().to_owned();
         let _ = writeln!(std::io::stderr(), "skipped the GPU in {test}: there is no adapter");
     }
-    GPU.as_ref()
+    gpu
 }
 
 pub fn devices() -> impl Iterator<Item = &'static Device> {
