@@ -114,7 +114,13 @@ fn another_head_size_runs_on_the_cpu_and_is_named() {
 #[test]
 fn windows_and_states_can_be_split_between_a_gpu_and_the_cpu() {
     for gpu in devices().skip(1) {
-        for (name, op) in [("gemma3", OpKind::SetRows), ("qwen35", OpKind::Convolve)] {
+        for (name, op) in [
+            ("gemma3", OpKind::SetRows),
+            ("gemma3", OpKind::Norm),
+            ("qwen35", OpKind::Convolve),
+            ("qwen35", OpKind::GatedDeltaNet),
+            ("rwkv6qwen2", OpKind::Elementwise),
+        ] {
             let (family, mut options) = (Family::new(name), options(F32, F32));
             (options.gpu_layers, options.cpu_ops) = (Some(3), vec![op]);
             assert!(check(&family, &family.model(), gpu, &options, EXACT_ERROR).contains(&op));

@@ -33,7 +33,8 @@ fn any_number_of_layers_can_go_to_the_gpu() {
 #[test]
 fn an_op_that_is_sent_to_the_cpu_is_named() {
     let Some(gpu) = gpu() else { return };
-    for &op in OpKind::ALL.iter().filter(|&&op| op != OpKind::Cpy) {
+    use OpKind::{Attention, Embed, GatedMatmul, Matmul, SelectRows, SetRows};
+    for op in [Embed, Matmul, GatedMatmul, SetRows, Attention, SelectRows] {
         let mut options = options(F16, F16);
         options.cpu_ops = vec![op];
         let mut session = Session::new(&tiny_model(), gpu, &options).unwrap();
