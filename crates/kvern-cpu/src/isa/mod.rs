@@ -19,6 +19,8 @@ pub trait Isa: Simd {
     const ROW_BLOCK: usize;
     /// What must be added to each byte of the first operand of [`Self::dot_wide`].
     const BIAS: u8;
+    /// Whether [`Self::dot_short`] keeps its sums in 16 bits.
+    const HAS_SHORT_SUMS: bool = false;
 
     /// `sums + Σ small·signed` over each quad, for bytes of `small` in `0..128`.
     fn dot_small(self, sums: Self::i32s, small: Self::u32s, signed: Self::u32s) -> Self::i32s;
@@ -28,6 +30,19 @@ pub trait Isa: Simd {
     #[inline(always)]
     fn dot_wide(self, sums: Self::i32s, biased: Self::u32s, signed: Self::u32s) -> Self::i32s {
         self.dot_small(sums, biased, signed)
+    }
+
+    /// As [`Self::dot_small`], into sums that only [`Self::widened`] can read. The largest bytes
+    /// of `small`, one from each call, must add up to at most 128.
+    #[inline(always)]
+    fn dot_short(self, sums: Self::i32s, small: Self::u32s, signed: Self::u32s) -> Self::i32s {
+        self.dot_small(sums, small, signed)
+    }
+
+    /// The sums that [`Self::dot_short`] made from zeros.
+    #[inline(always)]
+    fn widened(self, sums: Self::i32s) -> Self::i32s {
+        sums
     }
 
     /// The first `LANES` f16 values of `bytes`.

@@ -129,16 +129,27 @@ fn opaque(mut stride: usize) -> usize {
 impl Isa for Avx2 {
     const ROW_BLOCK: usize = 3;
     const BIAS: u8 = 0;
+    const HAS_SHORT_SUMS: bool = true;
 
     #[inline(always)]
     fn dot_small(self, sums: Self::i32s, small: Self::u32s, signed: Self::u32s) -> Self::i32s {
+        sums + self.widened(self.dot_short(Self::i32s::splat(self, 0), small, signed))
+    }
+
+    #[inline(always)]
+    fn dot_short(self, sums: Self::i32s, small: Self::u32s, signed: Self::u32s) -> Self::i32s {
         // SAFETY: the token proves AVX2.
         unsafe {
-            // Two products of at most 128 · 127 cannot saturate their 16-bit sum.
+            // Each 16-bit sum takes two products from a call, and so stays within 2 · 128 · 127.
             let pairs = _mm256_maddubs_epi16(small.into(), signed.into());
-            _mm256_add_epi32(sums.into(), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-                .simd_into(self)
+            _mm256_add_epi16(sums.into(), pairs).simd_into(self)
         }
+    }
+
+    #[inline(always)]
+    fn widened(self, sums: Self::i32s) -> Self::i32s {
+        // SAFETY: the token proves AVX2.
+        unsafe { _mm256_madd_epi16(sums.into(), _mm256_set1_epi16(1)).simd_into(self) }
     }
 
     #[inline(always)]

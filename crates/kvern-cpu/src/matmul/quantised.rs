@@ -54,20 +54,33 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
     sums: &mut [[S::f32s; WIDE]; TOKENS],
 ) {
     let parts = if codes == Codes::Halved { 2 } else { 1 };
-    for part in 0..parts {
+    // The quads that are summed in one chain.
+    let span = match codes {
+        Codes::Nibbles | Codes::Small | Codes::Halved if S::HAS_SHORT_SUMS => codes.short_quads(),
         // A lone sum would wait on itself, so it is kept as two.
-        let chains = if WIDE * TOKENS == 1 { 2 } else { 1 };
-        let mut dots = [[[S::i32s::splat(simd, 0); 2]; WIDE]; TOKENS];
-        for quad in part * 8 / parts..(part + 1) * 8 / parts {
+        _ if WIDE * TOKENS == 1 => 4 / parts,
+        _ => 8 / parts,
+    };
+    for part in 0..parts {
+        let mut dots = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
+        for first in (part * 8 / parts..(part + 1) * 8 / parts).step_by(span) {
+            let mut short = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
+            for quad in first..first + span {
+                for token in 0..TOKENS {
+                    let activations = S::u32s::splat(simd, tokens[token].quads[quad]);
+                    for w in 0..WIDE {
+                        let (dot, weights) = (&mut short[token][w], weights[w].quads[quad]);
+                        *dot = match codes {
+                            Codes::Wide => simd.dot_wide(*dot, weights, activations),
+                            _ => simd.dot_short(*dot, weights, activations),
+                        };
+                    }
+                }
+            }
             for token in 0..TOKENS {
-                let activations = S::u32s::splat(simd, tokens[token].quads[quad]);
                 for w in 0..WIDE {
-                    let (dot, weights) =
-                        (&mut dots[token][w][quad % chains], weights[w].quads[quad]);
-                    *dot = match codes {
-                        Codes::Wide => simd.dot_wide(*dot, weights, activations),
-                        _ => simd.dot_small(*dot, weights, activations),
-                    };
+                    let dot = short[token][w];
+                    dots[token][w] += if codes == Codes::Wide { dot } else { simd.widened(dot) };
                 }
             }
         }
@@ -75,7 +88,7 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
             let ActivationRun { step, sum, half_sums, .. } = *tokens[token];
             for w in 0..WIDE {
                 let total = &mut sums[token][w];
-                let dot: S::f32s = (dots[token][w][0] + dots[token][w][1]).to_float();
+                let dot: S::f32s = dots[token][w].to_float();
                 *total = dot.mul_add(weights[w].scales[part] * step, *total);
                 if codes != Codes::Wide || S::BIAS != 0 {
                     *total = weights[w].offsets[part]
@@ -207,9 +220,10 @@ pub fn matmul<S: Isa, U: Unpack>(
         let (panel, activations) =
             (&panel[..2 * depth * RUN_VECTORS * S::LANES], &activations[first..]);
         match U::CODES {
-            Codes::Small => add_panel::<S, 0>(simd, panel, activations, runs, sums),
-            Codes::Halved => add_panel::<S, 1>(simd, panel, activations, runs, sums),
-            Codes::Wide => add_panel::<S, 2>(simd, panel, activations, runs, sums),
+            Codes::Nibbles => add_panel::<S, 0>(simd, panel, activations, runs, sums),
+            Codes::Small => add_panel::<S, 1>(simd, panel, activations, runs, sums),
+            Codes::Halved => add_panel::<S, 2>(simd, panel, activations, runs, sums),
+            Codes::Wide => add_panel::<S, 3>(simd, panel, activations, runs, sums),
         }
     }
 }
@@ -226,7 +240,7 @@ fn add_panel<S: Isa, const CODES: usize>(
     vectorized!(simd, {
         let (width, run_words) = (2 * S::LANES, RUN_VECTORS * S::LANES);
         let (tokens, depth) = (sums.len() / width, panel.len() / (2 * run_words));
-        let codes = [Codes::Small, Codes::Halved, Codes::Wide][CODES];
+        let codes = [Codes::Nibbles, Codes::Small, Codes::Halved, Codes::Wide][CODES];
         for_row_blocks!(S, tokens, |first, TOKENS| {
             let sums = &mut sums[first * width..][..TOKENS * width];
             let mut block = [[splat(simd, 0.0); 2]; TOKENS];

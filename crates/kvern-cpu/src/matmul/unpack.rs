@@ -17,12 +17,26 @@ const NIBBLES: u32 = 0x0f0f_0f0f;
 /// What kind of codes a type has. A weight is `scale * code + offset`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Codes {
-    /// Below 128, with one scale for the run.
+    /// Below 16, with one scale for the run.
+    Nibbles,
+    /// Below 32, with one scale for the run.
     Small,
-    /// Below 128, with a scale for each half of the run.
+    /// Below 64, with a scale for each half of the run.
     Halved,
     /// Signed bytes plus [`Isa::BIAS`], with one scale for the run.
     Wide,
+}
+
+impl Codes {
+    /// How many quads of codes [`Isa::dot_short`] can sum.
+    pub const fn short_quads(self) -> usize {
+        match self {
+            Self::Nibbles => 8,
+            Self::Small => 4,
+            Self::Halved => 2,
+            Self::Wide => 1,
+        }
+    }
 }
 
 /// [`RUN`] weights of each of `LANES` rows.
@@ -49,7 +63,7 @@ pub trait Sink<S: Isa> {
 
 pub trait Unpack {
     const TYPE: WeightType;
-    const CODES: Codes = Codes::Small;
+    const CODES: Codes;
     /// The size of a block, and the runs in it.
     const BYTES: usize = Self::TYPE.block_bytes();
     const RUNS: usize = Self::TYPE.block_values() / RUN;
@@ -134,6 +148,7 @@ pub struct Q4_0;
 
 impl Unpack for Q4_0 {
     const TYPE: WeightType = WeightType::Q4_0;
+    const CODES: Codes = Codes::Nibbles;
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
@@ -147,6 +162,7 @@ pub struct Q4_1;
 
 impl Unpack for Q4_1 {
     const TYPE: WeightType = WeightType::Q4_1;
+    const CODES: Codes = Codes::Nibbles;
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
@@ -159,6 +175,7 @@ pub struct Q5_0;
 
 impl Unpack for Q5_0 {
     const TYPE: WeightType = WeightType::Q5_0;
+    const CODES: Codes = Codes::Small;
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
@@ -172,6 +189,7 @@ pub struct Q5_1;
 
 impl Unpack for Q5_1 {
     const TYPE: WeightType = WeightType::Q5_1;
+    const CODES: Codes = Codes::Small;
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
@@ -186,6 +204,7 @@ pub struct KQuant<const FIFTH: bool>;
 
 impl<const FIFTH: bool> Unpack for KQuant<FIFTH> {
     const TYPE: WeightType = if FIFTH { WeightType::Q5K } else { WeightType::Q4K };
+    const CODES: Codes = if FIFTH { Codes::Small } else { Codes::Nibbles };
 
     #[inline(always)]
     fn block<S: Isa>(simd: S, block: LaneRows<'_, S>, sink: &mut impl Sink<S>) {
