@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::sync::Mutex;
 
+use kvern_formats::CacheType;
 use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
 use kvern_ops::{Backend, DeviceKind, Result};
 use kvern_wgpu::WgpuBackend;
@@ -32,9 +33,30 @@ fn assert_all_pass_in_parallel(backend: &dyn Backend, cases: Vec<Case>) {
     assert!(failures.is_empty(), "on {}:\n{}", backend.info().name, failures.join("\n"));
 }
 
+/// A software adapter takes seconds to compile attention for each cache type and head size. So of
+/// the sweep over both, three types of unlike layout take every size, and the others one each.
+fn without_most_of_the_sweep(mut cases: Vec<Case>) -> Vec<Case> {
+    use CacheType::{F16, Kv4, Tbq4K};
+    const SHAPES: [[usize; 3]; 5] = [[2, 2, 96], [4, 2, 256], [6, 3, 80], [2, 1, 512], [8, 2, 128]];
+    let thinned = CacheType::ALL.iter().filter(|ty| ![F16, Kv4, Tbq4K].contains(ty));
+    for (ty, kept) in thinned.zip(SHAPES.iter().cycle()) {
+        for [heads, kv_heads, size] in SHAPES.iter().filter(|&shape| shape != kept) {
+            let start =
+                format!("k={ty},v={ty},heads={heads},kv_heads={kv_heads},head_size={size},");
+            let found = cases.iter().position(|case| case.name.starts_with(&start));
+            cases.remove(found.expect("the sweep has this case"));
+        }
+    }
+    cases
+}
+
 #[test]
-fn every_case_passes() {
-    backends().iter().for_each(|backend| assert_all_pass_in_parallel(backend, cases()));
+fn the_cases_pass() {
+    for backend in backends() {
+        let is_software = backend.info().kind == DeviceKind::SoftwareGpu;
+        let cases = if is_software { without_most_of_the_sweep(cases()) } else { cases() };
+        assert_all_pass_in_parallel(&backend, cases);
+    }
 }
 
 #[test]
