@@ -190,12 +190,16 @@ impl PageLayout {
         self.mean_offset(self.kv_heads) + head * 4
     }
 
-    /// The size of a page: a multiple of 64.
+    /// The size of a page: a multiple of 64. From 32 KiB, where that costs next to nothing, it is
+    /// one of 128, so that no run of codes straddles two of a GPU's cache lines.
     pub fn page_bytes(&self) -> usize {
         match self.ty.encoding() {
             Encoding::Dense(_) => self.dense_offset(self.kv_heads, 0),
             Encoding::Blocks(format) => self.columns() / format.values * format.bytes * PAGE_TOKENS,
-            Encoding::Sealed(_) => self.unit_offset(self.kv_heads).next_multiple_of(64),
+            Encoding::Sealed(_) => match self.unit_offset(self.kv_heads) {
+                small @ ..32_768 => small.next_multiple_of(64),
+                large => large.next_multiple_of(128),
+            },
         }
     }
 }
