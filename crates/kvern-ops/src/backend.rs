@@ -79,6 +79,12 @@ pub trait Backend: Send + Sync {
     /// What [`MemoryUse::scratch`] would be, without loading anything.
     fn scratch_bytes(&self, program: &Program) -> u64;
 
+    /// The device memory that a program could have now: what is free, and what its weights take
+    /// already for another executor. `None` where the device does not say.
+    fn available_bytes(&self, _program: &Program) -> Option<u64> {
+        None
+    }
+
     /// Makes a program ready to run. Executors of one backend share any matrix that they have in
     /// common, so a second program over the same model costs no second copy of it.
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>>;

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use kvern_cpu::{CpuBackend, Level};
+use kvern_cuda::CudaBackend;
 use kvern_ops::{Backend, DeviceInfo, DeviceKind};
 use kvern_wgpu::WgpuBackend;
 
@@ -19,7 +20,8 @@ const MAX_THREADS: usize = 1024;
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The best real GPU, or else the CPU. A software adapter is never taken.
+    /// The best real GPU, through CUDA where that can run it, or else the CPU. A software adapter is
+    /// never taken.
     #[default]
     Auto,
     /// The CPU, with the best instructions that it has.
@@ -57,7 +59,7 @@ impl Device {
     /// Every device of this machine: the GPUs, best first, then `CPU`, then the CPU held to each
     /// instruction set that it has, as `CPU-avx2` and the like.
     pub fn list() -> Result<Vec<DeviceInfo>> {
-        let mut devices = kvern_wgpu::adapters();
+        let mut devices: Vec<_> = gpus().map(|gpu| gpu.info).collect();
         devices.push(CpuBackend::new(1)?.info().clone());
         for level in Level::available() {
             devices.push(CpuBackend::with_level(level, 1)?.info().clone());
@@ -123,20 +125,42 @@ fn cpu_level(name: &str) -> Option<Level> {
     Level::available().into_iter().find(is_named)
 }
 
-fn open_gpu(info: &DeviceInfo) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(WgpuBackend::open(&info.name)?))
+/// A GPU that one of the backends can open.
+struct Gpu {
+    info: DeviceInfo,
+    is_cuda: bool,
+}
+
+impl Gpu {
+    fn open(&self) -> Result<Arc<dyn Backend>> {
+        Ok(match self.is_cuda {
+            true => Arc::new(CudaBackend::open(&self.info.name)?),
+            false => Arc::new(WgpuBackend::open(&self.info.name)?),
+        })
+    }
+}
+
+/// Best first. A card that CUDA cannot run is logged with the reason, and comes under wgpu's name.
+/// wgpu's drivers are slow to start, so they are asked only once CUDA's cards have been passed.
+fn gpus() -> impl Iterator<Item = Gpu> {
+    let cards = kvern_cuda::devices().into_iter().filter_map(|card| {
+        card.inspect_err(|error| tracing::warn!("not using CUDA, so trying Vulkan: {error}")).ok()
+    });
+    let adapters = std::iter::once_with(kvern_wgpu::adapters).flatten();
+    cards
+        .map(|info| Gpu { info, is_cuda: true })
+        .chain(adapters.map(|info| Gpu { info, is_cuda: false }))
 }
 
 fn best_real_gpu() -> Option<Arc<dyn Backend>> {
-    let adapters = kvern_wgpu::adapters();
-    adapters.iter().filter(|info| info.kind != DeviceKind::SoftwareGpu).find_map(|info| {
-        open_gpu(info).inspect_err(|error| tracing::warn!("not using {}: {error}", info.name)).ok()
+    gpus().filter(|gpu| gpu.info.kind != DeviceKind::SoftwareGpu).find_map(|gpu| {
+        gpu.open().inspect_err(|error| tracing::warn!("not using {}: {error}", gpu.info.name)).ok()
     })
 }
 
 fn any_gpu() -> Result<Arc<dyn Backend>> {
-    match kvern_wgpu::adapters().first() {
-        Some(info) => open_gpu(info),
+    match gpus().next() {
+        Some(gpu) => gpu.open(),
         None => Err(Error::NoDevice(
             "there is no GPU adapter: install a Vulkan driver, or choose the CPU".into(),
         )),
@@ -144,8 +168,8 @@ fn any_gpu() -> Result<Arc<dyn Backend>> {
 }
 
 fn named_gpu(name: &str) -> Result<Arc<dyn Backend>> {
-    if let Some(info) = kvern_wgpu::adapters().iter().find(|i| i.name.eq_ignore_ascii_case(name)) {
-        return open_gpu(info);
+    if let Some(gpu) = gpus().find(|gpu| gpu.info.name.eq_ignore_ascii_case(name)) {
+        return gpu.open();
     }
     let names: Vec<_> = Device::list()?.into_iter().map(|info| info.name).collect();
     Err(Error::NoDevice(format!(

@@ -21,8 +21,9 @@ impl Support {
         let rows = support::matrix(&[
             &|program, op| cpu.backend().supports(program, op),
             &kvern_wgpu::supports_everywhere,
+            &kvern_cuda::supports_everywhere,
         ])?;
-        Ok(Self { columns: vec!["CPU".into(), "wgpu".into()], rows })
+        Ok(Self { columns: vec!["CPU".into(), "wgpu".into(), "CUDA".into()], rows })
     }
 
     /// What one device runs.

@@ -54,7 +54,9 @@ fn the_support_matrix_in_the_docs_is_current() {
     assert!(without_vulkan.out == page, "the matrix depends on this machine's adapters");
 
     let csv = kvern("ops support -o csv").succeeds().out;
-    assert!(csv.starts_with("op,type,CPU,wgpu\n") && csv.contains("\nattention,kv4,yes,yes\n"));
+    assert!(
+        csv.starts_with("op,type,CPU,wgpu,CUDA\n") && csv.contains("\nattention,kv4,yes,yes,yes\n")
+    );
     let of_device = kvern("ops support --device cpu -o csv").succeeds().out;
     assert!(of_device.starts_with("op,type,CPU\n"), "{of_device}");
 }

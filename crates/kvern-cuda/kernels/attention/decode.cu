@@ -1,0 +1,212 @@
+// Attention for tokens that come alone, where the time is that of reading the cache.
+//
+// The grid is `[splits][KV heads x groups of 8 queries][listed tokens]`. A block joins the results
+// of its teams (`decode_work.cuh`), and `merge.cu` those of the splits, if there are several.
+#include <attention/decode_work.cuh>
+
+struct Decode {
+    Cache cache;
+    Partials partials;
+    const u32* tokens;
+    const float* queries;  // [tokens][heads][head_size]
+    float* output;         // the same
+    float scale;           // to scores in bits
+    // Whether this step has written any page but the tokens' own. If not, reading can start early.
+    u32 has_fresh_pages;
+};
+
+constexpr u32 MOST_TEAMS = 16;
+
+// Shared memory, as one warp sees it. The level table comes first.
+struct Shared {
+    u8* buffers[2];    // this warp's, by side
+    float* team_sums;  // [teams][queries][width]: at the end, in place of the table and the buffers
+    Queries queries;
+    float2* totals;  // [teams][QUERIES]: the highest score, and the sum of weights
+    float* windows;  // of either side: one for each warp, and two for each query where they are rotated together
+    float* scratch;  // this warp's
+
+    DEVICE Shared(const Decode& p, u32 own_warp) {
+        const u32 key_bytes = CONSTANT(key_buffer_bytes), value_bytes = CONSTANT(value_buffer_bytes);
+        buffers[KEYS] = shared_memory() + CONSTANT(buffers_offset) + own_warp * (key_bytes + value_bytes);
+        buffers[VALUES] = buffers[KEYS] + key_bytes;
+        team_sums = (float*)shared_memory();
+        uint4* operands = (uint4*)(shared_memory() + CONSTANT(join_bytes));
+        queries = {operands, operands + CONSTANT(key_strips) * WARP, p.scale};
+        totals = (float2*)(queries.rotated + CONSTANT(key_strips) * WARP);
+        const u32 width = max(p.cache.pages(KEYS).width(), p.cache.pages(VALUES).width());
+        windows = (float*)(totals + warps() * QUERIES), scratch = windows + own_warp * width;
+    }
+};
+
+// A warp makes a query's window, or zeros for a null one, column `index` of the B operands.
+DEVICE void store_query(const float* window, u32 index, uint4* operands, bool is_paired) {
+    ROLLED for (u32 octet = lane(); octet < 4 * CONSTANT(key_strips); octet += WARP) {
+        const float4 a = window ? load<float4>(window + 8 * octet) : float4{};
+        const float4 b = window ? load<float4>(window + 8 * octet + 4) : float4{};
+        operands[octet / 4 * WARP + 4 * index + octet % 4] =
+            is_paired ? uint4{f16_pair(a.x, b.x), f16_pair(a.y, b.y), f16_pair(a.z, b.z), f16_pair(a.w, b.w)}
+                      : uint4{f16_pair(a.x, a.y), f16_pair(a.z, a.w), f16_pair(b.x, b.y), f16_pair(b.z, b.w)};
+    }
+}
+
+// The block prepares `count` neighbouring queries, a warp for each.
+DEVICE void prepare_queries(const Cache& cache, const float* first, u32 count, u32 kv_head, u32 own_warp,
+                            const Shared& shared) {
+    const Pages keys = cache.pages(KEYS);
+    const u32 family = keys.codec.coding.family;
+    ROLLED for (u32 query = own_warp; query < QUERIES; query += warps()) {
+        float* window = query < count ? shared.scratch : nullptr;
+        if (window) load_query(cache, first + query * cache.head_size(), kv_head, window);
+        __syncwarp();
+        if (family != BLOCKS) store_query(window, query, shared.queries.plain, false);
+        if (family != DENSE && window) keys.codec.rotation.apply(window, keys.width(), false);
+        if (family != DENSE) store_query(window, query, shared.queries.rotated, true);
+        __syncwarp();
+    }
+}
+
+// The same for keys with a dense rotation, where eight warps have fetched its slices.
+DEVICE void prepare_queries(const Cache& cache, const float* first, u32 count, u32 kv_head, u32 own_warp,
+                            const Shared& shared, const RotationSlice& slice) {
+    const u32 width = cache.pages(KEYS).width();
+    float *windows = shared.windows, *rotated = windows + count * width;
+    if (own_warp < count) load_query(cache, first + own_warp * cache.head_size(), kv_head, windows + own_warp * width);
+    __syncthreads();
+    if (own_warp < RotationSlice::WARPS) slice.apply(windows, rotated, count * width);
+    __syncthreads();
+    if (own_warp < QUERIES)
+        store_query(own_warp < count ? rotated + own_warp * width : nullptr, own_warp, shared.queries.rotated, true);
+}
+
+// Asks for a tile's rows, where they are not coded.
+DEVICE void prefetch_open_rows(const Pages& pages, const u8* rows, u32 run) {
+    const u32 bytes = RUN * pages.stride * (open_coding(pages.codec.coding).bits / 8);
+    if (rows && pages.codec.coding.family != BLOCKS && lane() == 0) prefetch_range(rows + run * bytes, bytes);
+}
+
+// A warp leaves its results for `join_teams`. Strips that its part shares with the last are left to that.
+DEVICE void hand_in(const Attention& attention, const Shared& shared, u32 team, u32 part, u32 first_strip,
+                    u32 query_count) {
+    const u32 part_strips = CONSTANT(part_strips), width = STRIP * CONSTANT(value_strips);
+    UNROLL for (u32 q = 0; q < 2; q++) {
+        const u32 query = 2 * in_quad() + q;
+        const float total = warp_sum<4>(attention.totals[q]);
+        if (query >= query_count) continue;
+        if (quad() == 0 && part == 0) shared.totals[team * QUERIES + query] = {attention.highest[q], total};
+        float* row = shared.team_sums + (team * query_count + query) * width + STRIP * first_strip + 4 * quad();
+        UNROLL for (u32 strip = 0; strip < HELD_STRIPS; strip++) {
+            if (strip >= part_strips || first_strip + strip < part * part_strips) continue;
+            const float (&sums)[4][2] = attention.sums[strip];
+            store(row + STRIP * strip, float4{sums[0][q], sums[1][q], sums[2][q], sums[3][q]});
+        }
+    }
+}
+
+// A warp joins the teams' sums for one query, into its scratch. Returns the highest score and the total.
+DEVICE float2 join_teams(const Pages& values, const Shared& shared, u32 query, u32 query_count) {
+    const float2 own = lane() < teams() ? shared.totals[lane() * QUERIES + query] : float2{LOWEST_SCORE, 0.0f};
+    const float highest = warp_max(own.x), weight = fast_exp2(own.x - highest);
+    const u32 width = values.width();
+    // Every team is read, with a weight of 0 where it is not wanted, so that no load waits for a branch.
+    const auto add_teams = [&](float own_weight, bool starts) {
+        ROLLED for (u32 start = 0; start < width; start += CHUNK) {
+            const u32 column = min(start + 4 * lane(), width - 4);
+            const bool is_inside = start + 4 * lane() < width;
+            float joined[4], part[4];
+            unpack(starts || !is_inside ? float4{} : load<float4>(shared.scratch + column), joined);
+            UNROLL for (u32 team = 0; team < MOST_TEAMS; team++) {
+                if (team >= teams()) continue;
+                unpack(load<float4>(shared.team_sums + (team * query_count + query) * width + column), part);
+                const float factor = __shfl_sync(ALL_LANES, own_weight, team);
+                UNROLL for (u32 i = 0; i < 4; i++) joined[i] += factor * part[i];
+            }
+            if (is_inside) store(shared.scratch + column, pack(joined));
+        }
+    };
+    // A slot's rows are not rotated, and the sums of sealed pages are.
+    const bool has_unrotated = values.codec.coding.family == SEALED && paged_teams() < teams();
+    const bool is_unrotated = has_unrotated && lane() >= paged_teams();
+    if (has_unrotated) {
+        add_teams(is_unrotated ? weight : 0.0f, true);
+        values.codec.rotation.apply(shared.scratch, width, false);
+    }
+    add_teams(is_unrotated ? 0.0f : weight, !has_unrotated);
+    return {highest, warp_sum(weight * own.y)};
+}
+
+KERNEL(decode, Decode) {
+    const Cache& cache = p.cache;
+    const Pages keys = cache.pages(KEYS), values = cache.pages(VALUES);
+    const u32 token = p.tokens[blockIdx.z], kv_head = DIVIDED(blockIdx.y, passes);
+    const u32 first_query = REMAINDER(blockIdx.y, passes) * QUERIES;
+    const u32 query_count = min(QUERIES, cache.group() - first_query);
+    const u32 first_head = kv_head * cache.group() + first_query;
+    const auto row_of = [&](u32 query) {
+        return (u64(token) * cache.heads() + first_head + query) * cache.head_size();
+    };
+
+    const u32 own_warp = uniform_warp(), team = DIVIDED(own_warp, parts), part = REMAINDER(own_warp, parts);
+    // Parts overlap where they do not divide the strips.
+    const u32 part_strips = CONSTANT(part_strips), first_strip = min(part * part_strips, values.strips - part_strips);
+    const Work work(cache, token, kv_head, team);
+    const Shared shared(p, own_warp);
+    const auto readers = [&](Coding key_coding, Coding value_coding) {
+        return Readers{{keys, key_coding, kv_head, 0, keys.strips, shared.buffers[KEYS]},
+                       {values, value_coding, kv_head, first_strip, part_strips, shared.buffers[VALUES]}};
+    };
+    const Readers paged = readers(keys.codec.coding, values.codec.coding);
+
+    RotationSlice slice;
+    if (CONSTANT(rotates_together) && own_warp < RotationSlice::WARPS) slice.fetch(keys.codec.rotation);
+    if (p.has_fresh_pages) wait_for_inputs();
+    if (work.tile_count != 0) {
+        paged.start(work.paged_tile(0, work.page_of(0)));
+    } else if (team >= paged_teams()) {
+        const Tile tile = work.open_tile(team - paged_teams());
+        prefetch_open_rows(keys, tile.keys, tile.run), prefetch_open_rows(values, tile.values, tile.run);
+    }
+    LevelTable::fill(keys.codec, KEYS, false);
+    LevelTable::fill(values.codec, VALUES, true);
+    wait_for_inputs();
+    start_next_kernel();
+    const float* first = p.queries + row_of(0);
+    if (CONSTANT(rotates_together)) prepare_queries(cache, first, query_count, kv_head, own_warp, shared, slice);
+    else prepare_queries(cache, first, query_count, kv_head, own_warp, shared);
+    __syncthreads();
+
+    if (gridDim.x == 1) values.codec.rotation.prefetch(true);
+    Attention attention;
+    if (team < paged_teams()) {
+        const auto page_of = [&](u32 index) { return work.page_of(index); };
+        const auto tile_of = [&](u32 index, u32 page) { return work.paged_tile(index, page); };
+        attention.run(paged, page_of, tile_of, work.tile_count, shared.queries, shared.scratch);
+    } else {
+        const Readers open = readers(open_coding(keys.codec.coding), open_coding(values.codec.coding));
+        ROLLED for (u32 index = team - paged_teams(); index < OPEN_TILES; index += open_teams()) {
+            const Tile tile = work.open_tile(index);
+            if (!tile.keys) continue;
+            open.start(tile);
+            attention.run(
+                open, [](u32) { return 0u; }, [&](u32, u32) { return tile; }, 1, shared.queries, shared.scratch);
+        }
+    }
+    values.codec.rotation.wait_for_matrix();
+    __syncthreads();
+    hand_in(attention, shared, team, part, first_strip, query_count);
+    __syncthreads();
+
+    ROLLED for (u32 query = own_warp; query < query_count; query += warps()) {
+        __syncwarp();
+        const float2 joined = join_teams(values, shared, query, query_count);
+        if (gridDim.x == 1) {
+            store_output(cache, shared.scratch, joined.y, kv_head, p.output + row_of(query));
+            continue;
+        }
+        const u64 partial = (u64(blockIdx.z) * cache.heads() + first_head + query) * gridDim.x + blockIdx.x;
+        if (lane() == 0) p.partials.totals[partial] = joined;
+        for (u32 i = 4 * lane(); i < values.width(); i += CHUNK) {
+            store(p.partials.sums + partial * values.width() + i, load<float4>(shared.scratch + i));
+        }
+    }
+}

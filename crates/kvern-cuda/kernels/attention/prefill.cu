@@ -1,0 +1,297 @@
+// Attention for many tokens of a sequence, where the time is that of the products. It is compiled
+// for two sizes of `COLUMNS`, the most columns of the values that a block sums.
+//
+// The grid is `[blocks of 128 queries][KV heads x parts of the values][listed segments x splits]`.
+// Four warps produce tiles into a ring of panels. Two groups of four consume them, each for 64
+// queries, and drift apart so that one's softmax runs beside the other's products.
+#include <attention/prefill_panels.cuh>
+
+struct Prefill {
+    Cache cache;
+    PrefillInputs inputs;
+    Partials partials;
+    const u32* first_listed;  // [listed segments]: where each one's tokens start in `partials`
+    u32 splits, zero;
+};
+
+constexpr u32 GROUP = 4 * WARP;
+constexpr u32 CONSUMERS = 2;
+constexpr u32 BLOCK_QUERIES = 64 * CONSUMERS;
+constexpr u32 PRODUCER_BARRIER = 1;
+
+// The tiles that a block visits: its split of the earlier pages, and in the last split the sinks
+// and the segment's own page.
+struct Tiles {
+    u32 first_paged;  // the first position that is read from an earlier page
+    u32 first_tile, paged_count;
+    u32 sinks_count;
+    u32 first_own_tile, count;
+
+    DEVICE Tiles(const Prefill& p, const Segment& segment, u32 split, u32 first_position, u32 last_position) {
+        const u32 own_start = segment.page_index() * PAGE_TOKENS, first_visible = p.cache.first_visible(first_position);
+        first_paged = min(max(first_visible, p.cache.has_sinks() ? SINK_TOKENS : 0), own_start);
+        const u32 all = own_start / TILE - first_paged / TILE;
+        const auto share = [&](u32 index) { return all / p.splits * index + all % p.splits * index / p.splits; };
+        first_tile = first_paged / TILE + share(split), paged_count = share(split + 1) - share(split);
+        const bool is_last = split + 1 == p.splits;
+        sinks_count = is_last && p.cache.has_sinks() && own_start != 0 && first_visible < SINK_TOKENS;
+        first_own_tile = max(first_visible, own_start) / TILE;
+        count = paged_count + sinks_count + (is_last ? last_position / TILE + 1 - first_own_tile : 0);
+    }
+
+    DEVICE bool is_sinks(u32 index) const { return index - paged_count < sinks_count; }
+
+    DEVICE u32 start(u32 index) const {
+        return TILE * (index < paged_count ? first_tile + index
+                       : is_sinks(index)   ? 0
+                                           : first_own_tile + index - paged_count - sinks_count);
+    }
+};
+
+// The panels in shared memory. Each stage has a barrier for each consumer, on which it waits for a
+// tile, and one on which the producers wait for the stage to be free.
+struct Ring {
+    u32 stage = 0;
+
+    static DEVICE u32 stages() { return CONSTANT(stages); }
+    static DEVICE u32 key_bytes() { return 4 * CONSTANT(key_strips) * PLANE_BYTES<TILE>; }
+    static DEVICE u32 stage_bytes() { return key_bytes() + TILE / 8 * PLANE_BYTES<COLUMNS>; }
+    static DEVICE u8* end() { return shared_memory() + LevelTable::bytes() + stages() * stage_bytes(); }
+    DEVICE u8* keys() const { return shared_memory() + LevelTable::bytes() + stage * stage_bytes(); }
+    DEVICE u8* values() const { return keys() + key_bytes(); }
+    DEVICE u32 barrier(u32 index) const { return PRODUCER_BARRIER + 1 + stage * (CONSUMERS + 1) + index; }
+    DEVICE void advance() { stage = stage + 1 == stages() ? 0 : stage + 1; }
+
+    DEVICE void wait_until_free(u32 tile) const {
+        if (tile >= stages()) barrier_wait(barrier(CONSUMERS), (CONSUMERS + 1) * GROUP);
+    }
+
+    DEVICE void hand_over() {
+        publish_panel();
+        UNROLL for (u32 consumer = 0; consumer < CONSUMERS; consumer++) barrier_arrive(barrier(consumer), 2 * GROUP);
+        advance();
+    }
+
+    DEVICE void wait_until_full(u32 consumer) const { barrier_wait(barrier(consumer), 2 * GROUP); }
+
+    DEVICE void give_back(u32 tile, u32 count) {
+        if (tile + stages() < count) barrier_arrive(barrier(CONSUMERS), (CONSUMERS + 1) * GROUP);
+        advance();
+    }
+};
+
+DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles& tiles, u32 kv_head, u32 first_strip) {
+    const Cache& cache = p.cache;
+    const Pages key_pages = cache.pages(KEYS), value_pages = cache.pages(VALUES);
+    const Coding key_coding = key_pages.codec.coding, value_coding = value_pages.codec.coding;
+    const bool has_means = key_coding.family == SEALED || value_coding.family == SEALED;
+    const u32* page_table = cache.page_table(segment);
+    u32* scale_pairs = (u32*)Ring::end() + WARP * producer();
+    const Means means = {(u16*)(Ring::end() + 4 * GROUP),
+                         key_coding.family == SEALED ? key_pages.stride : value_pages.stride};
+    float* scratch = (float*)means.of_page(2, 0) + producer() * MEAN_PAGES / PRODUCERS * means.stride;
+    Ring ring;
+
+    KeyProducer keys(key_pages, key_coding, kv_head);
+    ValueProducer<COLUMNS> values(value_pages, value_coding, kv_head, first_strip);
+    const auto page_of = [&](u32 index) {
+        return page_table[TILE * (tiles.first_tile + min(index, tiles.paged_count - 1)) / PAGE_TOKENS];
+    };
+    u32 page = 0, next_page = 0;
+    if (tiles.paged_count != 0) {
+        page = page_of(0), next_page = page_of(1);
+        keys.fetch(key_pages.page(page), tiles.start(0) % PAGE_TOKENS),
+            values.fetch(value_pages.page(page), tiles.start(0) % PAGE_TOKENS);
+    }
+    ROLLED for (u32 index = 0; index < tiles.paged_count; index++) {
+        const u32 start = TILE * (tiles.first_tile + index), page_index = start / PAGE_TOKENS,
+                  row = start % PAGE_TOKENS;
+        const u32 later_page = page_of(index + 2);
+        if (has_means && (index == 0 || start % (MEAN_PAGES * PAGE_TOKENS) == 0)) {
+            const u32 first = page_index / MEAN_PAGES * MEAN_PAGES;
+            barrier_wait(PRODUCER_BARRIER, GROUP);
+            if (key_coding.family == SEALED)
+                means.fill(cache, segment, kv_head, KEYS, first, page_index, segment.page_index(), scratch);
+            if (value_coding.family == SEALED)
+                means.fill(cache, segment, kv_head, VALUES, first, page_index, segment.page_index(), scratch);
+            barrier_wait(PRODUCER_BARRIER, GROUP);
+        }
+        // Handing over waits for all loads, so the next tile's start first. After the last tile, they
+        // fetch part of its page again, for nothing.
+        const auto held_keys = keys;
+        const auto held_values = values;
+        keys.fetch(key_pages.page(next_page), row ^ TILE), values.fetch(value_pages.page(next_page), row ^ TILE);
+        ring.wait_until_free(index);
+        held_keys.expand(head_in_page(key_pages, key_coding, page, kv_head), row, means.of_page(KEYS, page_index),
+                         ring.keys());
+        held_values.expand(head_in_page(value_pages, value_coding, page, kv_head), row,
+                           means.of_page(VALUES, page_index), scale_pairs, ring.values());
+        ring.hand_over();
+        page = next_page, next_page = later_page;
+    }
+
+    KeyProducer open_keys(key_pages, open_coding(key_coding), kv_head);
+    ValueProducer<COLUMNS> open_values(value_pages, open_coding(value_coding), kv_head, first_strip);
+    const u8* slot = p.inputs.slots + u64(blockIdx.z / p.splits) * cache.slot_bytes();
+    ROLLED for (u32 index = tiles.paged_count; index < tiles.count; index++) {
+        const u32 start = tiles.start(index), row = start % PAGE_TOKENS;
+        const auto rows = [&](const Pages& pages, Coding coding) -> const u8* {
+            if (coding.family != SEALED) return head_in_page(pages, coding, page_table[start / PAGE_TOKENS], kv_head);
+            return slot + pages.sink_row(kv_head, tiles.is_sinks(index) ? 0 : SINK_TOKENS);
+        };
+        const u8 *key_rows = rows(key_pages, key_coding), *value_rows = rows(value_pages, value_coding);
+        open_keys.fetch(key_rows, row), open_values.fetch(value_rows, row);
+        ring.wait_until_free(index);
+        open_keys.expand(key_rows, row, nullptr, ring.keys());
+        open_values.expand(value_rows, row, nullptr, scale_pairs, ring.values());
+        ring.hand_over();
+    }
+}
+
+// A query is a head of a token, with a KV head's group of heads innermost. A lane has two.
+DEVICE void consume(const Prefill& p, const Segment& segment, const Tiles& tiles, u32 kv_head, u32 first_strip) {
+    const Cache& cache = p.cache;
+    const u32 key_strips = CONSTANT(key_strips), consumer = __shfl_sync(ALL_LANES, warp() / 4, 0);
+    const u32 query_count = segment.len * cache.group(), first_query = BLOCK_QUERIES * blockIdx.x + 16 * warp();
+    const auto token_of = [&](u32 query) { return DIVIDED(min(query, query_count - 1), group); };
+    const auto head_of = [&](u32 query) { return kv_head * cache.group() + cache.in_group(query); };
+    // What every query of the warp sees needs no mask.
+    const u32 all_see_from = cache.first_visible(segment.position + token_of(first_query + 15));
+    const u32 all_see_to = segment.position + token_of(first_query) + 1;
+
+    uint4 queries[2 * MAX_KEY_STRIPS];
+    {
+        const auto row = [&](u32 query) {
+            return (const u32*)(p.inputs.queries +
+                                (u64(segment.first_token + token_of(query)) * cache.heads() + head_of(query)) * STRIP *
+                                    key_strips) +
+                   in_quad();
+        };
+        const u32 *upper = row(first_query + quad()), *lower = row(first_query + quad() + 8);
+        UNROLL for (u32 step = 0; step < 2 * MAX_KEY_STRIPS; step++) {
+            if (step < 2 * key_strips)
+                queries[step] = {upper[8 * step], lower[8 * step], upper[8 * step + 4], lower[8 * step + 4]};
+        }
+    }
+    Sums<COLUMNS> sums;
+    sums.clear();
+    float highest[2] = {LOWEST_SCORE, LOWEST_SCORE}, totals[2] = {};
+    Ring ring;
+
+    ROLLED for (u32 index = 0; index < tiles.count; index++) {
+        Sums<TILE> scores;
+        // NVIDIA's assembler (13.0) can hand out the registers of a `wgmma` operand that a loop never
+        // writes, although the next turn needs them. So the loop writes them.
+        UNROLL for (u32 step = 0; step < 2 * MAX_KEY_STRIPS; step++) {
+            uint4& query = queries[step];
+            if (IS_ASYNCHRONOUS<TILE> && step < 2 * key_strips)
+                query = {query.x + p.zero, query.y + p.zero, query.z + p.zero, query.w + p.zero};
+        }
+        ring.wait_until_full(consumer);
+        scores.begin(queries);
+        scores.multiply<false>(queries[0], ring.keys(), 0);
+        UNROLL for (u32 step = 1; step < 2 * MAX_KEY_STRIPS; step++) {
+            if (step < 2 * key_strips) scores.multiply(queries[step], ring.keys(), step);
+        }
+        scores.end();
+        const u32 start = tiles.start(index);
+        const u32 first = index < tiles.paged_count ? tiles.first_paged : 0,
+                  end = tiles.is_sinks(index) ? SINK_TOKENS : start + TILE;
+        scores.wait();
+
+        if (start < max(first, all_see_from) || start + TILE > min(end, all_see_to)) {
+            UNROLL for (u32 half = 0; half < 2; half++) {
+                const u32 position = segment.position + token_of(first_query + quad() + 8 * half);
+                const int from = max(first, cache.first_visible(position)) - start - in_quad(),
+                          to = min(end, position + 1) - start - in_quad();
+                UNROLL for (int i = 0; i < TILE / 4; i++) {
+                    if (4 * i < from || 4 * i >= to) scores.values[i / 2 * 4 + 2 * half + i % 2] = MASKED;
+                }
+            }
+        }
+        float raised[2];
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            float own[2] = {scores.values[2 * half], scores.values[2 * half + 1]};
+            UNROLL for (u32 i = 2; i < TILE / 4; i++) own[i % 2] =
+                fmaxf(own[i % 2], scores.values[i / 2 * 4 + 2 * half + i % 2]);
+            raised[half] = fmaxf(own[0], own[1]);
+        }
+        // Weights may pass 1 by a little, which f16 has room for, so the sums are seldom scaled.
+        constexpr float SLACK = 4.0f;
+        if (__any_sync(ALL_LANES, raised[0] > highest[0] + SLACK || raised[1] > highest[1] + SLACK)) {
+            UNROLL for (u32 half = 0; half < 2; half++) {
+                const float now = fmaxf(highest[half], warp_max<1, 4>(raised[half])),
+                            kept = fast_exp2(highest[half] - now);
+                highest[half] = now, totals[half] *= kept;
+                UNROLL for (u32 i = 0; i < COLUMNS / 4; i++) sums.values[i / 2 * 4 + 2 * half + i % 2] *= kept;
+            }
+        }
+        const bool is_bfloat = CONSTANT(value_is_bfloat);
+        uint4 weights[TILE / 16];
+        UNROLL for (u32 step = 0; step < TILE / 16; step++) {
+            u32 pairs[4];
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                const float* two = scores.values + 8 * step + 2 * i;
+                const float a = fast_exp2(two[0] - highest[i % 2]), b = fast_exp2(two[1] - highest[i % 2]);
+                totals[i % 2] += a + b;
+                pairs[i] = is_bfloat ? bf16_pair(a, b) : small_f16_pair(a, b);
+            }
+            weights[step] = pack(pairs);
+        }
+
+        sums.begin(weights);
+        UNROLL for (u32 step = 0; step < TILE / 16; step++) {
+            if (is_bfloat) sums.multiply<true, true>(weights[step], ring.values(), step);
+            else sums.multiply(weights[step], ring.values(), step);
+        }
+        sums.end();
+        sums.wait();
+        ring.give_back(index, tiles.count);
+    }
+    start_next_kernel();
+
+    const u32 width = cache.pages(VALUES).width(), first_listed = p.first_listed[blockIdx.z / p.splits];
+    UNROLL for (u32 half = 0; half < 2; half++) {
+        const u32 query = first_query + quad() + 8 * half;
+        const float total = warp_sum<1, 4>(totals[half]);
+        if (query >= query_count) continue;
+        const u64 partial =
+            (u64(first_listed + token_of(query)) * cache.heads() + head_of(query)) * p.splits + blockIdx.z % p.splits;
+        if (in_quad() == 0 && first_strip == 0) p.partials.totals[partial] = {highest[half], total};
+        UNROLL for (u32 i = 0; i < COLUMNS / 8; i++) {
+            const u32 column = STRIP * first_strip + 8 * i + 2 * in_quad();
+            if (column < width)
+                store(p.partials.sums + partial * width + column,
+                      float2{sums.values[4 * i + 2 * half], sums.values[4 * i + 2 * half + 1]});
+        }
+    }
+}
+
+KERNEL(prefill, Prefill) {
+    const Cache& cache = p.cache;
+    const Segment segment = cache.segments[p.inputs.segments[blockIdx.z / p.splits]];
+    const u32 first_query = BLOCK_QUERIES * blockIdx.x, query_count = segment.len * cache.group();
+    const u32 parts = gridDim.y / cache.kv_heads(), kv_head = blockIdx.y / parts,
+              first_strip = blockIdx.y % parts * (COLUMNS / STRIP);
+    LevelTable::fill(cache.pages(KEYS).codec, KEYS, false);
+    LevelTable::fill(cache.pages(VALUES).codec, VALUES, false);
+    __syncthreads();
+    wait_for_inputs();
+    if (first_query >= query_count) return;
+
+    const u32 last_query = min(first_query + BLOCK_QUERIES, query_count) - 1;
+    const Tiles tiles(p, segment, blockIdx.z % p.splits, segment.position + DIVIDED(first_query, group),
+                      segment.position + DIVIDED(last_query, group));
+    // The shuffle shows the compiler that a warp goes one way.
+    if (__shfl_sync(ALL_LANES, warp() / 4, 0) == CONSUMERS) {
+#if HOPPER
+        if (CONSTANT(key_strips) > 4) lower_registers<88>();
+#endif
+        produce(p, segment, tiles, kv_head, first_strip);
+    } else {
+#if HOPPER
+        if (CONSTANT(key_strips) > 4) raise_registers<208>();
+#endif
+        consume(p, segment, tiles, kv_head, first_strip);
+    }
+}

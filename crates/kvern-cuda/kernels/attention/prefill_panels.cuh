@@ -1,0 +1,200 @@
+// Prefill's producers: four warps that expand a tile of 64 positions into two panels, with their
+// scales and means folded in. A warp takes every fourth strip.
+//
+// The keys' panel has a column for each position, in paired order, so that the scores come out in
+// the order in which the values' panel is summed.
+#pragma once
+#include <attention/prefill_inputs.cuh>
+#include <panel.cuh>
+
+constexpr u32 TILE = 64;
+constexpr u32 PRODUCERS = 4;
+constexpr u32 MAX_KEY_STRIPS = 8;
+// The sealed pages whose means are rotated at a time.
+constexpr u32 MEAN_PAGES = 8;
+// A scale and a mean are each held to this, so that their sum is finite.
+constexpr float HALF_F16_MAX = 32752.0f;
+
+DEVICE u32 producer() { return warp() % PRODUCERS; }
+
+// Rotated means in shared memory: f16 `[sides][MEAN_PAGES][stride]`, for keys in paired order.
+struct Means {
+    u16* start;
+    u32 stride;
+
+    DEVICE u16* of_page(u32 side, u32 page_index) const {
+        return start + (side * MEAN_PAGES + page_index % MEAN_PAGES) * stride;
+    }
+
+    // The producers together take the pages from `first`, a multiple of `MEAN_PAGES`, that lie in `[lowest, end)`.
+    DEVICE void fill(const Cache& cache, const Segment& segment, u32 kv_head, u32 side, u32 first, u32 lowest, u32 end,
+                     float* scratch) const {
+        constexpr u32 OWN = MEAN_PAGES / PRODUCERS;
+        const Pages pages = cache.pages(side);
+        const u16* centre = centre_key(cache, segment, kv_head);
+        first += OWN * producer();
+        __syncwarp();
+        ROLLED for (u32 column = 4 * lane(); column < stride; column += CHUNK) {
+            const uint2 less = side == KEYS ? load<uint2>(centre + column) : uint2{};
+            UNROLL for (u32 n = 0; n < OWN; n++) {
+                const u32 page = cache.page_table(segment)[min(max(first + n, lowest), end - 1)];
+                const uint2 mean = load<uint2>(pages.page(page) + pages.mean(kv_head) + 2 * column);
+                store(scratch + n * stride + column,
+                      float4{first_f16(mean.x) - first_f16(less.x), second_f16(mean.x) - second_f16(less.x),
+                             first_f16(mean.y) - first_f16(less.y), second_f16(mean.y) - second_f16(less.y)});
+            }
+        }
+        pages.codec.rotation.apply(scratch, OWN * stride, false);
+        UNROLL_4 for (u32 i = lane(); i < OWN * stride; i += WARP) {
+            of_page(side, first)[side == KEYS ? paired_order(i) : i] = to_f16(clamp(scratch[i], HALF_F16_MAX));
+        }
+    }
+};
+
+// A lane's codes of one run, and the scales that it is to turn into an f16 pair.
+struct RunCodes {
+    u32 words[8];
+
+    template <u32 SIDE> DEVICE void fetch(const u8* page, u32 bits, u32 row, u32 column) {
+        const u8* run = page + run_offset(SIDE, bits, row, column);
+        UNROLL for (u32 word = 0; word < 8; word++) {
+            if (word < bits) words[word] = stream_4(run + 4 * word_step(SIDE) * word);
+        }
+    }
+
+    template <u32 SIDE> DEVICE uint4 octet(u32 bits, u32 index, uint4 scales, uint4 means) const {
+        const u32 low = bits == 8   ? words[low_word(8, index)]
+                        : bits == 4 ? words[low_word(4, index)]
+                                    : words[low_word(2, index)];
+        const u32 high = bits == 8 ? words[high_word(8, index)] : words[high_word(3, index)];
+        const uint4 levels = expand_octet<false>(LevelTable(SIDE), bits, index, low, high);
+        return {pair_multiply_add(levels.x, scales.x, means.x), pair_multiply_add(levels.y, scales.y, means.y),
+                pair_multiply_add(levels.z, scales.z, means.z), pair_multiply_add(levels.w, scales.w, means.w)};
+    }
+};
+
+// The scales of two rows, as they are stored.
+struct RowScales {
+    u32 stored[2];
+    float unit;
+
+    DEVICE void fetch(const Pages& pages, Coding coding, const u8* page, u32 head, u32 column, u32 row, u32 distance) {
+        const u8* scales = page + pages.row_scales(coding, head, column);
+        UNROLL for (u32 i = 0; i < 2; i++) stored[i] =
+            coding.family == SEALED ? scales[row + i * distance] : load<u16>(scales + 2 * (row + i * distance));
+        unit = coding.family == SEALED ? load<float>(page + pages.unit(head)) : pages.codec.gain;
+    }
+
+    DEVICE u32 pair(const Pages& pages, Coding coding) const {
+        const auto scale = [&](u32 i) {
+            const float whole =
+                (coding.family == SEALED ? float(stored[i]) : from_f16(stored[i])) * (unit * pages.codec.peak);
+            return coding.family == SEALED ? fminf(whole, HALF_F16_MAX) : clamp(whole, F16_MAX);
+        };
+        return small_f16_pair(scale(0), scale(1));
+    }
+};
+
+// A lane takes rows `lane` and `lane + 32` of the tile.
+struct KeyProducer {
+    const Pages& pages;
+    Coding coding;
+    u32 head;
+    RunCodes codes[MAX_KEY_STRIPS / PRODUCERS][2];
+    RowScales scales[MAX_KEY_STRIPS / PRODUCERS];
+
+    DEVICE KeyProducer(const Pages& pages, Coding coding, u32 head) : pages(pages), coding(coding), head(head) {}
+
+    static DEVICE bool has_turn(u32 turn) {
+        const u32 strips = CONSTANT(key_strips);
+        return PRODUCERS * (turn + 1) <= strips ||
+               (PRODUCERS * turn < strips && PRODUCERS * turn + producer() < strips);
+    }
+
+    DEVICE void fetch(const u8* page, u32 first_row) {
+        UNROLL for (u32 turn = 0; turn < MAX_KEY_STRIPS / PRODUCERS; turn++) {
+            if (coding.family == DENSE || !has_turn(turn)) continue;
+            const u32 column = pages.window_start(head) + STRIP * (PRODUCERS * turn + producer());
+            scales[turn].fetch(pages, coding, page, head, column, first_row + lane(), WARP);
+            UNROLL for (u32 n = 0; n < 2; n++) codes[turn][n].fetch<KEYS>(page, coding.bits,
+                                                                          first_row + WARP * n + lane(), column);
+        }
+    }
+
+    DEVICE void expand(const u8* page, u32 first_row, const u16* mean, u8* panel) const {
+        UNROLL for (u32 turn = 0; turn < MAX_KEY_STRIPS / PRODUCERS; turn++) {
+            if (!has_turn(turn)) continue;
+            const u32 strip = PRODUCERS * turn + producer();
+            u8* planes = panel + 4 * strip * PLANE_BYTES<TILE>;
+            uint4 octets[8];
+            if (coding.family == DENSE) {
+                const DenseRows rows = {page, pages.stride, coding};
+                UNROLL for (u32 n = 0; n < 8; n++) octets[n] =
+                    rows.key_octet(u64(first_row + lane() % 8) + 8 * n, STRIP * strip + 8 * (lane() / 8));
+                UNROLL for (u32 n = 0; n < 8; n++)
+                    store(planes + lane() / 8 * PLANE_BYTES<TILE> + 16 * paired_order(8 * n + lane() % 8), octets[n]);
+                continue;
+            }
+            const u32 both = scales[turn].pair(pages, coding);
+            UNROLL for (u32 octet = 0; octet < 4; octet++) {
+                const uint4 means = coding.family == SEALED ? load<uint4>(mean + STRIP * strip + 8 * octet) : uint4{};
+                UNROLL for (u32 n = 0; n < 2; n++) {
+                    const u32 scale = pair_repeat(both, n);
+                    octets[2 * octet + n] =
+                        codes[turn][n].octet<KEYS>(coding.bits, octet, {scale, scale, scale, scale}, means);
+                }
+            }
+            UNROLL for (u32 i = 0; i < 8; i++)
+                store(planes + i / 2 * PLANE_BYTES<TILE> + 16 * paired_order(WARP * (i % 2) + lane()), octets[i]);
+        }
+    }
+};
+
+// A lane takes one column of the tile's two runs.
+template <int WIDTH> struct ValueProducer {
+    const Pages& pages;
+    Coding coding;
+    u32 head, strip;  // in the head's window
+    RunCodes codes[2];
+    RowScales scales;
+
+    DEVICE ValueProducer(const Pages& pages, Coding coding, u32 head, u32 first_strip)
+        : pages(pages), coding(coding), head(head), strip(first_strip + producer()) {}
+
+    DEVICE bool has_strip() const {
+        return CONSTANT(has_whole_panels) || (STRIP * producer() < WIDTH && strip < pages.strips);
+    }
+
+    DEVICE void fetch(const u8* page, u32 first_row) {
+        if (coding.family == DENSE || !has_strip()) return;
+        const u32 column = pages.window_start(head) + STRIP * strip;
+        scales.fetch(pages, coding, page, head, column, first_row + 8 * quad() + in_quad(), 4);
+        UNROLL for (u32 run = 0; run < 2; run++) codes[run].fetch<VALUES>(page, coding.bits, first_row + RUN * run,
+                                                                          column + lane());
+    }
+
+    // `scale_pairs` is 32 words of the warp's own.
+    DEVICE void expand(const u8* page, u32 first_row, const u16* mean, u32* scale_pairs, u8* panel) const {
+        if (!has_strip()) return;
+        u8* planes = panel + 16 * STRIP * producer();
+        uint4 octets[2][4];
+        if (coding.family == DENSE) {
+            const DenseRows rows = {page, pages.stride, coding};
+            UNROLL for (u32 run = 0; run < 2; run++)
+                rows.value_octets(first_row + RUN * run + 8 * in_quad(), STRIP * strip + 4 * quad(), octets[run]);
+            UNROLL for (u32 i = 0; i < 8; i++)
+                store(planes + (i / 4 * 4 + in_quad()) * PLANE_BYTES<WIDTH> + 16 * (4 * quad() + i % 4),
+                      octets[i / 4][i % 4]);
+            return;
+        }
+        __syncwarp();
+        scale_pairs[lane()] = scales.pair(pages, coding);
+        __syncwarp();
+        const u32 own_mean = coding.family == SEALED ? pair_repeat(mean[STRIP * strip + lane()], 0) : 0;
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            octets[i / 4][i % 4] = codes[i / 4].template octet<VALUES>(
+                coding.bits, i % 4, load<uint4>(scale_pairs + 4 * i), {own_mean, own_mean, own_mean, own_mean});
+        }
+        UNROLL for (u32 i = 0; i < 8; i++) store(planes + i * PLANE_BYTES<WIDTH> + 16 * lane(), octets[i / 4][i % 4]);
+    }
+};

@@ -1,0 +1,111 @@
+// The gated delta rule, for heads of `SIZE`, in f32.
+//
+// The grid is `[strips of columns][heads][sequences]`. The state stays in registers. Each token needs
+// a sum down every column before it can change them, so only eight lanes share a pair of columns.
+#include <activation.cuh>
+#include <recurrent/states.cuh>
+
+struct Delta {
+    States states;                // [heads][SIZE key channels][SIZE]
+    const float* input;           // [tokens]: queries and keys [key_heads][SIZE], and values [heads][SIZE]
+    const float *alphas, *betas;  // [tokens][heads]
+    const float* rates;           // [heads]
+    float* output;
+    u32 key_heads, has_tiled_heads;
+    float epsilon;
+    u32 padding;
+};
+
+constexpr u32 THREADS = 4 * WARP;
+constexpr u32 ROW_LANES = 8, COLUMNS = 2;
+constexpr u32 ROWS = SIZE / ROW_LANES;
+constexpr u32 STRIP = THREADS / ROW_LANES * COLUMNS;
+
+struct Factors {
+    float decay, beta;
+    float query_scale, key_scale;  // what normalises them; the first with the output's scale
+    float overlap;                 // of the query and the key as they are given
+    float padding[3];
+};
+
+struct Stage {
+    float queries[STAGE_TOKENS][SIZE], keys[STAGE_TOKENS][SIZE];
+    float values[STAGE_TOKENS][STRIP];
+    Factors factors[STAGE_TOKENS];
+};
+
+// A lane has four rows of every 32.
+DEVICE u32 own_row(u32 i) { return i / 4 * 4 * ROW_LANES + 4 * (lane() % ROW_LANES) + i % 4; }
+
+DEVICE void load_rows(const float* from, float (&to)[ROWS]) {
+    UNROLL for (u32 i = 0; i < ROWS; i += 4) unpack(load<float4>(from + own_row(i)), to + i);
+}
+
+// Eight lanes take each token of a stage.
+DEVICE void find_factors(const Delta& p, Stage& stage, u64 token_head, float rate) {
+    const u32 token = threadIdx.x / ROW_LANES;
+    const float alpha = p.alphas[token_head], beta = p.betas[token_head];
+    float q[ROWS], k[ROWS], products[3] = {};
+    load_rows(stage.queries[token], q), load_rows(stage.keys[token], k);
+    UNROLL for (u32 i = 0; i < ROWS; i++) products[0] += q[i] * q[i], products[1] += k[i] * k[i],
+        products[2] += q[i] * k[i];
+    UNROLL for (float& sum : products) sum = warp_sum<1, ROW_LANES>(sum);
+    const float softplus = fmaxf(alpha, 0.0f) + log1pf(expf(-fabsf(alpha)));
+    if (lane() % ROW_LANES != 0) return;
+    stage.factors[token] = {expf(rate * softplus), sigmoid(beta), rsqrtf((products[0] + p.epsilon) * SIZE),
+                            rsqrtf(products[1] + p.epsilon), products[2]};
+}
+
+KERNEL(delta, Delta) {
+    start_next_kernel();
+    const Recurrence span = p.states.recurrences[blockIdx.z];
+    const u32 heads = gridDim.y, head = blockIdx.y,
+              key_head = p.has_tiled_heads ? head % p.key_heads : head / (heads / p.key_heads);
+    const u32 own_column = threadIdx.x / ROW_LANES * COLUMNS, column = STRIP * blockIdx.x + own_column;
+    const u32 pitch = (2 * p.key_heads + heads) * SIZE, in_state = head * SIZE * SIZE + column;
+    const float *from = p.states.from(span), rate = p.rates[head];
+    float2 state[ROWS];
+    UNROLL for (u32 i = 0; i < ROWS; i++) state[i] =
+        from ? load<float2>(from + in_state + own_row(i) * SIZE) : float2{};
+    wait_for_inputs();
+
+    const auto fill = [&](Stage& stage, u32 first) {
+        const float* start = p.input + u64(span.first_token + first) * pitch;
+        stage_rows<THREADS>(stage.queries, start + key_head * SIZE, pitch, span.len - first, 0.0f);
+        stage_rows<THREADS>(stage.keys, start + (p.key_heads + key_head) * SIZE, pitch, span.len - first, 0.0f);
+        stage_rows<THREADS>(stage.values, start + (2 * p.key_heads + head) * SIZE + STRIP * blockIdx.x, pitch,
+                            span.len - first, 0.0f);
+    };
+    for_each_stage<Stage>(span.len, fill, [&](Stage& stage, u32 first) {
+        const u32 count = min(STAGE_TOKENS, span.len - first);
+        const auto token_head = [&](u32 token) { return u64(span.first_token + first + token) * heads + head; };
+        find_factors(p, stage, token_head(min(threadIdx.x / ROW_LANES, count - 1)), rate);
+        __syncthreads();
+        UNROLL_2 for (u32 token = 0; token < count; token++) {
+            float q[ROWS], k[ROWS];
+            load_rows(stage.queries[token], q), load_rows(stage.keys[token], k);
+            const Factors factors = stage.factors[token];
+            // What the key and the query read from the state as it was.
+            float2 by_key = {}, by_query = {};
+            UNROLL for (u32 i = 0; i < ROWS; i++) {
+                by_key.x += k[i] * state[i].x, by_key.y += k[i] * state[i].y;
+                by_query.x += q[i] * state[i].x, by_query.y += q[i] * state[i].y;
+            }
+            const auto update = [&](float value, float read) {
+                return factors.key_scale * factors.beta *
+                       (value - factors.decay * factors.key_scale * warp_sum<1, ROW_LANES>(read));
+            };
+            const float2 value = load<float2>(stage.values[token] + own_column),
+                         change = {update(value.x, by_key.x), update(value.y, by_key.y)};
+            UNROLL for (u32 i = 0; i < ROWS; i++) {
+                state[i] = {factors.decay * state[i].x + k[i] * change.x, factors.decay * state[i].y + k[i] * change.y};
+            }
+            const auto result = [&](float read, float added) {
+                return factors.query_scale * (factors.decay * warp_sum<1, ROW_LANES>(read) + factors.overlap * added);
+            };
+            const float2 output = {result(by_query.x, change.x), result(by_query.y, change.y)};
+            if (lane() % ROW_LANES == 0) store(p.output + token_head(token) * SIZE + column, output);
+        }
+    });
+    UNROLL for (u32 i = 0; i < ROWS; i++) store(p.states.to(span) + in_state + own_row(i) * SIZE, state[i]);
+}

@@ -1,0 +1,124 @@
+//! Memory on the card, and host memory that the card can reach.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+use kvern_ops::{Error, HostBuffer, Result};
+
+use super::Context;
+
+/// Memory on the card. Whoever drops it must first have waited for the work that uses it.
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    context: Arc<Context>,
+    address: u64,
+    bytes: usize,
+}
+
+impl Allocation {
+    /// Its contents are unspecified. `what` names it in an error.
+    pub fn new(context: &Arc<Context>, what: &str, bytes: usize) -> Result<Self> {
+        // SAFETY: it writes one address.
+        let address = unsafe {
+            context.fetch("to allocate", |address| sys::cuMemAlloc_v2(address, bytes.max(1)))
+        };
+        match address {
+            Ok(address) => Ok(Self { context: Arc::clone(context), address, bytes }),
+            Err(Error::OutOfMemory(_)) => Err(Error::OutOfMemory(format!(
+                "{} has {} MiB free, and no room for {what} of {} MiB",
+                context.card.info.name,
+                context.free_bytes()? >> 20,
+                bytes.div_ceil(1 << 20)
+            ))),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The address of `len` bytes from `offset`. Panics unless they lie inside.
+    pub(super) fn range(&self, offset: usize, len: usize) -> u64 {
+        assert!(offset <= self.bytes && len <= self.bytes - offset);
+        self.address + offset as u64
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `cuMemAlloc`, and is freed once.
+        self.context.release(|| unsafe { sys::cuMemFree_v2(self.address) });
+    }
+}
+
+/// Host memory that the card copies to at full speed.
+#[derive(Debug)]
+pub(crate) struct Pinned {
+    context: Arc<Context>,
+    pub(super) start: *mut u8,
+}
+
+// SAFETY: it is plain memory that this value owns.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    pub const BYTES: usize = 2 << 20;
+
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        // SAFETY: it writes one pointer.
+        let start = unsafe {
+            context
+                .fetch("to pin host memory", |start| sys::cuMemHostAlloc(start, Self::BYTES, 0))?
+        };
+        Ok(Self { context: Arc::clone(context), start: start.cast() })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `cuMemHostAlloc`, and every copy to it has been waited for.
+        self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.cast()) });
+    }
+}
+
+/// A host buffer that kernels can use in place. There must be at most one for a buffer.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    context: Arc<Context>,
+    pub buffer: Arc<HostBuffer>,
+    address: u64,
+}
+
+impl Mapping {
+    pub fn new(context: &Arc<Context>, buffer: &Arc<HostBuffer>) -> Result<Self> {
+        const DOING: &str = "to share host memory";
+        let (start, flags) = (buffer.as_ptr().cast(), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
+        // SAFETY: the buffer is whole pages, which the clone below keeps mapped.
+        context.call(DOING, || unsafe {
+            sys::cuMemHostRegister_v2(start, buffer.padded_bytes(), flags)
+        })?;
+        let mut mapping =
+            Self { context: Arc::clone(context), buffer: Arc::clone(buffer), address: 0 };
+        // SAFETY: it writes one address.
+        mapping.address = unsafe {
+            context.fetch(DOING, |address| sys::cuMemHostGetDevicePointer_v2(address, start, 0))?
+        };
+        Ok(mapping)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the buffer is registered, and work on it is waited for under its cache's lock.
+        self.context.release(|| unsafe { sys::cuMemHostUnregister(self.buffer.as_ptr().cast()) });
+    }
+}

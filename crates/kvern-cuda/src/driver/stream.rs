@@ -1,0 +1,239 @@
+//! A queue of work for the card, and recordings of it.
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys;
+use kvern_ops::Result;
+
+use super::{Allocation, Context, Module, Pinned};
+use crate::kernel::Launch;
+
+/// Work runs in the order in which it is queued. Dropping a stream waits for it.
+#[derive(Debug)]
+pub(crate) struct Stream {
+    context: Arc<Context>,
+    handle: sys::CUstream,
+}
+
+// SAFETY: any thread may use a stream.
+unsafe impl Send for Stream {}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: it writes one handle.
+        let handle = unsafe {
+            context.fetch("to make a stream", |handle| sys::cuStreamCreate(handle, flags))?
+        };
+        Ok(Self { context: Arc::clone(context), handle })
+    }
+
+    /// Waits for all queued work, and reports any failure of it.
+    pub fn finish(&self) -> Result<()> {
+        // SAFETY: the stream exists.
+        self.context
+            .call("while it ran a step", || unsafe { sys::cuStreamSynchronize(self.handle) })
+    }
+
+    /// Fills an allocation with zeros from `offset` to its end.
+    pub fn clear(&self, memory: &Allocation, offset: usize) -> Result<()> {
+        let len = memory.bytes() - offset;
+        // SAFETY: the range lies inside the allocation.
+        self.context.call("to clear memory", || unsafe {
+            sys::cuMemsetD8Async(memory.range(offset, len), 0, len, self.handle)
+        })
+    }
+
+    /// Copies all of `from` to the start of `to`.
+    pub fn copy(&self, from: &Allocation, to: &Allocation) -> Result<()> {
+        // SAFETY: both ranges lie inside their allocations.
+        self.context.call("to copy memory", || unsafe {
+            sys::cuMemcpyDtoDAsync_v2(
+                to.range(0, from.bytes()),
+                from.address(),
+                from.bytes(),
+                self.handle,
+            )
+        })
+    }
+
+    pub fn upload(&self, bytes: &[u8], to: &Allocation, offset: usize) -> Result<()> {
+        // SAFETY: the range lies inside the allocation. The source is ordinary pageable memory,
+        // which the driver has read by the time it returns.
+        self.context.call("to upload", || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(
+                to.range(offset, bytes.len()),
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                self.handle,
+            )
+        })
+    }
+
+    /// Waits for all queued work, and fetches bytes by way of `staging`.
+    pub fn download(
+        &self,
+        from: &Allocation,
+        offset: usize,
+        staging: &mut Pinned,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        for (index, piece) in bytes.chunks_mut(Pinned::BYTES).enumerate() {
+            let source = from.range(offset + index * Pinned::BYTES, piece.len());
+            // SAFETY: the piece fits both the allocation and the staging memory, which is ours
+            // alone, and is read only once the copy has finished.
+            unsafe {
+                self.context.call("while it ran a step", || {
+                    sys::cuMemcpyDtoHAsync_v2(
+                        staging.start.cast(),
+                        source,
+                        piece.len(),
+                        self.handle,
+                    )
+                })?;
+                self.finish()?;
+                piece.copy_from_slice(std::slice::from_raw_parts(staging.start, piece.len()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a kernel. With `overlaps`, it may start while the kernel before it runs.
+    ///
+    /// # Safety
+    ///
+    /// `module` must be the launch's kernel, and all memory that the launch names must be as large
+    /// as the kernel takes it to be, until the kernel has finished.
+    pub unsafe fn launch(&self, module: &Module, launch: &Launch, overlaps: bool) -> Result<()> {
+        // SAFETY: zeros are a valid attribute: the one that means nothing.
+        let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        attribute.id =
+            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0] as u32,
+            gridDimY: launch.grid[1] as u32,
+            gridDimZ: launch.grid[2] as u32,
+            blockDimX: launch.kernel.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes as u32,
+            hStream: self.handle,
+            attrs: &mut attribute,
+            numAttrs: u32::from(overlaps && self.context.card.traits.overlaps_kernels),
+        };
+        // Parameters that come as one buffer have their size checked against the kernel's.
+        let mut size = launch.parameters.len();
+        let mut extra: [*mut c_void; 5] = [
+            without_provenance_mut(sys::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize),
+            launch.parameters.as_ptr().cast_mut().cast(),
+            without_provenance_mut(sys::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize),
+            (&raw mut size).cast(),
+            null_mut(),
+        ];
+        // SAFETY: the driver copies the configuration and the parameters; the rest is the caller's.
+        self.context.call("to launch a kernel", || unsafe {
+            sys::cuLaunchKernelEx(&config, module.function, null_mut(), extra.as_mut_ptr())
+        })
+    }
+
+    /// Records what `queue` launches, instead of running it.
+    pub fn record(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        const DOING: &str = "to record a graph";
+        let context = &self.context;
+        // Other threads may go on using CUDA, and may allocate.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the capture is ended whatever `queue` returns, and the recording is freed once
+        // its runnable form has been made.
+        unsafe {
+            context.call(DOING, || sys::cuStreamBeginCapture_v2(self.handle, mode))?;
+            let queued = queue();
+            let recording =
+                context.fetch(DOING, |graph| sys::cuStreamEndCapture(self.handle, graph));
+            let handle = queued.and(recording.clone()).and_then(|recording| {
+                context.fetch(DOING, |graph| sys::cuGraphInstantiateWithFlags(graph, recording, 0))
+            });
+            if let Ok(recording) = recording {
+                context.release(|| sys::cuGraphDestroy(recording));
+            }
+            Ok(Graph { context: Arc::clone(context), handle: handle? })
+        }
+    }
+
+    /// Queues a recording.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch`], for each launch in it.
+    pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context
+            .call("to launch a step", || unsafe { sys::cuGraphLaunch(graph.handle, self.handle) })
+    }
+
+    /// Notes the time at which the work queued so far ends.
+    pub fn mark(&self) -> Result<Event> {
+        const DOING: &str = "to take a time";
+        // SAFETY: the first call writes the handle that the second uses.
+        unsafe {
+            let handle = self.context.fetch(DOING, |event| sys::cuEventCreate(event, 0))?;
+            let event = Event { context: Arc::clone(&self.context), handle };
+            self.context.call(DOING, || sys::cuEventRecord(handle, self.handle))?;
+            Ok(event)
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = self.finish();
+        // SAFETY: the stream is destroyed once.
+        self.context.release(|| unsafe { sys::cuStreamDestroy_v2(self.handle) });
+    }
+}
+
+/// Launches that are queued with one call.
+#[derive(Debug)]
+pub(crate) struct Graph {
+    context: Arc<Context>,
+    handle: sys::CUgraphExec,
+}
+
+// SAFETY: any one thread at a time may use a graph.
+unsafe impl Send for Graph {}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the driver keeps a graph that is in flight until it has finished.
+        self.context.release(|| unsafe { sys::cuGraphExecDestroy(self.handle) });
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Event {
+    context: Arc<Context>,
+    handle: sys::CUevent,
+}
+
+impl Event {
+    /// The stream must have passed both events.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        // SAFETY: it writes one number.
+        let milliseconds: f32 = unsafe {
+            self.context.fetch("to take a time", |time| {
+                sys::cuEventElapsedTime(time, earlier.handle, self.handle)
+            })?
+        };
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is destroyed once.
+        self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.handle) });
+    }
+}

@@ -1,0 +1,93 @@
+//! Everything that a loaded program holds on the card.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use kvern_ops::{BufferId, CacheId, Error, Program, Result};
+
+use crate::Gpu;
+use crate::cache::Cache;
+use crate::constants::Constants;
+use crate::driver::{Allocation, Stream};
+use crate::plan::{COUNTERS, Needs};
+use crate::tables::Tables;
+use crate::tiles::SourceId;
+use crate::weights::Tiles;
+
+pub(crate) struct Memory {
+    pub weights: HashMap<SourceId, Arc<Tiles>>,
+    /// By id. A buffer that no op uses is allocated only if it is written or read.
+    pub buffers: Vec<Option<Allocation>>,
+    /// By id, for those that an op uses.
+    pub caches: Vec<Option<Cache>>,
+    pub constants: (Constants, Allocation),
+    /// The batch's tables.
+    pub tables: Allocation,
+    /// What kernels of one op pass to each other.
+    pub work: Allocation,
+    /// The f16 rows of a step's whole pages, from an append until its attention.
+    pub spare_slots: Allocation,
+    /// For finding the last block of a group. They are 0 between kernels.
+    pub counters: Allocation,
+}
+
+impl Memory {
+    pub fn new(gpu: &Gpu, stream: &Stream, program: &Program, needs: Needs) -> Result<Self> {
+        let allocate = |what, bytes| Allocation::new(&gpu.context, what, bytes);
+        let contents = needs.constants.contents();
+        let caches = program.caches().iter().enumerate();
+        let mut memory = Self {
+            buffers: program.buffers().iter().map(|_| None).collect(),
+            caches: caches
+                .map(|(id, spec)| program.uses_cache(CacheId(id)).then(|| Cache::new(spec)))
+                .collect(),
+            tables: allocate("a batch", Tables::usual_bytes(program))?,
+            work: allocate("scratch", needs.work_bytes)?,
+            spare_slots: allocate("scratch", needs.spare_bytes)?,
+            counters: allocate("scratch", 4 * COUNTERS)?,
+            weights: gpu.weights.load(gpu, stream, &needs.sources)?,
+            constants: (needs.constants, allocate("constants", contents.len())?),
+        };
+        let mut fill = || {
+            stream.clear(&memory.counters, 0)?;
+            stream.upload(&contents, &memory.constants.1, 0)?;
+            let mut used =
+                (0..program.buffers().len()).map(BufferId).filter(|&id| program.uses_buffer(id));
+            used.try_for_each(|id| memory.buffer(gpu, stream, program, id).map(drop))
+        };
+        fill().and(stream.finish())?;
+        Ok(memory)
+    }
+
+    pub fn buffer(
+        &mut self,
+        gpu: &Gpu,
+        stream: &Stream,
+        program: &Program,
+        id: BufferId,
+    ) -> Result<&Allocation> {
+        let bytes = program.buffer(id)?.bytes;
+        Ok(match &mut self.buffers[id.0] {
+            Some(buffer) => buffer,
+            empty => {
+                let buffer = empty.insert(Allocation::new(&gpu.context, "a buffer", bytes)?);
+                stream.clear(buffer, 0)?;
+                buffer
+            }
+        })
+    }
+
+    pub fn cache(&self, id: CacheId) -> Result<&Cache> {
+        let cache = self.caches.get(id.0).and_then(Option::as_ref);
+        cache.ok_or_else(|| Error::Invalid(format!("no op of this program uses cache {}", id.0)))
+    }
+
+    /// All but the caches.
+    pub fn fixed_bytes(&self) -> u64 {
+        let weights = self.weights.values().map(|tiles| &tiles.memory);
+        let scratch =
+            [&self.constants.1, &self.tables, &self.work, &self.spare_slots, &self.counters];
+        let all = weights.chain(self.buffers.iter().flatten()).chain(scratch);
+        all.map(|memory| memory.bytes() as u64).sum()
+    }
+}

@@ -1,0 +1,149 @@
+//! Attention for tokens that come alone.
+
+use bytemuck::{Pod, Zeroable};
+use kvern_formats::{Encoding, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side};
+use kvern_ops::{Attend, Result};
+
+use super::{HELD_STRIPS, Heads, MOST_SPLITS, Partials};
+use crate::kernel::WARP;
+use crate::plan::Step;
+use crate::plan::pages::{Cache, has_dense_rotation};
+use crate::tables::Table;
+
+/// The queries of a KV head that a block takes.
+const QUERIES: usize = 8;
+/// The positions in a tile.
+const TILE: usize = 32;
+/// The warps that apply a dense rotation together.
+const ROTATING_WARPS: usize = 8;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Decode {
+    cache: Cache,
+    partials: Partials,
+    tokens: u64,
+    queries: u64,
+    output: u64,
+    scale: f32,
+    has_fresh_pages: u32,
+}
+
+/// How a block is laid out.
+pub(super) struct Block {
+    teams: usize,
+    /// The warps of a team, which share a head's values.
+    parts: usize,
+    table_copies: usize,
+    table_bytes: usize,
+    /// Of each warp, by side.
+    buffer_bytes: [usize; 2],
+    /// The table and the buffers, or the teams' sums that take their place at the end.
+    join_bytes: usize,
+    rotates_together: bool,
+    pub shared_bytes: usize,
+}
+
+/// The size of a warp's buffer in `decode_reader.cuh`.
+fn buffer_bytes(page: &PageLayout, strips: usize) -> usize {
+    let scales = match page.ty().encoding() {
+        Encoding::Dense(_) => return 0,
+        Encoding::Blocks(_) => 2 * TILE * strips,
+        Encoding::Sealed(_) => PAGE_TOKENS + 16 + 2 * page.stride(),
+    };
+    (128 * page.ty().bits() * strips + scales).next_multiple_of(128)
+}
+
+impl Block {
+    /// The best that fits the card, or else the smallest.
+    pub fn of(heads: &Heads) -> Self {
+        let parts = heads.value_strips.div_ceil(HELD_STRIPS);
+        // With more warps, their registers would spill.
+        let most_warps = if heads.widest_window() <= 128 { 12 } else { 8 };
+        let teams = (2..=most_warps / parts).rev();
+        let mut blocks = teams.flat_map(|teams| {
+            heads.tables().map(move |table| Self::new(heads, teams, parts, table))
+        });
+        let found = blocks.find(|block| block.shared_bytes <= heads.traits.shared_bytes);
+        found.unwrap_or_else(|| Self::new(heads, 2, parts, (1, 0)))
+    }
+
+    fn new(
+        heads: &Heads,
+        teams: usize,
+        parts: usize,
+        (table_copies, table_bytes): (usize, usize),
+    ) -> Self {
+        let (keys, values) = (heads.layout.page(Side::Key), heads.layout.page(Side::Value));
+        let (warps, queries) = (teams * parts, heads.group.min(QUERIES));
+        let buffer_bytes = [
+            buffer_bytes(keys, heads.key_strips),
+            buffer_bytes(values, heads.value_strips.div_ceil(parts)),
+        ];
+        let sums_bytes = 4 * teams * queries * STRIP_COLUMNS * heads.value_strips;
+        let join_bytes = sums_bytes.max(table_bytes + warps * (buffer_bytes[0] + buffer_bytes[1]));
+
+        let rotates_together = has_dense_rotation(keys) && warps >= ROTATING_WARPS;
+        let windows = if rotates_together { warps.max(2 * queries) } else { warps };
+        let (operand_bytes, totals_bytes) = (2 * 16 * WARP * heads.key_strips, 8 * warps * QUERIES);
+        let shared_bytes =
+            join_bytes + operand_bytes + totals_bytes + 4 * windows * heads.widest_window();
+        Self {
+            teams,
+            parts,
+            table_copies,
+            table_bytes,
+            buffer_bytes,
+            join_bytes,
+            rotates_together,
+            shared_bytes,
+        }
+    }
+}
+
+impl Step<'_> {
+    /// For the first `tokens` of the listed ones.
+    pub(super) fn decode(&mut self, op: &Attend, heads: &Heads, tokens: usize) -> Result<()> {
+        if tokens == 0 {
+            return Ok(());
+        }
+        let block = Block::of(heads);
+        let passes = heads.group.div_ceil(QUERIES);
+        let head_blocks = heads.layout.kv_heads() * passes;
+        let tiles = self.paged_positions(op).div_ceil(TILE) + PAGE_TOKENS / TILE + 1;
+        let filling = self.traits.multiprocessors / (head_blocks * tokens);
+        let most = filling.min(heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
+        // A second tile for each team takes less time than a merge.
+        let splits =
+            if tiles <= 2 * block.teams { 1 } else { tiles.div_ceil(block.teams).min(most) };
+
+        let [sums, totals, ..] = self.work(heads.work(self.program));
+        let parameters = Decode {
+            cache: self.cache(&op.attention)?,
+            partials: Partials { sums, totals },
+            tokens: self.table(Table::Listed),
+            queries: self.buffer(op.attention.query),
+            output: self.buffer(op.output),
+            scale: op.scale * std::f32::consts::LOG2_E,
+            has_fresh_pages: self.shape.has_fresh_pages.into(),
+        };
+        let kernel = self
+            .cache_kernel("decode", block.teams * block.parts, &op.attention)
+            .with("teams", block.teams)
+            .with("parts", block.parts)
+            .with("part_strips", heads.value_strips.div_ceil(block.parts))
+            .with("passes", passes)
+            .with("table_copies", block.table_copies)
+            .with("buffers_offset", block.table_bytes)
+            .with("key_buffer_bytes", block.buffer_bytes[0])
+            .with("value_buffer_bytes", block.buffer_bytes[1])
+            .with("join_bytes", block.join_bytes)
+            .with("rotates_together", block.rotates_together);
+        let launch = kernel.launch([splits, head_blocks, tokens], block.shared_bytes, parameters);
+        self.push(self.stage_rotation(launch, Side::Value, &op.attention));
+        if splits > 1 {
+            self.merge(op, heads, parameters.partials, 0..tokens, splits)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! Attention: the decode kernel for tokens that come alone, the prefill kernel for the rest, and the
+//! merge of either's splits.
+
+mod decode;
+mod prefill;
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use kvern_formats::{CacheLayout, Encoding, PAGE_TOKENS, STRIP_COLUMNS, Side};
+use kvern_ops::{Attend, Op, Program, Result};
+
+use super::pages::{Cache, SIDES, strips};
+use super::{Needs, Step};
+use crate::driver::Traits;
+use crate::tables::{Table, most_long_segments};
+
+/// The most strips that fit a warp's registers.
+const HELD_STRIPS: usize = 8;
+const MOST_SPLITS: usize = 64;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Partials {
+    sums: u64,
+    totals: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Merge {
+    cache: Cache,
+    partials: Partials,
+    tokens: u64,
+    output: u64,
+    token_count: u32,
+    splits: u32,
+}
+
+/// What the kernels' sizes follow from.
+struct Heads<'a> {
+    layout: &'a CacheLayout,
+    heads: usize,
+    group: usize,
+    key_strips: usize,
+    value_strips: usize,
+    traits: Traits,
+}
+
+impl<'a> Heads<'a> {
+    fn of(program: &'a Program, op: &Attend, traits: Traits) -> Self {
+        let (layout, heads) = (program.layout(&op.attention), op.attention.heads);
+        let [key_strips, value_strips] = SIDES.map(|side| strips(layout.page(side)));
+        Self { layout, heads, group: heads / layout.kv_heads(), key_strips, value_strips, traits }
+    }
+
+    fn widest_window(&self) -> usize {
+        STRIP_COLUMNS * self.key_strips.max(self.value_strips)
+    }
+
+    /// How many copies of the level table to try, best first, with the table's size.
+    fn tables(&self) -> impl Iterator<Item = (usize, usize)> + Clone {
+        let has_table = |side| {
+            let ty = self.layout.page(side).ty();
+            !matches!(ty.encoding(), Encoding::Dense(_)) && ty.bits() < 8
+        };
+        let copies: &[usize] =
+            if SIDES.into_iter().any(has_table) { &[32, 16, 8, 4] } else { &[1] };
+        copies.iter().map(|&copies| (copies, 256 * 2 * 4 * copies))
+    }
+
+    /// How many pairs of a token and a split there are partial results for.
+    fn partial_rows(&self, program: &Program) -> usize {
+        let tokens = program.limits().tokens;
+        // Splitting only fills the card, so it adds no more than each multiprocessor's queries.
+        tokens.max(
+            (self.traits.multiprocessors * prefill::QUERIES / self.heads).min(MOST_SPLITS * tokens),
+        )
+    }
+
+    /// The sizes of the partial sums and totals, and of prefill's queries and slots.
+    fn work(&self, program: &Program) -> [usize; 4] {
+        let partials = self.partial_rows(program) * self.heads;
+        let queries = 2 * program.limits().tokens * self.heads * STRIP_COLUMNS * self.key_strips;
+        [
+            4 * partials * STRIP_COLUMNS * self.value_strips,
+            8 * partials,
+            queries,
+            most_long_segments(program) * self.layout.slot_bytes(),
+        ]
+    }
+}
+
+impl Needs {
+    pub(super) fn add_attend(&mut self, program: &Program, op: &Attend) -> Result<()> {
+        self.add_cache(program, &op.attention)?;
+        let heads = Heads::of(program, op, self.traits);
+        self.check_shared("heads of this size", decode::Block::of(&heads).shared_bytes)?;
+        self.add_work(heads.work(program));
+        Ok(())
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn attend(&mut self, op: &Attend) -> Result<()> {
+        let heads = Heads::of(self.program, op, self.traits);
+        let follows_its_append = match self.previous_op() {
+            Some(Op::Append(append)) => {
+                let [a, b] =
+                    [&append.attention, &op.attention].map(|at| (at.cache, at.key, at.value));
+                a == b
+            }
+            _ => false,
+        };
+        if self.shape.has_whole_pages && heads.layout.is_sealed() && !follows_its_append {
+            self.fill_spare_slots(&op.attention)?;
+        }
+        match prefill::Block::of(&heads) {
+            Some(block) => {
+                self.decode(op, &heads, self.shape.short_tokens)?;
+                self.prefill(op, &heads, &block)
+            }
+            None => self.decode(op, &heads, self.shape.tokens),
+        }
+    }
+
+    /// The most positions in earlier pages that a token of the step sees.
+    fn paged_positions(&self, op: &Attend) -> usize {
+        let window = self.program.window(&op.attention).unwrap_or(usize::MAX);
+        window.min(self.shape.depth * PAGE_TOKENS)
+    }
+
+    fn merge(
+        &mut self,
+        op: &Attend,
+        heads: &Heads,
+        partials: Partials,
+        listed: Range<usize>,
+        splits: usize,
+    ) -> Result<()> {
+        let jobs = listed.len() * heads.heads;
+        let warps = if jobs <= 4 * self.traits.multiprocessors { 1 } else { 8 };
+        let parameters = Merge {
+            cache: self.cache(&op.attention)?,
+            partials,
+            tokens: self.table(Table::Listed) + 4 * listed.start as u64,
+            output: self.buffer(op.output),
+            token_count: listed.len() as u32,
+            splits: splits as u32,
+        };
+        let shared_bytes = 4 * warps * STRIP_COLUMNS * heads.value_strips;
+        let kernel =
+            self.cache_kernel("merge", warps, &op.attention).with("has_one_split", splits == 1);
+        let launch = kernel.launch([jobs.div_ceil(warps), 1, 1], shared_bytes, parameters);
+        // Many warps share a dense rotation well enough through the L1 cache.
+        self.push(if warps == 1 {
+            self.stage_rotation(launch, Side::Value, &op.attention)
+        } else {
+            launch
+        });
+        Ok(())
+    }
+}

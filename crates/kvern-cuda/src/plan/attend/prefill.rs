@@ -1,0 +1,132 @@
+//! Attention for runs of tokens.
+
+use bytemuck::{Pod, Zeroable};
+use kvern_formats::{PAGE_TOKENS, SINK_TOKENS, STRIP_COLUMNS, Side};
+use kvern_ops::{Attend, Result};
+
+use super::{HELD_STRIPS, Heads, MOST_SPLITS, Partials};
+use crate::kernel::WARP;
+use crate::plan::Step;
+use crate::plan::pages::Cache;
+use crate::tables::{Shape, Table};
+
+/// The queries of a KV head that a block takes.
+pub(super) const QUERIES: usize = 128;
+/// The positions in a tile.
+const TILE: usize = 64;
+/// Eight that multiply, and four that expand the cache for them.
+const WARPS: usize = 12;
+const ALIGN_WARPS: usize = 8;
+/// The rows that a block of that kernel takes.
+const ALIGN_ROWS: usize = 2 * ALIGN_WARPS;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct PrefillInputs {
+    segments: u64,
+    queries: u64,
+    slots: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Align {
+    cache: Cache,
+    inputs: PrefillInputs,
+    queries: u64,
+    scale: f32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Prefill {
+    cache: Cache,
+    inputs: PrefillInputs,
+    partials: Partials,
+    first_listed: u64,
+    splits: u32,
+    zero: u32,
+}
+
+/// How a block is laid out.
+pub(super) struct Block {
+    /// Of the values.
+    columns: usize,
+    stages: usize,
+    table_copies: usize,
+    shared_bytes: usize,
+}
+
+impl Block {
+    /// `None` for heads so wide that every token takes the decode kernel.
+    pub fn of(heads: &Heads) -> Option<Self> {
+        let columns = if heads.value_strips <= 2 { 64 } else { 128 };
+        let stage_bytes = 2 * TILE * (STRIP_COLUMNS * heads.key_strips + columns);
+        // The producers' scales, and eight pages' means: in f16 for both sides, and in f32 for one.
+        let other_bytes = 16 * WARP + 8 * (2 * 2 + 4) * heads.widest_window();
+        let block = |stages: usize, (table_copies, table_bytes): (usize, usize)| Self {
+            columns,
+            stages,
+            table_copies,
+            shared_bytes: table_bytes + stages * stage_bytes + other_bytes,
+        };
+        let roomy =
+            heads.tables().take(1).flat_map(|table| [4, 3].map(|stages| block(stages, table)));
+        let tight = [2, 1]
+            .into_iter()
+            .flat_map(|stages| heads.tables().map(move |table| block(stages, table)));
+        let found =
+            roomy.chain(tight).find(|block| block.shared_bytes <= heads.traits.shared_bytes);
+        found.filter(|_| heads.key_strips <= HELD_STRIPS)
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn prefill(&mut self, op: &Attend, heads: &Heads, block: &Block) -> Result<()> {
+        let Shape { long_segments: segments, short_tokens, tokens, longest_segment, .. } =
+            self.shape;
+        if segments == 0 {
+            return Ok(());
+        }
+        let [sums, totals, queries, slots] = self.work(heads.work(self.program));
+        let (cache, partials) = (self.cache(&op.attention)?, Partials { sums, totals });
+        let inputs = PrefillInputs { segments: self.table(Table::LongSegments), queries, slots };
+        self.align(op, heads, cache, inputs);
+
+        let query_blocks = (longest_segment * heads.group).div_ceil(QUERIES);
+        let column_blocks = (STRIP_COLUMNS * heads.value_strips).div_ceil(block.columns);
+        let head_blocks = heads.layout.kv_heads() * column_blocks;
+        let splits = (self.traits.multiprocessors / (query_blocks * head_blocks * segments))
+            .min(heads.partial_rows(self.program) / (tokens - short_tokens))
+            .min(self.paged_positions(op) / (4 * TILE))
+            .clamp(1, MOST_SPLITS);
+        let module = if block.columns == 64 { "prefill_64" } else { "prefill_128" };
+        let kernel = self
+            .cache_kernel(module, WARPS, &op.attention)
+            .with("has_whole_panels", block.columns == 128 && heads.value_strips.is_multiple_of(4))
+            .with("stages", block.stages)
+            .with("table_copies", block.table_copies);
+        let first_listed = self.table(Table::LongStarts);
+        let parameters =
+            Prefill { cache, inputs, partials, first_listed, splits: splits as u32, zero: 0 };
+        let grid = [query_blocks, head_blocks, segments * splits];
+        self.push(kernel.launch(grid, block.shared_bytes, parameters));
+        self.merge(op, heads, partials, short_tokens..tokens, splits)
+    }
+
+    fn align(&mut self, op: &Attend, heads: &Heads, cache: Cache, inputs: PrefillInputs) {
+        let (queries, scale) =
+            (self.buffer(op.attention.query), op.scale * std::f32::consts::LOG2_E);
+        let (rows, all_heads) = match heads.layout.is_sealed() {
+            true => (SINK_TOKENS + PAGE_TOKENS, heads.heads + 2 * heads.layout.kv_heads()),
+            false => (self.shape.longest_segment, heads.heads),
+        };
+        let launch = self.cache_kernel("align", ALIGN_WARPS, &op.attention).with_blocks(4).launch(
+            [rows.div_ceil(ALIGN_ROWS), all_heads, self.shape.long_segments],
+            4 * ALIGN_ROWS * heads.widest_window(),
+            Align { cache, inputs, queries, scale, padding: 0 },
+        );
+        self.push(self.stage_rotation(launch, Side::Key, &op.attention));
+    }
+}

@@ -1,0 +1,235 @@
+//! From ops to launches.
+//!
+//! Each family of ops has two parts: what it needs when a program is loaded, which is also where an
+//! op is refused, and its launches for a shape of batch. The parameter structs mirror the kernels'.
+
+mod append;
+mod attend;
+mod convert;
+mod pages;
+mod product;
+mod recurrent;
+mod rows;
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvern_ops::{BufferId, Error, Feature, Op, Program, Result, Rows};
+
+use crate::constants::{Constant, Constants};
+use crate::driver::Traits;
+use crate::kernel::Launch;
+use crate::memory::Memory;
+use crate::tables::{Shape, Table, Tables};
+use crate::tiles::Source;
+
+/// The most groups of blocks in one kernel that each have to find their last block.
+pub(crate) const COUNTERS: usize = 1 << 16;
+/// The most blocks along a grid's second and third axes.
+const MOST_BLOCKS: usize = 65_535;
+const FEATURES: &[Feature] =
+    &[Feature::EmbedScale, Feature::Bias, Feature::Gelu, Feature::HeadNorms, Feature::Window];
+
+/// What some ops need on the card, beside their buffers and caches.
+pub(crate) struct Needs {
+    traits: Traits,
+    pub sources: Vec<Source>,
+    pub constants: Constants,
+    pub work_bytes: usize,
+    pub spare_bytes: usize,
+}
+
+impl Needs {
+    /// Fails for an op that the card cannot run.
+    pub fn of<'a>(
+        program: &Program,
+        ops: impl IntoIterator<Item = &'a Op>,
+        traits: Traits,
+    ) -> Result<Self> {
+        let mut needs = Self {
+            traits,
+            sources: Vec::new(),
+            constants: Constants::default(),
+            work_bytes: 0,
+            spare_bytes: 0,
+        };
+        limit("tokens in a step", program.limits().tokens, MOST_BLOCKS)?;
+        for op in ops {
+            program.check_features(op, FEATURES)?;
+            for id in [op.reads(), op.writes()].concat() {
+                let spec = program.buffer(id)?;
+                limit("values in a row", spec.width, 1 << 23)?;
+                limit("Mi values in a buffer", (spec.max_rows * spec.width) >> 20, 4095)?;
+            }
+            for source in Source::of_op(op) {
+                source.format()?;
+                limit("tiles in a matrix", source.row_tiles() * source.column_tiles(), 1 << 31)?;
+                needs.sources.push(source);
+            }
+            match op {
+                Op::Embed(_) | Op::SelectRows { .. } | Op::Elementwise(_) => {}
+                Op::Normalize(op) => needs.add_floats([&op.norm.weight]),
+                Op::Convolve(op) => needs.add_floats([&op.taps]),
+                Op::GatedLinearAttn(op) => recurrent::check_heads(op.heads, op.head_size)?,
+                Op::GatedDeltaNet(op) => {
+                    recurrent::check_heads(op.heads(), op.head_size)?;
+                    needs.add_floats([&op.rates]);
+                }
+                Op::Project(_) | Op::GatedProject(_) => needs.add_product(program, op)?,
+                Op::Append(op) => needs.add_append(program, op)?,
+                Op::Attend(op) => needs.add_attend(program, op)?,
+                Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
+                    needs.add_convert(program, *source, *target)?
+                }
+                _ => {
+                    return Err(Error::Unsupported(format!(
+                        "there is no CUDA kernel for {}",
+                        op.kind()
+                    )));
+                }
+            }
+        }
+        let mut seen = HashSet::new();
+        needs.sources.retain(|source| seen.insert(source.id()));
+        Ok(needs)
+    }
+
+    /// All of it, with the weights.
+    pub fn bytes(&self, program: &Program) -> Result<usize> {
+        let weights = self.sources.iter().map(Source::bytes).sum::<Result<usize>>()?;
+        let fixed = Tables::usual_bytes(program) + 4 * COUNTERS;
+        Ok(weights + self.constants.bytes + self.work_bytes + self.spare_bytes + fixed)
+    }
+
+    fn add_floats<'a>(&mut self, arrays: impl IntoIterator<Item = &'a Arc<[f32]>>) {
+        arrays
+            .into_iter()
+            .for_each(|values| self.constants.add(Constant::Floats(Arc::clone(values))));
+    }
+
+    /// Makes room for parts of these sizes at once, as [`Step::work`] lays them out.
+    fn add_work<const N: usize>(&mut self, parts: [usize; N]) {
+        self.work_bytes =
+            self.work_bytes.max(parts.iter().map(|bytes| bytes.next_multiple_of(256)).sum());
+    }
+
+    fn check_shared(&self, what: &str, bytes: usize) -> Result<()> {
+        limit(
+            &format!("KiB of shared memory for {what}"),
+            bytes.div_ceil(1024),
+            self.traits.shared_bytes >> 10,
+        )
+    }
+}
+
+fn limit(what: &str, count: usize, most: usize) -> Result<()> {
+    if count <= most {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!("CUDA takes at most {most} {what} on this card, not {count}")))
+}
+
+/// The launches of some of a program's ops.
+pub(crate) fn launches(
+    program: &Program,
+    ops: Range<usize>,
+    shape: Shape,
+    memory: &Memory,
+    traits: Traits,
+) -> Result<Vec<Launch>> {
+    let ops = &program.ops()[ops];
+    let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
+    for (index, op) in ops.iter().enumerate() {
+        step.index = index;
+        match op {
+            Op::Embed(op) => step.embed(op)?,
+            Op::Project(_) | Op::GatedProject(_) => step.product(op)?,
+            Op::Append(op) => step.append(op)?,
+            Op::Attend(op) => step.attend(op)?,
+            Op::Normalize(op) => step.normalize(op),
+            Op::Elementwise(op) => step.elementwise(op),
+            Op::Convolve(op) => step.convolve(op)?,
+            Op::GatedLinearAttn(op) => step.gla(op)?,
+            Op::GatedDeltaNet(op) => step.delta_net(op)?,
+            Op::SelectRows { input, output } => step.select_rows(*input, *output),
+            Op::SetRows { source, target } => step.convert(*source, *target, true, false)?,
+            Op::Cpy { source, target, qjl } => step.convert(*source, *target, false, *qjl)?,
+            _ => unreachable!("{} was refused when the program was loaded", op.kind()),
+        }
+    }
+    Ok(step.launches)
+}
+
+/// A step that is being planned.
+struct Step<'a> {
+    program: &'a Program,
+    ops: &'a [Op],
+    /// The op that is being planned.
+    index: usize,
+    shape: Shape,
+    memory: &'a Memory,
+    traits: Traits,
+    launches: Vec<Launch>,
+}
+
+impl Step<'_> {
+    fn previous_op(&self) -> Option<&Op> {
+        self.ops[..self.index].last()
+    }
+
+    /// A launch over nothing is left out.
+    fn push(&mut self, launch: Launch) {
+        if !launch.grid.contains(&0) {
+            self.launches.push(launch);
+        }
+    }
+
+    fn buffer(&self, id: BufferId) -> u64 {
+        self.memory.buffers[id.0].as_ref().expect("every op's buffers are allocated").address()
+    }
+
+    fn width(&self, id: BufferId) -> usize {
+        self.program.buffers()[id.0].width
+    }
+
+    /// The rows of a buffer that the step uses.
+    fn rows(&self, id: BufferId) -> usize {
+        match self.program.buffers()[id.0].rows {
+            Rows::Tokens => self.shape.tokens,
+            Rows::Outputs => self.shape.outputs,
+            Rows::Fixed(count) => count,
+        }
+    }
+
+    fn table(&self, table: Table) -> u64 {
+        self.memory.tables.address() + self.shape.offset(table) as u64
+    }
+
+    fn tiles(&self, source: &Source) -> u64 {
+        self.memory.weights[&source.id()].memory.address()
+    }
+
+    fn constant(&self, constant: Constant) -> u64 {
+        let (constants, memory) = &self.memory.constants;
+        memory.address()
+            + constants.offset(&constant).expect("every op's constants are uploaded") as u64
+    }
+
+    /// Null for `None`.
+    fn floats<'a>(&self, values: impl Into<Option<&'a Arc<[f32]>>>) -> u64 {
+        values.into().map_or(0, |values| self.constant(Constant::Floats(Arc::clone(values))))
+    }
+
+    /// Scratch of these sizes, which lasts until the next op.
+    fn work<const N: usize>(&self, parts: [usize; N]) -> [u64; N] {
+        let mut end = 0;
+        let starts = parts.map(|bytes| {
+            let start = end;
+            end += bytes.next_multiple_of(256);
+            self.memory.work.address() + start as u64
+        });
+        assert!(end <= self.memory.work.bytes(), "an op takes more scratch than it asked for");
+        starts
+    }
+}

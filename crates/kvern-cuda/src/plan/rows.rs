@@ -1,0 +1,123 @@
+//! The ops in which each row stands alone.
+
+use bytemuck::{Pod, Zeroable};
+use kvern_formats::Activation;
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
+
+use super::Step;
+use crate::kernel::{Kernel, WARP};
+use crate::tables::Table;
+use crate::tiles::Source;
+
+/// The number under which `activation.cuh` knows a function.
+pub(super) fn activation_code(activation: Activation) -> usize {
+    Activation::ALL.iter().position(|&known| known == activation).expect("the list has them all")
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct EmbedParameters {
+    tiles: u64,
+    tokens: u64,
+    output: u64,
+    cols: u32,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SelectRows {
+    input: u64,
+    indices: u64,
+    output: u64,
+    width: u32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct NormalizeParameters {
+    input: u64,
+    weights: u64,
+    output: u64,
+    runs: u32,
+    epsilon: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ElementwiseParameters {
+    /// The input, the factor, the addend and the output.
+    buffers: [u64; 4],
+    input_width: u32,
+    width: u32,
+    columns: [u32; 4],
+    activation: u32,
+    padding: u32,
+}
+
+impl Step<'_> {
+    pub(super) fn normalize(&mut self, op: &Normalize) {
+        const WARPS: usize = 16;
+        let length = op.norm.weight.len();
+        let runs = self.rows(op.input) * self.width(op.input) / length;
+        let parameters = NormalizeParameters {
+            input: self.buffer(op.input),
+            weights: self.floats(&op.norm.weight),
+            output: self.buffer(op.output),
+            runs: runs as u32,
+            epsilon: op.norm.epsilon,
+        };
+        let run_warps = if length <= 256 { 1 } else { WARPS };
+        let kernel = Kernel::new("normalize", WARPS)
+            .with_blocks(4)
+            .with("length", length)
+            .with("run_threads", WARP * run_warps)
+            .with("accumulates", op.accumulate);
+        self.push(kernel.launch([runs.div_ceil(WARPS / run_warps), 1, 1], 4 * WARP, parameters));
+    }
+
+    pub(super) fn elementwise(&mut self, op: &Elementwise) {
+        let (kernel, width) = (Kernel::new("elementwise", 8), self.width(op.output));
+        let Columns { offset, run, step, repeats, .. } =
+            op.columns.unwrap_or(Columns::range(0, width));
+        let buffers = [Some(op.input), op.factor, op.addend, Some(op.output)];
+        let parameters = ElementwiseParameters {
+            buffers: buffers.map(|id| id.map_or(0, |id| self.buffer(id))),
+            input_width: self.width(op.input) as u32,
+            width: width as u32,
+            columns: [offset, run, step, repeats.min(width)].map(|count| count as u32),
+            activation: activation_code(op.activation) as u32,
+            padding: 0,
+        };
+        let grid = [self.rows(op.output), width.div_ceil(kernel.threads), 1];
+        self.push(kernel.launch(grid, 0, parameters));
+    }
+
+    pub(super) fn embed(&mut self, op: &Embed) -> Result<()> {
+        let source = Source { matrix: op.table.clone(), up: None };
+        let parameters = EmbedParameters {
+            tiles: self.tiles(&source),
+            tokens: self.table(Table::Tokens),
+            output: self.buffer(op.output),
+            cols: op.table.cols() as u32,
+            scale: op.scale,
+        };
+        let kernel = source.format()?.specialise(Kernel::new("embed", 4), "first");
+        self.push(kernel.launch([self.shape.tokens, source.column_tiles(), 1], 0, parameters));
+        Ok(())
+    }
+
+    pub(super) fn select_rows(&mut self, input: BufferId, output: BufferId) {
+        let (kernel, width) = (Kernel::new("select_rows", 8), self.width(input));
+        let parameters = SelectRows {
+            input: self.buffer(input),
+            indices: self.table(Table::Outputs),
+            output: self.buffer(output),
+            width: width as u32,
+            padding: 0,
+        };
+        let grid = [self.shape.outputs, width.div_ceil(kernel.threads), 1];
+        self.push(kernel.launch(grid, 0, parameters));
+    }
+}

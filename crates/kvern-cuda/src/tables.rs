@@ -1,0 +1,167 @@
+//! A batch as kernels read it: one array of words, whose layout follows from the batch's shape.
+
+use kvern_ops::{Batch, PagePool, Program, Segment};
+
+/// The longest segment whose tokens attend one by one, with the decode kernel.
+const SHORT_SEGMENT: usize = 4;
+/// How many segments that are not whole pages can attend with the prefill kernel in one step.
+const PARTIAL_SEGMENTS: usize = 8;
+const SEGMENT_WORDS: usize = 8;
+const RECURRENCE_WORDS: usize = 4;
+/// The page-table entries that there is room for from the start: 4 million tokens' worth.
+const PAGE_ENTRIES: usize = 1 << 15;
+/// The kernels' `NONE`.
+pub(crate) const NONE: u32 = u32::MAX;
+
+/// The most whole pages in a step of a program.
+pub(crate) fn most_whole_pages(program: &Program) -> usize {
+    program.limits().tokens / kvern_formats::PAGE_TOKENS
+}
+
+/// The most segments that attend with the prefill kernel in a step of a program.
+pub(crate) fn most_long_segments(program: &Program) -> usize {
+    (most_whole_pages(program) + PARTIAL_SEGMENTS)
+        .min(program.limits().tokens / (SHORT_SEGMENT + 1))
+}
+
+/// All that a step's launches depend on. Steps of one shape replay one graph.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Shape {
+    pub tokens: usize,
+    pub outputs: usize,
+    pub row_indices: usize,
+    segments: usize,
+    /// The tokens that attend with the decode kernel.
+    pub short_tokens: usize,
+    /// The segments that attend with the prefill kernel, and the most tokens in one.
+    pub long_segments: usize,
+    pub longest_segment: usize,
+    /// The segments that complete their page.
+    pub completing: usize,
+    pub has_whole_pages: bool,
+    /// Whether a sequence has tokens in more than one page.
+    pub has_fresh_pages: bool,
+    /// The most full pages before a segment's own, rounded up to a power of two.
+    pub depth: usize,
+    pub recurrences: usize,
+    pub longest_recurrence: usize,
+}
+
+/// The tables, in the order in which they lie.
+#[derive(Clone, Copy)]
+pub(crate) enum Table {
+    Segments,
+    Recurrences,
+    Tokens,
+    /// Each token's segment.
+    TokenSegments,
+    /// The indices of the short segments' tokens, and then of the long segments'.
+    Listed,
+    Outputs,
+    RowIndices,
+    LongSegments,
+    /// For each long segment, where its tokens start among those of all long segments.
+    LongStarts,
+    Completing,
+    /// Both pools' page tables. They come last, since their length is no part of the shape.
+    Pages,
+}
+
+impl Shape {
+    /// In bytes.
+    pub fn offset(&self, table: Table) -> usize {
+        let lengths = [
+            SEGMENT_WORDS * self.segments,
+            RECURRENCE_WORDS * self.recurrences,
+            self.tokens,
+            self.tokens,
+            self.tokens,
+            self.outputs,
+            self.row_indices,
+            self.long_segments,
+            self.long_segments,
+            self.completing,
+        ];
+        4 * lengths[..table as usize].iter().sum::<usize>()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Tables {
+    pub words: Vec<u32>,
+    /// By segment.
+    is_long: Vec<bool>,
+}
+
+impl Tables {
+    /// The size that holds any batch of a program, unless its tables are enormous.
+    pub fn usual_bytes(program: &Program) -> usize {
+        let for_each_token = SEGMENT_WORDS + RECURRENCE_WORDS + 7;
+        4 * (program.limits().tokens * for_each_token + 2 * PAGE_ENTRIES)
+    }
+
+    pub fn fill(&mut self, batch: &Batch) -> Shape {
+        let Self { words, is_long } = self;
+        let (segments, recurrences) = (batch.segments(), batch.recurrences());
+        let mut partial = 0;
+        is_long.clear();
+        is_long.extend(segments.iter().map(|segment| {
+            partial += usize::from(segment.len > SHORT_SEGMENT && !segment.is_whole_page());
+            segment.is_whole_page() || (segment.len > SHORT_SEGMENT && partial <= PARTIAL_SEGMENTS)
+        }));
+        let of_kind = |long: bool| {
+            let indexed = (0u32..).zip(segments).zip(&*is_long);
+            indexed.filter(move |(_, is_long)| **is_long == long).map(|(pair, _)| pair)
+        };
+
+        words.clear();
+        let (mut spares, pool_len) = (0.., batch.page_tables(PagePool::Full).len());
+        for segment in segments {
+            let Segment { first_token, len, position, slot, table, .. } = *segment;
+            let spare =
+                segment.is_whole_page().then(|| spares.next()).flatten().unwrap_or(NONE as usize);
+            let record: [_; SEGMENT_WORDS] =
+                [first_token, len, position, slot, spare, table, pool_len + table, 0];
+            words.extend(record.map(|field| field as u32));
+        }
+        for span in recurrences {
+            let record: [_; RECURRENCE_WORDS] =
+                [span.first_token, span.len, span.from.unwrap_or(NONE as usize), span.to];
+            words.extend(record.map(|field| field as u32));
+        }
+        words.extend(batch.tokens());
+        words.extend(
+            (0..).zip(segments).flat_map(|(index, segment)| segment.tokens().map(move |_| index)),
+        );
+        let listed = of_kind(false).chain(of_kind(true));
+        words.extend(listed.flat_map(|(_, segment)| segment.tokens().map(|token| token as u32)));
+        words.extend(batch.outputs());
+        words.extend(batch.row_indices());
+        words.extend(of_kind(true).map(|(index, _)| index));
+        let mut long_tokens = 0;
+        for (_, segment) in of_kind(true) {
+            words.push(long_tokens as u32);
+            long_tokens += segment.len;
+        }
+        let completing = (0..).zip(segments).filter(|(_, segment)| segment.completes_page());
+        words.extend(completing.clone().map(|(index, _)| index));
+        PagePool::ALL.into_iter().for_each(|pool| words.extend(batch.page_tables(pool)));
+
+        let deepest = segments.iter().map(Segment::page_index).max().unwrap_or(0);
+        Shape {
+            tokens: batch.tokens().len(),
+            outputs: batch.outputs().len(),
+            row_indices: batch.row_indices().len(),
+            segments: segments.len(),
+            short_tokens: batch.tokens().len() - long_tokens,
+            long_segments: of_kind(true).count(),
+            longest_segment: of_kind(true).map(|(_, segment)| segment.len).max().unwrap_or(0),
+            completing: completing.count(),
+            has_whole_pages: spares.start > 0,
+            has_fresh_pages: segments.windows(2).any(|pair| pair[0].slot == pair[1].slot),
+            depth: deepest.next_power_of_two(),
+            recurrences: recurrences.len(),
+            longest_recurrence: recurrences.iter().map(|span| span.len).max().unwrap_or(0),
+        }
+    }
+}

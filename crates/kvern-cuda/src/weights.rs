@@ -1,0 +1,139 @@
+//! Weights on the card, which its executors share.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use kvern_ops::Result;
+
+use crate::Gpu;
+use crate::driver::{Allocation, Stream};
+use crate::kernel::Kernel;
+use crate::tiles::{Source, SourceId, TILE_ROWS, WeightFormat};
+
+/// The most that is uploaded at a time, unless one row of tiles is larger.
+const STAGING_BYTES: usize = 16 << 20;
+const REPACK_WARPS: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Tiles {
+    pub memory: Allocation,
+    /// It keeps the addresses in the source's id from being used again.
+    _source: Source,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Weights(Mutex<HashMap<SourceId, Weak<Tiles>>>);
+
+impl Weights {
+    fn lock(&self) -> MutexGuard<'_, HashMap<SourceId, Weak<Tiles>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_loaded(&self, source: &Source) -> bool {
+        self.lock().get(&source.id()).is_some_and(|tiles| tiles.strong_count() > 0)
+    }
+
+    /// Uploads those that no executor holds yet.
+    pub fn load(
+        &self,
+        gpu: &Gpu,
+        stream: &Stream,
+        sources: &[Source],
+    ) -> Result<HashMap<SourceId, Arc<Tiles>>> {
+        let mut known = self.lock();
+        known.retain(|_, tiles| tiles.strong_count() > 0);
+        let (mut loaded, mut staging) = (HashMap::new(), None);
+        for source in sources {
+            let tiles = match known.get(&source.id()).and_then(Weak::upgrade) {
+                Some(tiles) => tiles,
+                None => {
+                    let memory = Allocation::new(&gpu.context, "a weight matrix", source.bytes()?)?;
+                    let uploaded = upload(gpu, stream, source, &memory, &mut staging);
+                    uploaded.and(stream.finish())?;
+                    Arc::new(Tiles { memory, _source: source.clone() })
+                }
+            };
+            known.insert(source.id(), Arc::downgrade(&tiles));
+            loaded.insert(source.id(), tiles);
+        }
+        Ok(loaded)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Repack {
+    halves: [u64; 2],
+    tiles: u64,
+    row_bytes: u64,
+    format: WeightFormat,
+    ty: u32,
+    block_values: u32,
+    block_bytes: u32,
+    rows: [u32; 2],
+    rows_per_tile: u32,
+    cols: u32,
+    tile_count: u32,
+}
+
+/// Copies the file's bytes a piece at a time, and has the card rearrange each into tiles. The
+/// file's pages are given back behind it.
+fn upload(
+    gpu: &Gpu,
+    stream: &Stream,
+    source: &Source,
+    tiles: &Allocation,
+    staging: &mut Option<Allocation>,
+) -> Result<()> {
+    let (matrix, format) = (&source.matrix, source.format()?);
+    let (ty, row_bytes, rows_per_tile) = (matrix.ty(), matrix.row_bytes(), source.rows_per_tile());
+    let piece_tiles = (STAGING_BYTES / (TILE_ROWS * row_bytes)).clamp(1, source.row_tiles());
+    let staging = match staging {
+        Some(held) if held.bytes() >= piece_tiles * TILE_ROWS * row_bytes => held,
+        _ => {
+            *staging = None;
+            staging.insert(Allocation::new(
+                &gpu.context,
+                "staging",
+                piece_tiles * TILE_ROWS * row_bytes,
+            )?)
+        }
+    };
+    for first_tile in (0..source.row_tiles()).step_by(piece_tiles) {
+        let first_row = first_tile * rows_per_tile;
+        let rows = (piece_tiles * rows_per_tile).min(matrix.rows() - first_row);
+        for (index, matrix) in [matrix].into_iter().chain(&source.up).enumerate() {
+            let piece = matrix.data().slice(first_row * row_bytes..(first_row + rows) * row_bytes);
+            let piece = piece.expect("the rows lie in the matrix");
+            stream.upload(&piece, staging, index * rows * row_bytes)?;
+            piece.release();
+        }
+        let (lower_start, lower_rows) = match source.up {
+            Some(_) => (rows, rows),
+            None => (TILE_ROWS / 2, rows.saturating_sub(TILE_ROWS / 2)),
+        };
+        let tile_count = rows.div_ceil(rows_per_tile) * source.column_tiles();
+        let parameters = Repack {
+            halves: [0, lower_start].map(|row| staging.address() + (row * row_bytes) as u64),
+            tiles: tiles.address()
+                + (first_tile * source.column_tiles()) as u64 * u64::from(format.tile_bytes),
+            row_bytes: row_bytes as u64,
+            format,
+            ty: ty.ggml_id(),
+            block_values: ty.block_values() as u32,
+            block_bytes: ty.block_bytes() as u32,
+            rows: [rows as u32, lower_rows as u32],
+            rows_per_tile: rows_per_tile as u32,
+            cols: matrix.cols() as u32,
+            tile_count: tile_count as u32,
+        };
+        let grid = [tile_count.div_ceil(REPACK_WARPS), 1, 1];
+        let launches = [Kernel::new("repack", REPACK_WARPS).launch(grid, 0, parameters)];
+        let modules = gpu.kernels.for_launches(&gpu.context, &launches)?;
+        // SAFETY: the kernel reads the rows just uploaded and writes their tiles, and the caller
+        // waits for it before either allocation goes.
+        unsafe { stream.launch(&modules[0], &launches[0], false)? };
+    }
+    Ok(())
+}
