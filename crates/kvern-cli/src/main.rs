@@ -121,6 +121,7 @@ fn execute(cli: Cli) -> Result<()> {
 fn report(error: &anyhow::Error) {
     use kvern::ops::Error::{Device, OutOfMemory};
     let advice = match error.downcast_ref() {
+        Some(kvern::Error::DoesNotFit(shortage)) => &remedies(shortage),
         Some(kvern::Error::ContextFull { .. }) => "; raise -c, or shorten the text",
         Some(kvern::Error::Backend(OutOfMemory(_))) => {
             "; try a smaller -c, -ub or -ngl, or smaller cache types (see `kvern plan`)"
@@ -131,4 +132,16 @@ fn report(error: &anyhow::Error) {
         _ => "",
     };
     note!("error: {}{advice}", error.to_string().replace(char::is_control, " "));
+}
+
+fn remedies(shortage: &kvern::Shortage) -> String {
+    let flags = [
+        shortage.context.map(|tokens| format!("-c {tokens}")),
+        shortage.cache_type.map(|ty| format!("-ctk {ty} -ctv {ty}")),
+        Some(format!("-ngl {}", shortage.gpu_layers)),
+    ];
+    format!(
+        "; it would fit with {}",
+        Vec::from_iter(flags.into_iter().flatten()).join(", or with ")
+    )
 }

@@ -8,7 +8,7 @@ use kvern::{
     Device, DeviceKind, Generator, Model, Session, SessionOptions, Stop, Summary, Tokenizer,
 };
 
-use crate::flags::{SamplingFlags, SessionFlags};
+use crate::flags::{Count, SamplingFlags, SessionFlags};
 use crate::output::{mebibytes, note, parameter_count};
 
 /// Opens the device and loads the model on it.
@@ -20,7 +20,9 @@ pub fn generator(
     prompt: &[u32],
 ) -> Result<Generator> {
     let sampler = sampling_flags.sampler(model, tokenizer)?;
-    let options = session_flags.options(model.trained_context);
+    let mut options = session_flags.options(model.trained_context);
+    // A context that nobody asked for need not fit the GPU whole.
+    options.context = Count(session_flags.ctx_size).positive();
     // Loading can take long, so a prompt that cannot fit is refused first.
     options.check_length(model, prompt.len())?;
     let device = session_flags.device()?;

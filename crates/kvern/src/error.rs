@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::Shortage;
+
 /// A failure. Each displays as one line that holds its whole cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -28,6 +30,9 @@ pub enum Error {
         /// The most that it may have.
         context: usize,
     },
+    /// A session would not fit its GPU. Nothing was loaded.
+    #[error("{0}")]
+    DoesNotFit(Box<Shortage>),
     /// The model computed an infinity or a NaN.
     #[error(
         "the model's logits are not finite: its weights may be damaged, or the device at fault"

@@ -82,8 +82,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod budget;
 mod device;
 mod error;
+mod fit;
 mod forward;
 mod generator;
 mod options;
@@ -108,6 +110,7 @@ pub use kvern_ops::{
 
 pub use device::{Device, DeviceChoice};
 pub use error::{Error, Result};
+pub use fit::Shortage;
 pub use generator::{Generation, Generator, Stop, Summary};
 pub use options::SessionOptions;
 pub use placement::Placement;

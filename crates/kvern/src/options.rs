@@ -22,7 +22,8 @@ pub struct SessionOptions {
     /// How values are stored.
     pub value_type: CacheType,
     /// The most tokens in one sequence; by default, what the model was trained for. The cache
-    /// grows as it fills, so a long context costs nothing until it is used.
+    /// grows as it fills, so a long context costs nothing until it is used. One that is given here
+    /// must fit a discrete GPU whole.
     pub context: Option<usize>,
     /// The most tokens in one step, over all sequences. Scratch memory grows with it.
     pub step_tokens: usize,

@@ -1,13 +1,13 @@
 //! What a session would take in memory, worked out without loading it.
 
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{CacheId, CacheShape, Capacity, PagePool};
+use kvern_ops::{CacheShape, Capacity, PagePool};
 
+use crate::budget::{Budget, Budgets};
 use crate::forward::Forward;
-use crate::options::MAX_CONTEXT;
 use crate::placement::Split;
 use crate::retention::Retention;
-use crate::{Device, DeviceKind, MemoryUse, Model, Result, SessionOptions};
+use crate::{Device, MemoryUse, Model, Result, SessionOptions};
 
 /// The memory of a session whose one sequence has filled its context.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -34,40 +34,14 @@ pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<
     let retention = Retention::of(&forward.program, options);
     let shapes = || forward.program.caches().iter().map(|cache| cache.shape);
 
-    // The host's memory, and a GPU's where that is separate.
-    let mut host = Budget::new(device.cpu().info().memory_bytes);
-    let mut gpu = Budget::new(device.info().memory_bytes);
-    let (mut memory, mut gpu_caches) = (MemoryUse::default(), Vec::new());
-    for (backend, program) in Split::new(&forward, device, options)?.parts() {
-        let (weights, scratch) = (program.weight_bytes(), backend.scratch_bytes(&program));
-        memory.weights += weights;
-        memory.scratch += scratch;
-        let kind = backend.info().kind;
-        if kind != DeviceKind::DiscreteGpu {
-            host.fixed += weights + scratch;
-        }
-        if kind != DeviceKind::Cpu {
-            gpu.fixed += weights + scratch;
-            let is_own = |cache: &CacheId| program.caches()[cache.0].host.is_none();
-            gpu_caches.extend(program.used_caches().filter(is_own));
-        }
-    }
-    for (index, shape) in shapes().enumerate() {
-        let is_on_gpu = gpu_caches.contains(&CacheId(index));
-        if is_on_gpu {
-            gpu.caches.push(shape);
-        }
-        if !is_on_gpu || device.info().kind != DeviceKind::DiscreteGpu {
-            host.caches.push(shape);
-        }
-    }
-
+    let Budgets { host, gpu, weights, scratch } =
+        Budgets::of(&forward, &Split::new(&forward, device, options)?, device);
     let capacity = retention.capacity(context);
-    memory.cache = shapes().map(|shape| shape.bytes(capacity)).sum();
+    let cache = shapes().map(|shape| shape.bytes(capacity)).sum();
     let longest = |budget: &Budget| budget.longest_context(&retention);
     Ok(Plan {
         context,
-        memory,
+        memory: MemoryUse::new(weights, cache, scratch),
         bits_per_value: bits_per_value(shapes(), capacity, context),
         page_bits_per_value: bits_per_value(
             shapes(),
@@ -91,31 +65,4 @@ fn bits_per_value(
         values += (2 * layout.kv_heads() * layout.head_size()) as f64 * positions as f64;
     }
     if values > 0.0 { 8.0 * bytes / values } else { 32.0 }
-}
-
-/// What one memory has to hold.
-struct Budget {
-    size: Option<u64>,
-    fixed: u64,
-    caches: Vec<CacheShape>,
-}
-
-impl Budget {
-    fn new(size: Option<u64>) -> Self {
-        Self { size, fixed: 0, caches: Vec::new() }
-    }
-
-    /// `None` where this memory sets no known limit.
-    fn longest_context(&self, retention: &Retention) -> Option<usize> {
-        let size = self.size.filter(|&size| !self.caches.is_empty() || self.fixed > size)?;
-        let fits = |tokens| {
-            let caches = self.caches.iter().map(|shape| shape.bytes(retention.capacity(tokens)));
-            caches.fold(self.fixed, u64::saturating_add) <= size
-        };
-        // A bisection, from the highest bit down.
-        let steps = (PAGE_TOKENS.ilog2()..=MAX_CONTEXT.ilog2()).rev().map(|bit| 1 << bit);
-        let longest =
-            steps.fold(0, |tokens, step| if fits(tokens + step) { tokens + step } else { tokens });
-        Some(longest.min(MAX_CONTEXT))
-    }
 }

@@ -13,7 +13,7 @@ use crate::placement::Split;
 use crate::pool::Pool;
 use crate::retention::Retention;
 use crate::sequence::{Sequence, page_start};
-use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions};
+use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit};
 
 /// A prompt's checkpoint lies at least this far before its end, since a chat template may rewrite
 /// the tokens that open an answer once that answer is history.
@@ -69,11 +69,13 @@ pub struct Session {
 }
 
 impl Session {
-    /// Loads a model, with an empty cache and no sequences.
+    /// Loads a model, with an empty cache and no sequences. One that a discrete GPU has no room for
+    /// is refused first, with [`Error::DoesNotFit`].
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         let context = options.context_for(model)?;
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
+        fit::check(model, device, options, &forward, &split)?;
         let retention = Retention::of(&forward.program, options);
         Ok(Self {
             placement: split.placement(),

@@ -1,0 +1,96 @@
+//! Refuses a session that its GPU has no room for, and finds the changes that would make room.
+
+use std::fmt;
+
+use kvern_formats::PAGE_TOKENS;
+
+use crate::budget::{Budget, Budgets};
+use crate::forward::Forward;
+use crate::placement::Split;
+use crate::retention::Retention;
+use crate::{CacheType, Device, DeviceKind, Error, MemoryUse, Model, Result, SessionOptions};
+
+/// A session that needs more of a GPU's memory than it can have. Each of the changes that are given
+/// would make it fit alone.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shortage {
+    /// The GPU's name.
+    pub device: String,
+    /// The bytes that the session could have.
+    pub available: u64,
+    /// What it needs there.
+    pub needed: MemoryUse,
+    /// The tokens that the cache was sized for.
+    pub tokens: usize,
+    /// The longest [`SessionOptions::context`].
+    pub context: Option<usize>,
+    /// The most faithful of `kv4` and `kv3`, for both keys and values.
+    pub cache_type: Option<CacheType>,
+    /// The most [`SessionOptions::gpu_layers`].
+    pub gpu_layers: usize,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, available, needed, tokens, .. } = self;
+        let [available, weights, cache, scratch] =
+            [*available, needed.weights, needed.cache, needed.scratch]
+                .map(|bytes| bytes as f64 / f64::from(1 << 20));
+        write!(
+            f,
+            "{device} has {available:.1} MiB available, and this needs {:.1} MiB: {weights:.1} for \
+             weights, {cache:.1} for a cache of {tokens} tokens and {scratch:.1} for scratch",
+            weights + cache + scratch
+        )
+    }
+}
+
+/// A context that was asked for must fit whole. The default one grows as it fills, so a page will do.
+pub(crate) fn check(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+    forward: &Forward,
+    split: &Split<'_>,
+) -> Result<()> {
+    let tokens = options.context.unwrap_or(PAGE_TOKENS);
+    let (budget, retention) = gpu_budget(device, options, forward, split);
+    let Some(available) = budget.size.filter(|_| !budget.fits(&retention, tokens)) else {
+        return Ok(());
+    };
+    let fits = |changed: SessionOptions| {
+        let Ok(forward) = Forward::new(model, &changed) else { return false };
+        Split::new(&forward, device, &changed).is_ok_and(|split| {
+            let (budget, retention) = gpu_budget(device, &changed, &forward, &split);
+            budget.fits(&retention, tokens)
+        })
+    };
+    let fits_as =
+        |&ty: &CacheType| fits(SessionOptions { key_type: ty, value_type: ty, ..options.clone() });
+    let fits_with =
+        |&layers: &usize| fits(SessionOptions { gpu_layers: Some(layers), ..options.clone() });
+    Err(Error::DoesNotFit(Box::new(Shortage {
+        device: device.info().name.clone(),
+        available,
+        needed: budget.needs(&retention, tokens),
+        tokens,
+        context: budget.longest_context(&retention).filter(|&tokens| tokens > 0),
+        cache_type: [CacheType::Kv4, CacheType::Kv3].into_iter().find(fits_as),
+        gpu_layers: Vec::from_iter(1..split.placement().gpu_layers).partition_point(fits_with),
+    })))
+}
+
+/// Its size is what is free where the backend says, and else all of a discrete GPU's memory.
+fn gpu_budget(
+    device: &Device,
+    options: &SessionOptions,
+    forward: &Forward,
+    split: &Split<'_>,
+) -> (Budget, Retention) {
+    let mut budget = Budgets::of(forward, split, device).gpu;
+    let part =
+        split.parts().pop().filter(|(backend, _)| backend.info().kind == DeviceKind::DiscreteGpu);
+    budget.size = part.and_then(|(gpu, program)| gpu.available_bytes(&program).or(budget.size));
+    (budget, Retention::of(&forward.program, options))
+}
