@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kvern::CacheType::{self, *};
-use kvern::{Device, Model, OpKind, SessionOptions};
+use kvern::{Device, DeviceKind, Model, OpKind, SessionOptions};
 
 use crate::logits::bound;
 use crate::support::*;
@@ -31,9 +31,14 @@ fn check(
 }
 
 fn check_every_cache_type(device: &Device) {
-    for (name, gain) in GAINS {
+    // A software adapter takes seconds to compile each pairing, so there the types are dealt out.
+    let is_thinned = device.info().kind == DeviceKind::SoftwareGpu;
+    for (turn, (name, gain)) in GAINS.into_iter().enumerate() {
         let family = Family::new(name);
-        for &ty in CacheType::ALL {
+        for (index, &ty) in CacheType::ALL.iter().enumerate() {
+            if is_thinned && ty != Kv4 && index % GAINS.len() != turn {
+                continue;
+            }
             let bound = EXACT_ERROR.max(gain * bound(ty));
             assert_eq!(check(&family, &family.model(), device, &options(ty, ty), bound), []);
         }
