@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kvern::CacheType::{self, *};
-use kvern::{Device, DeviceKind, Model, OpKind, SessionOptions};
+use kvern::{Device, Model, OpKind, SessionOptions};
 
 use crate::logits::bound;
 use crate::support::*;
@@ -31,14 +31,10 @@ fn check(
 }
 
 fn check_every_cache_type(device: &Device) {
-    // A software adapter takes seconds to compile each pairing, so there the types are dealt out.
-    let is_thinned = device.info().kind == DeviceKind::SoftwareGpu;
-    for (turn, (name, gain)) in GAINS.into_iter().enumerate() {
+    for (name, gain) in GAINS {
         let family = Family::new(name);
-        for (index, &ty) in CacheType::ALL.iter().enumerate() {
-            if is_thinned && ty != Kv4 && index % GAINS.len() != turn {
-                continue;
-            }
+        let sample: &[_] = if name == "gemma3" { &[Kv4, Tbq4K] } else { &[Kv4] };
+        for &ty in affordable(device, CacheType::ALL, sample) {
             let bound = EXACT_ERROR.max(gain * bound(ty));
             assert_eq!(check(&family, &family.model(), device, &options(ty, ty), bound), []);
         }
@@ -88,9 +84,8 @@ fn a_key_bias_as_large_as_qwens_costs_kverns_own_formats_nothing() {
             });
             relative_error(&found, &exact)
         };
-        for (ty, ratios) in
-            [(Kv4, 0.0..1.1), (Kv3, 0.0..1.1), (Kv2, 0.0..1.1), (Q4_0, 3.0..f32::MAX)]
-        {
+        let cases = [(Kv4, 0.0..1.1), (Q4_0, 3.0..f32::MAX), (Kv3, 0.0..1.1), (Kv2, 0.0..1.1)];
+        for &(ty, ref ratios) in affordable(device, &cases, &cases[..1]) {
             let ratio = loss(&biased, ty) / loss(&plain, ty);
             assert!(ratios.contains(&ratio), "{ty} loses {ratio} times as much with the bias");
         }
@@ -101,7 +96,7 @@ fn a_key_bias_as_large_as_qwens_costs_kverns_own_formats_nothing() {
 fn qrwkv_agrees_with_llama_cpp_whatever_the_cache_type() {
     let family = Family::new("rwkv6qwen2");
     for device in devices() {
-        for &ty in CacheType::ALL {
+        for &ty in affordable(device, CacheType::ALL, &[Kv4]) {
             assert_eq!(check(&family, &family.model(), device, &options(ty, ty), EXACT_ERROR), []);
         }
     }

@@ -51,13 +51,15 @@ fn safetensors_agree_with_transformers_for_every_cache_type_on_the_cpu() {
 #[test]
 fn safetensors_agree_with_transformers_for_every_cache_type_on_the_gpu() {
     let Some(gpu) = gpu() else { return };
-    CacheType::ALL.iter().for_each(|&ty| check(&tiny_model(), gpu, ty, ty));
+    let types = affordable(gpu, CacheType::ALL, &[F16, Q8_0, Kv4, Tbq4_0]);
+    types.iter().for_each(|&ty| check(&tiny_model(), gpu, ty, ty));
 }
 
 #[test]
 fn keys_and_values_of_different_families_stay_on_the_device() {
     for device in devices() {
-        for (keys, values) in [(Q8_0, Q4_0), (Kv4, Tbq3_0), (F16, Kv3), (Tbq4K, Kv4)] {
+        let pairs = [(Tbq4K, Kv4), (Q8_0, Q4_0), (Kv4, Tbq3_0), (F16, Kv3)];
+        for &(keys, values) in affordable(device, &pairs, &pairs[..1]) {
             check(&tiny_model(), device, keys, values);
         }
     }

@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use kvern::formats::{Matrix, Rope, RopePairing, WeightType};
 use kvern::model::{Attention, Mixer};
 use kvern::{
-    CacheType, Device, DeviceChoice, Error, Input, Model, ModelFiles, SequenceId, Session,
-    SessionOptions,
+    CacheType, Device, DeviceChoice, DeviceKind, Error, Input, Model, ModelFiles, SequenceId,
+    Session, SessionOptions,
 };
 
 pub fn cpu() -> &'static Device {
@@ -38,6 +38,13 @@ pub fn gpu() -> Option<&'static Device> {
 
 pub fn devices() -> impl Iterator<Item = &'static Device> {
     [cpu()].into_iter().chain(std::iter::once_with(gpu).flatten())
+}
+
+/// All of `cases`, or just the `sample` on a software adapter, which takes seconds to compile the
+/// kernels of each. `KVERN_ALL_CASES` gives that all of them too.
+pub fn affordable<'a, T>(device: &Device, cases: &'a [T], sample: &'a [T]) -> &'a [T] {
+    let is_slow = device.info().kind == DeviceKind::SoftwareGpu;
+    if is_slow && std::env::var_os("KVERN_ALL_CASES").is_none() { sample } else { cases }
 }
 
 pub fn fixture(name: &str) -> PathBuf {
