@@ -5,8 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_ops::{
-    Batch, BufferId, CacheId, Capacity, Error, Executor, HostCache, MemoryUse, Program, Region,
-    Result,
+    Batch, BufferId, CacheId, Capacity, Error, Executor, MemoryUse, Program, Region, Result,
 };
 
 use crate::Gpu;
@@ -93,16 +92,6 @@ impl CudaExecutor {
         Ok(shape)
     }
 
-    /// The caches in host memory that some ops touch, in the order in which they are locked.
-    fn host_caches(&self, ops: Range<usize>) -> Vec<(usize, HostCache)> {
-        let ops = &self.program.ops()[ops];
-        let hosts = self.program.caches().iter().enumerate().filter_map(|(index, spec)| {
-            let is_touched = |_: &_| ops.iter().any(|op| op.cache() == Some(CacheId(index)));
-            Some((index, spec.host.as_ref().filter(is_touched)?.clone()))
-        });
-        hosts.collect()
-    }
-
     /// Queues a step.
     ///
     /// # Safety
@@ -164,10 +153,10 @@ impl Executor for CudaExecutor {
     fn run(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         batch.check(&self.program, &ops, self.capacity)?;
         let shape = self.upload_tables(batch)?;
-        let hosts = self.host_caches(ops.clone());
+        let hosts = self.program.host_caches(&self.program.ops()[ops.clone()]);
         let mut locks = Vec::new();
-        for (index, host) in &hosts {
-            let (regions, cache) = (host.lock(), self.memory.caches[*index].as_mut());
+        for (id, host) in &hosts {
+            let (regions, cache) = (host.lock(), self.memory.caches[id.0].as_mut());
             // SAFETY: only this function queues work on a host cache, and below it waits for the
             // card before it lets go of the locks.
             unsafe {

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_ops::{
-    Append, Batch, BufferId, CacheId, Capacity, Error, Executor, HostCache, MemoryUse, Op, Program,
-    Region, Result,
+    Append, Batch, BufferId, CacheId, Capacity, Error, Executor, MemoryUse, Op, Program, Region,
+    Result,
 };
 
 use crate::cache::GpuCache;
@@ -110,16 +110,6 @@ impl GpuExecutor {
     fn cache(&self, id: CacheId) -> Result<&GpuCache> {
         let cache = self.caches.get(id.0).and_then(Option::as_ref);
         cache.ok_or_else(|| Error::Invalid(format!("no op of this program uses cache {}", id.0)))
-    }
-
-    /// The caches in host memory that some ops touch, in the order in which they are locked.
-    fn host_caches(&self, ops: Range<usize>) -> Vec<(usize, HostCache)> {
-        let ops = &self.program.ops()[ops];
-        let hosts = self.program.caches().iter().enumerate().filter_map(|(index, spec)| {
-            let is_touched = |_: &_| ops.iter().any(|op| op.cache() == Some(CacheId(index)));
-            Some((index, spec.host.as_ref().filter(is_touched)?.clone()))
-        });
-        hosts.collect()
     }
 
     fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
@@ -260,10 +250,10 @@ impl Executor for GpuExecutor {
         self.upload_tables(batch, ops.clone())?;
         self.plan.launch(ops.clone(), &self.tables, &mut self.launches);
 
-        let hosts = self.host_caches(ops);
+        let hosts = self.program.host_caches(&self.program.ops()[ops]);
         let mut locks = Vec::new();
-        for (index, host) in &hosts {
-            let (regions, cache) = (host.lock(), self.caches[*index].as_mut());
+        for (id, host) in &hosts {
+            let (regions, cache) = (host.lock(), self.caches[id.0].as_mut());
             // SAFETY: only this function submits work on a host cache, and below it waits for the
             // device before it lets go of the locks.
             let moved = unsafe { cache.expect("an op uses it").follow(&self.gpu, &regions) };

@@ -209,6 +209,15 @@ impl Program {
         (0..self.caches.len()).map(CacheId).filter(|&id| self.uses_cache(id))
     }
 
+    /// The caches in host memory that these ops touch, in the order in which to lock them.
+    pub fn host_caches(&self, ops: &[Op]) -> Vec<(CacheId, HostCache)> {
+        let hosts = self.caches.iter().enumerate().filter_map(|(index, spec)| {
+            let (id, host) = (CacheId(index), spec.host.as_ref()?);
+            ops.iter().any(|op| op.cache() == Some(id)).then(|| (id, host.clone()))
+        });
+        hosts.collect()
+    }
+
     /// The size of the buffers that some op touches.
     pub fn buffer_bytes(&self) -> u64 {
         let used = (0..self.buffers.len()).filter(|&index| self.uses_buffer(BufferId(index)));
