@@ -35,11 +35,14 @@ impl SealedFormat {
         if usize::from(code) < count { magnitude } else { -magnitude }
     }
 
+    /// The midpoints between the magnitudes, ascending.
+    pub fn cuts(&self) -> impl ExactSizeIterator<Item = f32> {
+        self.magnitudes.windows(2).map(|pair| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0)
+    }
+
     /// The code whose level is nearest to `value`.
     fn nearest(&self, value: f32) -> u8 {
-        let cuts =
-            self.magnitudes.windows(2).map(|pair| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0);
-        let index = cuts.filter(|&cut| value.abs() > cut).count();
+        let index = self.cuts().filter(|&cut| value.abs() > cut).count();
         (index + if value < 0.0 { self.magnitudes.len() } else { 0 }) as u8
     }
 

@@ -44,9 +44,8 @@ fn levels_and_cuts(ty: CacheType) -> (Vec<f32>, Vec<f32>) {
         Encoding::Dense(_) => Default::default(),
         Encoding::Blocks(format) => (format.levels.to_vec(), format.cuts.to_vec()),
         Encoding::Sealed(format) => {
-            let midpoint = |pair: &[i8]| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0;
             let levels = (0..1 << format.bits).map(|code| f32::from(format.level(code)));
-            (levels.collect(), format.magnitudes.windows(2).map(midpoint).collect())
+            (levels.collect(), format.cuts().collect())
         }
     }
 }

@@ -151,8 +151,7 @@ impl Shader {
 
     /// How a sealed type's codes and scales are chosen and stored.
     pub(super) fn sealed_fields(self, name: &'static str, format: &SealedFormat) -> Self {
-        let pairs = format.magnitudes.windows(2);
-        let cuts = pairs.map(|pair| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0);
+        let cuts = format.cuts();
         self.float(format_args!("{name}_STEP"), format.step)
             .count(format_args!("{name}_CUT_COUNT"), cuts.len())
             .table(format_args!("{name}_CUTS"), cuts)
