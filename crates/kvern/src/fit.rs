@@ -54,6 +54,9 @@ pub(crate) fn check(
     forward: &Forward,
     split: &Split<'_>,
 ) -> Result<()> {
+    if device.info().kind != DeviceKind::DiscreteGpu {
+        return Ok(());
+    }
     let tokens = options.context.unwrap_or(PAGE_TOKENS);
     let (budget, retention) = gpu_budget(device, options, forward, split);
     let Some(available) = budget.size.filter(|_| !budget.fits(&retention, tokens)) else {
