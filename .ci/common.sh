@@ -1,0 +1,30 @@
+# What the steps of CI share. Source it: it moves to the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Tools and downloads, kept between runs.
+tools="${XDG_CACHE_HOME:-$HOME/.cache}/kvern-ci"
+python="$tools/venv/bin/python"
+
+step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
+
+apt_install() {
+    local package missing=() as_root=()
+    for package in "$@"; do
+        [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>&1) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=600 "${missing[@]}"
+}
+
+pip_install() {
+    if [[ ! -x $python ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+        python3 -m venv "$tools/venv"
+    fi
+    "$python" -m pip install --quiet --disable-pip-version-check "$@"
+}
