@@ -71,6 +71,13 @@ impl Model {
         matrices.chain(vectors.iter().map(|&vector| size_of_val(vector) as u64)).sum()
     }
 
+    /// Every matrix and every vector. A tied output counts once.
+    #[doc(hidden)]
+    pub fn weights(&self) -> (Vec<&Matrix>, Vec<&[f32]>) {
+        let Inventory { matrices, vectors } = self.inventory();
+        (matrices, vectors)
+    }
+
     fn inventory(&self) -> Inventory<'_> {
         let mut all = Inventory::default();
         all.matrices.push(&self.embedding);

@@ -38,7 +38,20 @@ pub enum Error {
         "the model's logits are not finite: its weights may be damaged, or the device at fault"
     )]
     NonFiniteLogits,
-    /// A text file cannot be read.
+    /// Running requests hold so much of an engine's pool that there is no room. Nothing was changed.
+    #[error("running requests hold too much of the cache: try again when one has finished")]
+    PoolFull,
+    /// A saved sequence is damaged, or is for another model, cache type or release. Nothing was
+    /// changed.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    SavedState {
+        /// Which file.
+        path: PathBuf,
+        /// What does not match.
+        cause: String,
+    },
+    /// A file cannot be read or written.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
     File {

@@ -1,11 +1,12 @@
 //! From a prompt to a stream of text.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use kvern_model::StreamDecoder;
 
 use crate::error::require;
-use crate::{Result, Sampler, SequenceId, Session, Tokenizer};
+use crate::{Result, Sampler, Saved, SequenceId, Session, Tokenizer};
 
 /// Generates text from one sequence. Each prompt reuses what it has in common with the last
 /// prompt and its answer, so a chat computes only its new turn.
@@ -27,6 +28,21 @@ impl Generator {
     /// The session, for its memory and placement.
     pub fn session(&self) -> &Session {
         &self.session
+    }
+
+    /// Changes how the tokens of later texts are chosen.
+    pub fn set_sampler(&mut self, sampler: Sampler) {
+        self.sampler = sampler;
+    }
+
+    /// Writes the last prompt and its answer to a file, as [`Session::save`] does.
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<Saved> {
+        self.session.save(self.sequence, path)
+    }
+
+    /// Reads a saved sequence for the next prompt to reuse, as [`Session::restore`] does.
+    pub fn restore(&mut self, path: impl AsRef<Path>) -> Result<Saved> {
+        self.session.restore(self.sequence, path)
     }
 
     /// Computes a chat template's prompt, and starts a text of its own.
@@ -73,6 +89,8 @@ pub enum Stop {
     MaxTokens,
     /// The context has no room for another token.
     ContextFull,
+    /// It came to one of [`Request::stop`](crate::Request::stop).
+    StopString,
 }
 
 /// What a [`Generation`] has done so far.
@@ -128,6 +146,11 @@ impl Generation<'_> {
     /// The counts and times so far.
     pub fn summary(&self) -> Summary {
         self.summary
+    }
+
+    /// Writes the prompt and the text so far to a file, as [`Session::save`] does.
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<Saved> {
+        self.generator.save(path)
     }
 
     fn next_token(&mut self) -> Result<Result<u32, Stop>> {

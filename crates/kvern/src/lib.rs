@@ -84,6 +84,7 @@
 
 mod budget;
 mod device;
+mod engine;
 mod error;
 mod fit;
 mod forward;
@@ -94,11 +95,13 @@ mod plan;
 mod pool;
 mod retention;
 mod sampler;
+mod saved;
 mod scorer;
 mod sequence;
 mod session;
 mod support;
 mod text_file;
+mod transfer;
 
 pub use kvern_formats::{self as formats, CacheType};
 pub use kvern_model::{
@@ -109,6 +112,9 @@ pub use kvern_ops::{
 };
 
 pub use device::{Device, DeviceChoice};
+pub use engine::{
+    Constraint, Engine, EngineOptions, Event, Outcome, Request, RequestId, SlotInfo, Token, Usage,
+};
 pub use error::{Error, Result};
 pub use fit::Shortage;
 pub use generator::{Generation, Generator, Stop, Summary};
@@ -116,6 +122,7 @@ pub use options::SessionOptions;
 pub use placement::Placement;
 pub use plan::{Plan, plan};
 pub use sampler::{Sampler, SamplerOptions};
+pub use saved::Saved;
 pub use scorer::{Comparison, Scorer, Scores};
 pub use session::{Input, SequenceId, Session};
 pub use support::Support;

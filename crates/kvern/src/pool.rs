@@ -2,26 +2,57 @@
 
 use kvern_ops::{Capacity, Error, Executor, PagePool};
 
+/// Numbered pages or states, each of which is free once its last holder has let go.
+#[derive(Debug, Default)]
+struct Items {
+    holders: Vec<u32>,
+    /// Taken from the end, and kept in such an order that a lone sequence's pages ascend.
+    free: Vec<u32>,
+}
+
+impl Items {
+    fn grow(&mut self, count: usize) {
+        self.free.splice(..0, (self.holders.len() as u32..count as u32).rev());
+        self.holders.resize(count, 0);
+    }
+
+    fn take(&mut self) -> u32 {
+        let item = self.free.pop().expect("the caller has made room");
+        self.holders[item as usize] = 1;
+        item
+    }
+
+    fn release(&mut self, item: u32) {
+        self.holders[item as usize] -= 1;
+        if self.holders[item as usize] == 0 {
+            self.free.push(item);
+        }
+    }
+}
+
 /// Hands out pages, slots and states, and grows the executor's caches when it runs out.
 #[derive(Debug)]
 pub(crate) struct Pool {
     capacity: Capacity,
-    /// By pool. Taken from the end, and kept in such an order that a lone sequence's pages ascend.
-    free_pages: [Vec<u32>; 2],
+    /// By pool.
+    pages: [Items; 2],
+    states: Items,
     free_slots: Vec<usize>,
-    free_states: Vec<usize>,
     /// What one sequence takes at its full context.
     each_sequence: Capacity,
+    /// The most pages of [`PagePool::Full`] that will be wanted, where the slots do not decide that.
+    pub page_limit: Option<usize>,
 }
 
 impl Pool {
     pub fn new(each_sequence: Capacity) -> Self {
         Self {
             capacity: Capacity::default(),
-            free_pages: Default::default(),
+            pages: Default::default(),
+            states: Items::default(),
             free_slots: Vec::new(),
-            free_states: Vec::new(),
             each_sequence,
+            page_limit: None,
         }
     }
 
@@ -29,36 +60,56 @@ impl Pool {
         self.capacity
     }
 
+    /// How many pages of [`PagePool::Full`] have a holder.
+    pub fn taken_pages(&self) -> usize {
+        self.capacity.pages - self.pages[PagePool::Full as usize].free.len()
+    }
+
     /// A new slot comes with all the states that its sequence can hold at once.
     pub fn take_slot(&mut self, executor: &mut dyn Executor) -> Result<usize, Error> {
         if let Some(slot) = self.free_slots.pop() {
             return Ok(slot);
         }
-        let (old, mut grown) = (self.capacity, self.capacity);
+        let mut grown = self.capacity;
         grown.slots += 1;
         grown.states += self.each_sequence.states;
-        executor.reserve(grown)?;
-        self.capacity = grown;
-        self.free_states.extend(old.states..grown.states);
-        Ok(old.slots)
+        self.grow(executor, grown)?;
+        Ok(grown.slots - 1)
     }
 
     pub fn release_slot(&mut self, slot: usize) {
         self.free_slots.push(slot);
     }
 
-    /// The state that would be taken after `skipped` others.
-    pub fn free_state(&self, skipped: usize) -> Option<usize> {
-        self.free_states.iter().rev().nth(skipped).copied()
+    /// Grows, if need be, so that `count` states are free.
+    pub fn ensure_free_states(
+        &mut self,
+        executor: &mut dyn Executor,
+        count: usize,
+    ) -> Result<(), Error> {
+        match count.saturating_sub(self.states.free.len()) {
+            0 => Ok(()),
+            more => self.grow(executor, self.capacity.with_states(self.capacity.states + more)),
+        }
     }
 
-    /// Takes the first `count` of [`Self::free_state`].
-    pub fn take_states(&mut self, count: usize) {
-        self.free_states.truncate(self.free_states.len() - count);
+    /// The state that would be taken after `skipped` others.
+    pub fn free_state(&self, skipped: usize) -> Option<usize> {
+        self.states.free.iter().rev().nth(skipped).map(|&state| state as usize)
+    }
+
+    /// Takes the first of [`Self::free_state`].
+    pub fn take_state(&mut self) -> usize {
+        self.states.take() as usize
+    }
+
+    /// Adds a holder to a state that has one.
+    pub fn share_state(&mut self, state: usize) {
+        self.states.holders[state] += 1;
     }
 
     pub fn release_state(&mut self, state: usize) {
-        self.free_states.push(state);
+        self.states.release(state as u32);
     }
 
     /// Lengthens a page table to `count` pages, or leaves it as it was.
@@ -71,14 +122,23 @@ impl Pool {
     ) -> Result<(), Error> {
         let missing = count.saturating_sub(table.len());
         self.ensure_free(executor, pool, missing)?;
-        let free = &mut self.free_pages[pool as usize];
-        table.extend(free.drain(free.len() - missing..).rev());
+        table.extend((0..missing).map(|_| self.pages[pool as usize].take()));
         Ok(())
     }
 
-    /// Takes back pages that are given in the order of their positions.
+    /// Adds a holder to pages that have one.
+    pub fn share_pages(&mut self, pool: PagePool, pages: &[u32]) {
+        pages.iter().for_each(|&page| self.pages[pool as usize].holders[page as usize] += 1);
+    }
+
+    /// Whether a page of [`PagePool::Full`] has more than one holder.
+    pub fn is_shared(&self, page: u32) -> bool {
+        self.pages[PagePool::Full as usize].holders[page as usize] > 1
+    }
+
+    /// Lets go of pages that are given in the order of their positions.
     pub fn release_pages(&mut self, pool: PagePool, pages: impl DoubleEndedIterator<Item = u32>) {
-        self.free_pages[pool as usize].extend(pages.rev());
+        pages.rev().for_each(|page| self.pages[pool as usize].release(page));
     }
 
     /// Grows a pool, if need be, so that `count` of its pages are free.
@@ -88,31 +148,36 @@ impl Pool {
         pool: PagePool,
         count: usize,
     ) -> Result<(), Error> {
-        let (old, free) = (self.capacity.pages_in(pool), self.free_pages[pool as usize].len());
+        let (old, free) = (self.capacity, self.pages[pool as usize].free.len());
         if count <= free {
             return Ok(());
         }
         // Growth copies the cache. Steps of an eighth keep that to a constant cost for each token,
         // and leave at most a ninth of the memory idle.
-        let ceiling = self.each_sequence.pages_in(pool).saturating_mul(self.capacity.slots);
-        let needed = old + count - free;
-        let mut pages = (old + old / 8).min(ceiling).max(needed);
+        let limit = self.page_limit.filter(|_| pool == PagePool::Full);
+        let ceiling = limit.unwrap_or(self.each_sequence.pages_in(pool).saturating_mul(old.slots));
+        let needed = old.pages_in(pool) + count - free;
+        let pages = (old.pages_in(pool) + old.pages_in(pool) / 8).min(ceiling).max(needed);
         if u32::try_from(pages).is_err() {
             return Err(Error::OutOfMemory(format!("a cache cannot hold {pages} pages")));
         }
         let with_pages = |pages| match pool {
-            PagePool::Full => self.capacity.max(Capacity::new(pages, 0)),
-            PagePool::Window => self.capacity.with_window_pages(pages),
+            PagePool::Full => old.max(Capacity::new(pages, 0)),
+            PagePool::Window => old.with_window_pages(pages),
         };
-        match executor.reserve(with_pages(pages)) {
-            Err(Error::OutOfMemory(_)) if pages > needed => {
-                pages = needed;
-                executor.reserve(with_pages(pages))?;
-            }
-            outcome => outcome?,
+        match self.grow(executor, with_pages(pages)) {
+            Err(Error::OutOfMemory(_)) if pages > needed => self.grow(executor, with_pages(needed)),
+            outcome => outcome,
         }
-        self.capacity = with_pages(pages);
-        self.free_pages[pool as usize].splice(..0, (old as u32..pages as u32).rev());
+    }
+
+    fn grow(&mut self, executor: &mut dyn Executor, capacity: Capacity) -> Result<(), Error> {
+        executor.reserve(capacity)?;
+        self.capacity = capacity;
+        self.states.grow(capacity.states);
+        for pool in PagePool::ALL {
+            self.pages[pool as usize].grow(capacity.pages_in(pool));
+        }
         Ok(())
     }
 }

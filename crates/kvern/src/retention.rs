@@ -1,9 +1,16 @@
 //! What a model's layers keep of a sequence, and so how much of each pool a sequence can take.
 
+use std::ops::Range;
+
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{CacheShape, Capacity, Program};
+use kvern_ops::{CacheShape, Capacity, Program, Span};
 
 use crate::SessionOptions;
+use crate::sequence::page_start;
+
+/// A prompt's checkpoint lies at least this far before its end, since a chat template may rewrite
+/// the tokens that open an answer once that answer is history.
+const REWRITTEN_TOKENS: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Retention {
@@ -32,6 +39,27 @@ impl Retention {
             checkpoints: if forgets { options.checkpoints } else { 0 },
             step_tokens: options.step_tokens,
         }
+    }
+
+    /// Whether a sequence can go on only from its end or from a checkpoint.
+    pub fn forgets(&self) -> bool {
+        self.has_state || self.window.is_some()
+    }
+
+    /// Where to pin a checkpoint while the `positions` of a prompt are computed.
+    pub fn prompt_anchor(&self, positions: Range<usize>) -> Option<usize> {
+        (positions.len() > 1 && self.checkpoints > 1).then(|| {
+            page_start(positions.end.saturating_sub(REWRITTEN_TOKENS).max(positions.start))
+        })
+    }
+
+    /// How many of the `waiting` positions to compute in a step that has `room` for so many.
+    pub fn chunk(&self, waiting: Range<usize>, anchor: Option<usize>, room: usize) -> usize {
+        // A recurrent state is known only between steps.
+        let stop = anchor.filter(|&anchor| self.has_state && anchor > waiting.start);
+        let count = stop.unwrap_or(waiting.end) - waiting.start;
+        let most = if room < PAGE_TOKENS || count <= room { room } else { page_start(room) };
+        count.min(most).min(Span::longest(waiting.start))
     }
 
     /// The most that one sequence takes on its way to `length` tokens.

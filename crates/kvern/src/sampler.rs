@@ -8,8 +8,8 @@ use kvern_formats::SplitMix64;
 use crate::error::require;
 use crate::{Error, Result};
 
-/// How to choose tokens. The defaults and the order of the stages are llama.cpp's: the repeat
-/// penalty, top-k, top-p, min-p, and last the temperature.
+/// How to choose tokens. The defaults and the order of the stages are llama.cpp's: the biases,
+/// the penalties, top-k, top-p, min-p, and last the temperature.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct SamplerOptions {
@@ -23,8 +23,14 @@ pub struct SamplerOptions {
     pub min_p: f32,
     /// Divides the positive logits of recent tokens, and multiplies the negative ones.
     pub repeat_penalty: f32,
+    /// Is taken once from the logit of each recent token.
+    pub presence_penalty: f32,
+    /// Is taken from the logit of a recent token for each time that it came.
+    pub frequency_penalty: f32,
     /// How many of the last tokens count as recent.
     pub repeat_last_n: usize,
+    /// Tokens, and what is added to the logit of each. Minus infinity bans one.
+    pub bias: Vec<(u32, f32)>,
     /// Tokens that are never chosen.
     pub banned: Vec<u32>,
     /// A seed gives the same draws on every platform. Without one, each sampler has its own.
@@ -39,7 +45,10 @@ impl Default for SamplerOptions {
             top_p: 0.95,
             min_p: 0.05,
             repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
             repeat_last_n: 64,
+            bias: Vec::new(),
             banned: Vec::new(),
             seed: None,
         }
@@ -71,6 +80,7 @@ pub struct Sampler {
     seed: u64,
     random: SplitMix64,
     adjusted: Vec<f32>,
+    recent: Vec<u32>,
     candidates: Vec<Candidate>,
 }
 
@@ -85,10 +95,18 @@ impl Sampler {
             repeat_penalty.is_finite() && repeat_penalty > 0.0,
             "the repeat penalty must be above 0, where 1 is none, not {repeat_penalty}"
         );
+        let penalties =
+            [("presence", options.presence_penalty), ("frequency", options.frequency_penalty)];
+        for (name, penalty) in penalties {
+            require!(penalty.is_finite(), "the {name} penalty must be a number, not {penalty}");
+        }
+        for (token, bias) in &options.bias {
+            require!(*bias < f32::INFINITY, "the bias of token {token} cannot be {bias}");
+        }
         // 32 bits are short enough to type back in.
         let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
-        let (adjusted, candidates) = (Vec::new(), Vec::new());
-        Ok(Self { options, seed, random: SplitMix64(seed), adjusted, candidates })
+        let (adjusted, recent, candidates) = Default::default();
+        Ok(Self { options, seed, random: SplitMix64(seed), adjusted, recent, candidates })
     }
 
     /// The seed in use, which repeats these draws.
@@ -99,8 +117,8 @@ impl Sampler {
     /// The token to follow `history`, given one logit for each token of the vocabulary.
     /// A token whose logit is minus infinity is never chosen.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
-        let Self { options, random, adjusted, candidates, .. } = self;
-        let logits = adjust(options, logits, history, adjusted);
+        let Self { options, random, adjusted, recent, candidates, .. } = self;
+        let logits = adjust(options, logits, history, adjusted, recent);
         let top_k = if options.temperature <= 0.0 { 1 } else { options.top_k };
         let is_limited = (1..logits.len()).contains(&top_k);
 
@@ -145,24 +163,41 @@ impl Sampler {
     }
 }
 
-/// The logits with the penalty and the bans applied; copied only when there are any.
+/// The logits with the biases, the penalties and the bans applied; copied only when there are any.
 fn adjust<'a>(
     options: &SamplerOptions,
     logits: &'a [f32],
     history: &[u32],
     adjusted: &'a mut Vec<f32>,
+    recent: &mut Vec<u32>,
 ) -> &'a [f32] {
-    let penalty = options.repeat_penalty;
-    if penalty == 1.0 && options.banned.is_empty() {
+    let &SamplerOptions { repeat_penalty, presence_penalty, frequency_penalty, .. } = options;
+    let has_penalty = (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
+    if !has_penalty && options.bias.is_empty() && options.banned.is_empty() {
         return logits;
     }
     adjusted.clear();
     adjusted.extend_from_slice(logits);
-    for &token in &history[history.len().saturating_sub(options.repeat_last_n)..] {
-        // Starting from the original logit penalises a token once, however often it came.
-        if let Some(&logit) = logits.get(token as usize) {
-            let penalised = if logit > 0.0 { logit / penalty } else { logit * penalty };
-            adjusted[token as usize] = penalised.min(f32::MAX);
+    // What is ruled out stays so, and nothing becomes infinitely likely.
+    let mut change = |token: u32, change: &dyn Fn(f32) -> f32| {
+        if let Some(logit) = adjusted.get_mut(token as usize).filter(|logit| logit.is_finite()) {
+            *logit = change(*logit).min(f32::MAX);
+        }
+    };
+    for &(token, bias) in &options.bias {
+        change(token, &|logit| logit + bias);
+    }
+    if has_penalty {
+        recent.clear();
+        recent.reserve(options.repeat_last_n.min(logits.len()));
+        recent.extend(&history[history.len().saturating_sub(options.repeat_last_n)..]);
+        recent.sort_unstable();
+        for same in recent.chunk_by(u32::eq) {
+            change(same[0], &|logit| {
+                let scaled =
+                    if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
+                scaled - presence_penalty - frequency_penalty * same.len() as f32
+            });
         }
     }
     for &token in &options.banned {
@@ -171,6 +206,21 @@ fn adjust<'a>(
         }
     }
     adjusted
+}
+
+/// The natural logarithm of the probability of `token`, and the `count` likeliest tokens with theirs.
+pub(crate) fn log_probabilities(
+    logits: &[f32],
+    token: u32,
+    count: usize,
+) -> (f32, Vec<(u32, f32)>) {
+    let mut likeliest = Vec::new();
+    keep_likeliest(logits, count.clamp(1, logits.len()), &mut likeliest);
+    let best = likeliest.first().map_or(0.0, |best| best.logit);
+    let total: f64 = logits.iter().map(|logit| f64::from((logit - best).exp())).sum();
+    let of = |logit: f32| logit - best - total.ln() as f32;
+    let likeliest = likeliest.iter().take(count).map(|found| (found.token, of(found.logit)));
+    (of(logits[token as usize]), likeliest.collect())
 }
 
 fn numbered(logits: &[f32], first: usize) -> impl Iterator<Item = Candidate> {

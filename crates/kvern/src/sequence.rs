@@ -13,11 +13,11 @@ use crate::pool::Pool;
 use crate::retention::Retention;
 
 #[derive(Clone, Copy)]
-struct Checkpoint {
-    position: usize,
-    state: Option<usize>,
+pub(crate) struct Checkpoint {
+    pub position: usize,
+    pub state: Option<usize>,
     /// Whether it marks a prompt, and so outlives the newest's place.
-    is_pinned: bool,
+    pub is_pinned: bool,
 }
 
 #[derive(Default)]
@@ -31,7 +31,9 @@ pub(crate) struct Sequence {
     /// The recurrent state after the last token. A checkpoint at that position shares it.
     pub state: Option<usize>,
     /// In the order of their positions.
-    checkpoints: Vec<Checkpoint>,
+    pub checkpoints: Vec<Checkpoint>,
+    /// Others may hold the pages before this position too, so those are never written again.
+    pub shared: usize,
 }
 
 /// The start of the page that a position lies in.
@@ -40,7 +42,7 @@ pub(crate) fn page_start(position: usize) -> usize {
 }
 
 /// The pages of earlier tokens that the token at `position` sees.
-fn seen_pages(position: usize, window: usize) -> Range<usize> {
+pub(crate) fn seen_pages(position: usize, window: usize) -> Range<usize> {
     (position + 1).saturating_sub(window) / PAGE_TOKENS..position.div_ceil(PAGE_TOKENS)
 }
 
@@ -104,13 +106,19 @@ impl Sequence {
     /// The longest prefix of at most `length` tokens that every layer can go on from.
     pub fn exact_prefix(&self, retention: &Retention, length: usize) -> usize {
         let held = self.tokens.len();
-        let is_in_sealed_page = retention.is_sealed && page_start(length) < page_start(held);
-        let paged = if is_in_sealed_page { page_start(length) } else { length.min(held) };
+        let closed = if retention.is_sealed { page_start(held) } else { self.shared };
+        let paged = if length < closed { page_start(length) } else { length.min(held) };
         if paged == held || (!retention.has_state && self.has_window_at(retention, paged)) {
             return paged;
         }
         let positions = self.checkpoints.iter().map(|kept| kept.position);
         positions.filter(|&position| position <= paged).max().unwrap_or(0)
+    }
+
+    /// How many of a prompt's tokens it can go on from. The last is left, for its logits.
+    pub fn reusable(&self, retention: &Retention, prompt: &[u32]) -> usize {
+        let common = self.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        self.exact_prefix(retention, common.min(prompt.len().saturating_sub(1)))
     }
 
     /// Goes back to [`Self::exact_prefix`], and returns it.
@@ -127,6 +135,7 @@ impl Sequence {
                 self.checkpoints.drain(staying..).filter_map(|checkpoint| checkpoint.state);
             dropped.for_each(|state| pool.release_state(state));
             self.tokens.truncate(kept);
+            self.shared = self.shared.min(kept);
         }
         for (kind, table) in
             PagePool::ALL.into_iter().zip([&mut self.pages, &mut self.window_pages])

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{Batch, BufferId, Executor, PagePool, Span};
+use kvern_ops::{Batch, BufferId, CacheShape, Executor, PagePool, Span};
 
 use crate::error::require;
 use crate::forward::Forward;
@@ -12,18 +12,15 @@ use crate::options::check_length;
 use crate::placement::Split;
 use crate::pool::Pool;
 use crate::retention::Retention;
-use crate::sequence::{Sequence, page_start};
+use crate::saved::Origin;
+use crate::sequence::Sequence;
 use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit};
-
-/// A prompt's checkpoint lies at least this far before its end, since a chat template may rewrite
-/// the tokens that open an answer once that answer is history.
-const REWRITTEN_TOKENS: usize = 16;
 
 /// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
 /// an error to use it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SequenceId {
-    slot: usize,
+    pub(crate) slot: usize,
     /// Unique in the process, since slots are reused.
     serial: u64,
 }
@@ -38,12 +35,14 @@ pub struct Input<'a> {
     pub tokens: &'a [u32],
     /// How many of the last tokens give logits.
     pub outputs: usize,
+    /// A position that this step passes, at which to pin a checkpoint.
+    pub(crate) anchor: Option<usize>,
 }
 
 impl<'a> Input<'a> {
     /// Extends `sequence` by `tokens`, of which the last `outputs` give logits.
     pub fn new(sequence: SequenceId, tokens: &'a [u32], outputs: usize) -> Self {
-        Self { sequence, tokens, outputs }
+        Self { sequence, tokens, outputs, anchor: None }
     }
 }
 
@@ -51,18 +50,21 @@ impl<'a> Input<'a> {
 ///
 /// Only taking a new page of 128 tokens allocates; other steps reuse their memory.
 pub struct Session {
-    executor: Box<dyn Executor>,
+    pub(crate) executor: Box<dyn Executor>,
+    /// By cache.
+    pub(crate) shapes: Vec<CacheShape>,
+    pub(crate) origin: Origin,
     placement: Placement,
     op_count: usize,
     cache_ops_end: usize,
     logits_buffer: BufferId,
-    vocab_size: usize,
-    context: usize,
-    step_tokens: usize,
-    retention: Retention,
-    pool: Pool,
+    pub(crate) vocab_size: usize,
+    pub(crate) context: usize,
+    pub(crate) step_tokens: usize,
+    pub(crate) retention: Retention,
+    pub(crate) pool: Pool,
     /// By slot.
-    sequences: Vec<Sequence>,
+    pub(crate) sequences: Vec<Sequence>,
     batch: Batch,
     /// `[outputs, vocabulary]`, of the last step.
     logits: Vec<f32>,
@@ -80,6 +82,8 @@ impl Session {
         Ok(Self {
             placement: split.placement(),
             executor: split.load()?,
+            shapes: forward.program.caches().iter().map(|cache| cache.shape).collect(),
+            origin: Origin::new(model, options),
             op_count: forward.program.ops().len(),
             cache_ops_end: forward.cache_ops_end,
             logits_buffer: forward.logits,
@@ -151,18 +155,15 @@ impl Session {
     /// How many of a sequence's `waiting` tokens to put in its next step. A chunk that leaves
     /// some waiting ends on a page's boundary where it can, since whole pages are the fastest.
     pub fn next_chunk(&self, sequence: SequenceId, waiting: usize) -> Result<usize> {
-        let most = match self.step_tokens {
-            few @ ..PAGE_TOKENS => few,
-            many if waiting <= many => many,
-            many => many / PAGE_TOKENS * PAGE_TOKENS,
-        };
-        Ok(waiting.min(most).min(Span::longest(self.tokens(sequence)?.len())))
+        let position = self.tokens(sequence)?.len();
+        let end = position.saturating_add(waiting);
+        Ok(self.retention.chunk(position..end, None, self.step_tokens))
     }
 
     /// Extends several sequences in one pass over the weights, and leaves the wanted
     /// [`Self::logits`]. After a failure, every sequence holds what it did before.
     pub fn step(&mut self, inputs: &[Input<'_>]) -> Result<()> {
-        self.run(inputs, true, None)
+        self.run(inputs, true)
     }
 
     /// Extends a sequence by any number of tokens, in as many steps as it takes, and returns the
@@ -190,11 +191,11 @@ impl Session {
     /// The rest are for [`Self::feed`], and include the last, whose logits are not stored.
     pub fn reuse_prefix(&mut self, sequence: SequenceId, prompt: &[u32]) -> Result<usize> {
         check_length(prompt.len(), self.context)?;
-        let common = self.tokens(sequence)?.iter().zip(prompt).take_while(|(a, b)| a == b).count();
-        self.rewind(sequence, common.min(prompt.len().saturating_sub(1)))
+        self.tokens(sequence)?;
+        self.rewind(sequence, self.sequences[sequence.slot].reusable(&self.retention, prompt))
     }
 
-    fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
+    pub(crate) fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
         let size = self.vocab_size;
         for &token in tokens {
             require!((token as usize) < size, "token {token} is not among the model's {size}");
@@ -202,7 +203,7 @@ impl Session {
         Ok(())
     }
 
-    fn rewind(&mut self, sequence: SequenceId, length: usize) -> Result<usize> {
+    pub(crate) fn rewind(&mut self, sequence: SequenceId, length: usize) -> Result<usize> {
         self.tokens(sequence)?;
         Ok(self.sequences[sequence.slot].rewind(&self.retention, &mut self.pool, length))
     }
@@ -213,20 +214,16 @@ impl Session {
         // One growth for the whole prompt, which also fails before any of the work is done.
         let end = start + tokens.len();
         self.reserve(sequence, end)?;
-        let mut anchor = (tokens.len() > 1 && self.retention.checkpoints > 1)
-            .then(|| page_start(end.saturating_sub(REWRITTEN_TOKENS).max(start)));
+        let mut anchor = self.retention.prompt_anchor(start..end);
         while !tokens.is_empty() {
-            let position = end - tokens.len();
-            // A recurrent state is known only between steps.
-            let stop = anchor.filter(|&anchor| self.retention.has_state && anchor > position);
-            let count = self.next_chunk(sequence, stop.unwrap_or(end) - position)?;
+            let count = self.retention.chunk(end - tokens.len()..end, anchor, self.step_tokens);
             let (chunk, rest) = tokens.split_at(count);
-            let passed_anchor = anchor.take_if(|anchor| *anchor < position + count);
             let is_last = rest.is_empty();
-            let input = Input::new(sequence, chunk, if is_last { outputs } else { 0 });
+            let mut input = Input::new(sequence, chunk, if is_last { outputs } else { 0 });
+            input.anchor = anchor.take_if(|anchor| *anchor < end - rest.len());
             // A GPU works on one chunk while the next is prepared, so a failure can be that of an
             // earlier chunk.
-            if let Err(error) = self.run(&[input], is_last, passed_anchor) {
+            if let Err(error) = self.run(&[input], is_last) {
                 self.rewind(sequence, start)?;
                 return Err(error);
             }
@@ -235,11 +232,13 @@ impl Session {
         Ok(())
     }
 
-    /// A step that passes the `anchor` of a prompt pins a checkpoint there.
-    fn run(&mut self, inputs: &[Input<'_>], wait: bool, anchor: Option<usize>) -> Result<()> {
+    fn run(&mut self, inputs: &[Input<'_>], wait: bool) -> Result<()> {
         require!(!inputs.is_empty(), "a step needs at least one sequence");
         self.batch.clear();
-        for (index, &Input { sequence, tokens, outputs }) in inputs.iter().enumerate() {
+        if self.retention.has_state {
+            self.pool.ensure_free_states(&mut *self.executor, inputs.len())?;
+        }
+        for (index, &Input { sequence, tokens, outputs, .. }) in inputs.iter().enumerate() {
             let (position, slot) = (self.tokens(sequence)?.len(), sequence.slot);
             let (end, most) = (position + tokens.len(), self.step_tokens);
             require!(tokens.len() <= most, "{} tokens do not fit a step of {most}", tokens.len());
@@ -260,11 +259,13 @@ impl Session {
         }
         self.compute(wait).inspect_err(|_| self.logits.clear())?;
 
-        self.pool.take_states(self.batch.recurrences().len());
+        for _ in self.batch.recurrences() {
+            self.pool.take_state();
+        }
         for (index, input) in inputs.iter().enumerate() {
             let state = self.batch.recurrences().get(index).map(|span| span.to);
             let sequence = &mut self.sequences[input.sequence.slot];
-            sequence.advance(&self.retention, &mut self.pool, input.tokens, state, anchor);
+            sequence.advance(&self.retention, &mut self.pool, input.tokens, state, input.anchor);
         }
         Ok(())
     }

@@ -1,0 +1,117 @@
+//! Which pages and states of a sequence a file holds, and in what order.
+
+use kvern_formats::{Encoding, PAGE_TOKENS, PageLayout, Side};
+use kvern_ops::{CacheId, CacheShape, Region};
+
+use super::header::Header;
+use crate::sequence::{Sequence, seen_pages};
+use crate::{CacheType, Session};
+
+/// The saved items of one region of one cache.
+pub(super) struct Array {
+    pub cache: CacheId,
+    pub region: Region,
+    pub item_bytes: usize,
+    /// `None` for recurrent states.
+    layout: Option<PageLayout>,
+    is_window: bool,
+    /// Of a page, where it starts. Of a state, how many tokens it has seen.
+    pub positions: Vec<usize>,
+}
+
+/// The sequence's end and its checkpoints, in ascending order: where it can go on from.
+pub(super) fn resumable(header: &Header) -> Vec<usize> {
+    let checkpoints = header.checkpoints.iter().map(|&(position, _)| position);
+    let mut positions = Vec::from_iter(checkpoints.chain([header.tokens.len()]));
+    positions.dedup();
+    positions.retain(|&position| position > 0);
+    positions
+}
+
+/// The entries of the window's page table that are saved, in ascending order.
+pub(super) fn window_pages(session: &Session, header: &Header) -> Vec<usize> {
+    let Some(window) = session.retention.window else { return Vec::new() };
+    let seen = resumable(header).into_iter().flat_map(|position| seen_pages(position, window));
+    let mut pages = Vec::from_iter(seen);
+    pages.sort_unstable();
+    pages.dedup();
+    pages
+}
+
+/// Layer by layer, keys before values.
+pub(super) fn arrays(session: &Session, header: &Header) -> Vec<Array> {
+    let (length, in_window) = (header.tokens.len(), window_pages(session, header));
+    let all = Vec::from_iter(0..length.div_ceil(PAGE_TOKENS));
+    let mut arrays = Vec::new();
+    for (index, shape) in session.shapes.iter().enumerate() {
+        let is_window = shape.window().is_some();
+        let mut push = |region, item_bytes, layout, positions| {
+            let cache = CacheId(index);
+            arrays.push(Array { cache, region, item_bytes, layout, is_window, positions });
+        };
+        if let CacheShape::State(values) = shape {
+            push(Region::Slots, 4 * values, None, resumable(header));
+        }
+        let Some(layout) = shape.layout() else { continue };
+        for (side, region) in [(Side::Key, Region::Keys), (Side::Value, Region::Values)] {
+            let page = *layout.page(side);
+            let starts = if is_window { &in_window } else { &all };
+            let starts = starts.iter().map(|index| index * PAGE_TOKENS);
+            // The open page of a sealed type is in the slot.
+            let written = |start: &usize| !page.ty().is_sealed() || start + PAGE_TOKENS <= length;
+            push(region, page.page_bytes(), Some(page), starts.filter(written).collect());
+        }
+    }
+    arrays
+}
+
+impl Array {
+    /// Where a sequence has these items, as runs of neighbours: each run's first item and length.
+    pub fn runs(&self, sequence: &Sequence) -> Vec<(usize, usize)> {
+        /// Enough to spare a GPU most of its waits, and a small buffer on the host.
+        const RUN_BYTES: usize = 8 << 20;
+        let item = |&position: &usize| match (self.layout, self.is_window) {
+            (Some(_), false) => sequence.pages[position / PAGE_TOKENS] as usize,
+            (Some(_), true) => sequence.window_pages[position / PAGE_TOKENS] as usize,
+            (None, _) => {
+                let checkpoint = sequence.checkpoints.iter().find(|kept| kept.position == position);
+                checkpoint.map_or(sequence.state, |kept| kept.state).expect("the model has states")
+            }
+        };
+        let items = Vec::from_iter(self.positions.iter().map(item));
+        let runs = items.chunk_by(|a, b| a + 1 == *b);
+        let runs = runs.flat_map(|run| run.chunks(RUN_BYTES.div_ceil(self.item_bytes)));
+        runs.map(|run| (run[0], run.len())).collect()
+    }
+
+    /// Clears the rows of the last page that lie past a sequence of `length` tokens. They are left
+    /// over from other sequences, which this one's file must not carry away.
+    pub fn clear_unused_rows(&self, last_item: &mut [u8], length: usize) {
+        let (Some(layout), Some(start)) = (self.layout, self.positions.last()) else { return };
+        let zeros = vec![0.0; layout.kv_heads() * layout.head_size()];
+        (length - start..PAGE_TOKENS).for_each(|row| layout.write_row(last_item, row, &zeros));
+    }
+
+    /// Kernels multiply unused rows by zero, so an infinity would spoil a page's later holders too.
+    pub fn is_finite(&self, item: &[u8]) -> bool {
+        let Some(layout) = self.layout else { return are_finite(CacheType::F32, item) };
+        let halves = |range| are_finite(CacheType::F16, &item[range]);
+        match layout.ty().encoding() {
+            Encoding::Dense(_) => are_finite(layout.ty(), item),
+            Encoding::Blocks(_) => halves(layout.scales_offset(0)..layout.residuals_offset(0)),
+            Encoding::Sealed(_) => {
+                let units = layout.unit_offset(0)..layout.unit_offset(layout.kv_heads());
+                halves(layout.mean_offset(0)..units.start)
+                    && are_finite(CacheType::F32, &item[units])
+            }
+        }
+    }
+}
+
+/// Whether no value of a dense type has all the bits of its exponent set.
+pub(super) fn are_finite(ty: CacheType, bytes: &[u8]) -> bool {
+    let exponent = if ty == CacheType::F16 { 0x7c00 } else { 0x7f80 };
+    bytes.chunks_exact(ty.bits() / 8).all(|value| {
+        value.last_chunk().is_some_and(|&top| u16::from_le_bytes(top) & exponent != exponent)
+    })
+}
