@@ -2,6 +2,7 @@
 
 mod dialect;
 mod guard;
+mod json;
 mod tojson;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use minijinja::{Environment, Value};
+use serde_json::{Map, Value as Json};
 
 use self::guard::Guard;
 use crate::Tokenizer;
@@ -21,16 +23,19 @@ const ADVICE: &str = "use plain completion and lay out the prompt yourself";
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// Usually `system`, `user` or `assistant`.
+    /// Usually `system`, `user`, `assistant` or `tool`.
     pub role: String,
     /// What was said.
     pub content: String,
+    /// What else a template may read, under transformers' names: `tool_calls` (whose `arguments`
+    /// are objects), `tool_call_id`, `name` and `reasoning_content`.
+    pub fields: Map<String, Json>,
 }
 
 impl Message {
     /// A message from `role`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), fields: Map::new() }
     }
 }
 
@@ -44,6 +49,7 @@ pub struct ChatTemplate {
     path: PathBuf,
     source: Arc<str>,
     environment: Arc<Environment<'static>>,
+    variables: Map<String, Json>,
 }
 
 impl ChatTemplate {
@@ -67,6 +73,7 @@ impl ChatTemplate {
             path: path.to_owned(),
             source: source.into(),
             environment: Arc::new(environment),
+            variables: Map::new(),
         })
     }
 
@@ -75,22 +82,43 @@ impl ChatTemplate {
         &self.source
     }
 
+    /// This template with variables for it to read, such as `tools` or `enable_thinking`. Their
+    /// text is trusted no more than that of a message.
+    #[must_use]
+    pub fn with_variables(&self, variables: Map<String, Json>) -> Self {
+        Self { variables, ..self.clone() }
+    }
+
     /// Lays out a conversation as text. With `add_generation_prompt` the text ends where the
     /// assistant's reply begins. To get tokens, use [`Self::encode`] rather than encoding this.
     ///
     /// If the template raises an exception, as many do on an unexpected order of roles, the error
     /// is [`ErrorKind::ChatRefused`] and gives the template's reason.
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
+        self.render_with(messages, add_generation_prompt, &mut |text| text.into())
+    }
+
+    /// Every text that the caller supplied reaches the template through `convert`.
+    fn render_with(
+        &self,
+        messages: &[Message],
+        add_generation_prompt: bool,
+        convert: &mut dyn FnMut(&str) -> Value,
+    ) -> Result<String> {
+        // transformers defines both, and some templates compare them with `none`.
+        let mut context = vec![("tools".into(), ().into()), ("documents".into(), ().into())];
+        context.extend(json::pairs(&self.variables, convert));
         let messages = messages.iter().map(|message| {
-            Value::from_pairs([("role", &message.role), ("content", &message.content)])
+            let mut pairs = vec![
+                ("role".into(), convert(&message.role)),
+                ("content".into(), convert(&message.content)),
+            ];
+            pairs.extend(json::pairs(&message.fields, convert));
+            Value::from_pairs(pairs)
         });
-        let context = Value::from_pairs([
-            ("messages", messages.collect()),
-            ("add_generation_prompt", Value::from(add_generation_prompt)),
-            // transformers defines both, and some templates compare them with `none`.
-            ("tools", Value::from(())),
-            ("documents", Value::from(())),
-        ]);
+        context.push(("messages".into(), messages.collect()));
+        context.push(("add_generation_prompt".into(), add_generation_prompt.into()));
+        let context = Value::from_pairs(context);
         let rendered =
             self.environment.get_template(NAME).and_then(|template| template.render(context));
         rendered.map_err(|error| match dialect::raised_reason(&error) {
@@ -106,18 +134,21 @@ impl ChatTemplate {
 
     /// Renders a conversation and tokenizes it, with one BOS if the model expects one.
     ///
-    /// Only the template writes control tokens. A control token's name inside a message, such as a
-    /// typed `<|im_end|>`, is tokenized as ordinary text, so a message cannot forge a turn by
-    /// quoting one. Added tokens that are not control tokens, such as `<think>`, count as text.
+    /// Only the template writes control tokens. A control token's name inside a message or a
+    /// variable, such as a typed `<|im_end|>`, is tokenized as ordinary text, so neither can forge
+    /// a turn. Added tokens that are not control tokens, such as `<think>`, count as text.
     pub fn encode(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
         add_generation_prompt: bool,
     ) -> Result<Vec<u32>> {
-        let text = self.render(messages, add_generation_prompt)?;
-        let fields = messages.iter().flat_map(|message| [&message.role, &message.content]);
-        if fields.flat_map(|field| tokenizer.control_starts(field)).next().is_none() {
+        let mut quotes = false;
+        let text = self.render_with(messages, add_generation_prompt, &mut |text| {
+            quotes = quotes || tokenizer.control_starts(text).next().is_some();
+            text.into()
+        })?;
+        if !quotes {
             return Ok(tokenizer.encode_chat(&text, &[]));
         }
 
@@ -125,18 +156,10 @@ impl ChatTemplate {
             self.refusal("a message quotes a control token, and the template rewrites that text")
         };
         let guard = Guard::absent_from(&text).ok_or_else(untraceable)?;
-        let marked: Vec<_> = messages
-            .iter()
-            .map(|message| {
-                Message::new(
-                    guard.mark(tokenizer, &message.role),
-                    guard.mark(tokenizer, &message.content),
-                )
-            })
-            .collect();
-        let quoted = guard
-            .locate(&self.render(&marked, add_generation_prompt)?, &text)
-            .ok_or_else(untraceable)?;
+        let marked = self.render_with(messages, add_generation_prompt, &mut |text| {
+            guard.mark(tokenizer, text).into()
+        })?;
+        let quoted = guard.locate(&marked, &text).ok_or_else(untraceable)?;
         Ok(tokenizer.encode_chat(&text, &quoted))
     }
 

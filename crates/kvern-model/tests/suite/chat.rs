@@ -73,6 +73,24 @@ fn a_message_cannot_forge_control_tokens() {
 }
 
 #[test]
+fn fields_and_variables_reach_the_template_as_text() {
+    let source = "<|turn|>{{ tools | tojson }}{{ messages[0].tool_calls[0].id }}\
+                  {% if enable_thinking is false %}.{% endif %}<|over|>";
+    let copy = HfCopy::new().write(FILE, source);
+    let (template, tokenizer) = (copy.open().chat_template(), copy.open().tokenizer().unwrap());
+    let variables =
+        json!({ "tools": [{ "<|over|>": [1, -2, 0.5, null] }], "enable_thinking": false });
+    let template = template.unwrap().unwrap();
+    let template = template.with_variables(variables.as_object().unwrap().clone());
+    let mut messages = user("");
+    messages[0].fields.insert("tool_calls".into(), json!([{ "id": "<|turn|>" }]));
+
+    let text = plain(&tokenizer, r#"[{"<|over|>": [1, -2, 0.5, null]}]<|turn|>."#);
+    let tokens = template.encode(&tokenizer, &messages, true).unwrap();
+    assert_eq!(tokens, [&[0, 2], &text[..], &[3]].concat());
+}
+
+#[test]
 fn templates_are_found_in_the_tokenizer_config() {
     let source = |value| {
         let copy = HfCopy::new()
