@@ -172,3 +172,28 @@ fn the_manual_has_every_flag() {
         }
     }
 }
+
+#[test]
+fn a_prompt_cache_spares_the_next_run_its_prompt_and_is_never_replaced_by_mistake() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("my prompt.kvs");
+    let run = |flags: &str| {
+        let mut command = kvern(&format!("run {TINY} --device cpu --temp 0 -n 8 {flags}"));
+        command.args(["-p", &"one two ".repeat(40), "--prompt-cache"]).arg(&path);
+        command
+    };
+    run("--prompt-cache-ro").fails_with(&["my prompt.kvs"]);
+    let first = run("").succeeds();
+    assert!(!first.log.contains("reused"));
+    let stored = std::fs::read(&path).unwrap();
+
+    let second = run("--prompt-cache-ro").succeeds();
+    let tokens = first.log.split("prompt: ").nth(1).unwrap().split(' ').next().unwrap();
+    second.assert_logged(&format!("({} reused)", tokens.parse::<usize>().unwrap() - 1));
+    assert_eq!(second.out, first.out);
+
+    run("-ctk f16").fails_with(&["my prompt.kvs", "kv4 (keys)", "not f16"]);
+    assert!(std::fs::read(&path).unwrap() == stored);
+    run("--prompt-cache-all").succeeds();
+    assert!(std::fs::read(&path).unwrap().len() > stored.len());
+}

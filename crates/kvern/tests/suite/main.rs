@@ -2,13 +2,17 @@
 //! and share the GPU's compiled shaders.
 
 mod allocation;
+mod batching;
 mod checkpoints;
 mod families;
 mod generation;
 mod logits;
 mod memory;
 mod placement;
+mod prefix_cache;
+mod requests;
 mod sampler;
+mod saved_state;
 mod scorer;
 mod sequences;
 mod support;

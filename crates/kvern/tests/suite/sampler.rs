@@ -68,6 +68,23 @@ fn a_recent_token_is_penalised_once() {
 }
 
 #[test]
+fn presence_counts_once_frequency_each_time_and_a_bias_revives_nothing() {
+    let choose = |change: fn(&mut SamplerOptions), logits: [f32; 2]| {
+        let greedy = |options: &mut SamplerOptions| {
+            options.temperature = 0.0;
+            change(options);
+        };
+        sampler(greedy).unwrap().sample(&logits, &[0, 7, 0, 0]).unwrap()
+    };
+    assert_eq!(choose(|options| options.presence_penalty = 1.0, [0.9, 0.0]), 1);
+    assert_eq!(choose(|options| options.presence_penalty = 1.0, [1.1, 0.0]), 0);
+    assert_eq!(choose(|options| options.frequency_penalty = 1.0, [2.9, 0.0]), 1);
+    assert_eq!(choose(|options| options.frequency_penalty = 1.0, [3.1, 0.0]), 0);
+    assert_eq!(choose(|options| options.bias = vec![(1, 2.0)], [1.9, 0.0]), 1);
+    assert_eq!(choose(|options| options.bias = vec![(1, f32::MAX)], [0.0, f32::NEG_INFINITY]), 0);
+}
+
+#[test]
 fn top_k_of_a_large_vocabulary_is_that_of_a_full_sort() {
     let mut random = fastrand::Rng::with_seed(1);
     // Few distinct values, so that ties lie across the cut.

@@ -1,0 +1,164 @@
+//! A sequence goes to a file, and comes back on any device or is refused by name.
+
+use std::fs;
+use std::path::Path;
+
+use kvern::CacheType::{self, *};
+use kvern::formats::Rope;
+use kvern::{Device, Error, Model, SequenceId, Session};
+
+use crate::requests::{models, text};
+use crate::support::*;
+
+fn saved(
+    model: &Model,
+    device: &Device,
+    types: [CacheType; 2],
+    path: &Path,
+) -> (Session, SequenceId) {
+    let (mut session, sequence) = start(model, device, &options(types[0], types[1]));
+    session.feed(sequence, &text(0, 300)).unwrap();
+    let size = session.save(sequence, path).unwrap();
+    assert_eq!((size.tokens, size.bytes), (300, fs::metadata(path).unwrap().len()));
+    (session, sequence)
+}
+
+#[test]
+fn every_type_goes_on_exactly_and_carries_nothing_of_other_sequences() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, other] = ["a", "b"].map(|name| folder.path().join(name));
+    let pairs = CacheType::ALL.iter().map(|&ty| [ty; 2]).chain([[Kv4, F16], [Q8_0, Kv3]]);
+    let cases = pairs.map(|types| (tiny_model(), types));
+    for (model, types) in cases.chain(models().skip(1).map(|model| (model, [Kv4; 2]))) {
+        let (mut session, sequence) = saved(&model, cpu(), types, &path);
+        let expected = session.feed(sequence, &text(1, 100)).unwrap().to_vec();
+
+        let (mut used, sequence) = start(&model, cpu(), &options(types[0], types[1]));
+        used.feed(sequence, &text(2, 511)).unwrap();
+        used.truncate(sequence, 0).unwrap();
+        used.feed(sequence, &text(0, 300)).unwrap();
+        used.save(sequence, &other).unwrap();
+        assert!(fs::read(&path).unwrap() == fs::read(&other).unwrap(), "{types:?}");
+
+        let second = used.add_sequence().unwrap();
+        used.restore(second, &path).unwrap();
+        assert_eq!(used.feed(second, &text(1, 100)).unwrap(), expected, "{types:?}");
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2, "no draft is left");
+}
+
+#[test]
+fn a_file_moves_between_devices_and_a_prompt_sent_again_costs_its_last_page() {
+    let (Some(gpu), folder) = (gpu(), tempfile::tempdir().unwrap()) else { return };
+    let (path, models) = (folder.path().join("a"), Vec::from_iter(models()));
+    for model in affordable(gpu, &models, &models[2..3]) {
+        for (from, to) in [(cpu(), gpu), (gpu, cpu())] {
+            let expected = saved(model, from, [Kv4; 2], &path).0.logits().next().unwrap().to_vec();
+            let (mut session, sequence) = start(model, to, &options(Kv4, Kv4));
+            session.restore(sequence, &path).unwrap();
+            let reused = session.reuse_prefix(sequence, &text(0, 300)).unwrap();
+            assert!(reused >= 256, "{}: {reused}", model.architecture);
+            let found = session.feed(sequence, &text(0, 300)[reused..]).unwrap();
+            assert_close(found, &expected, 0.03, &model.architecture);
+        }
+    }
+}
+
+#[track_caller]
+fn assert_refused(model: &Model, ty: CacheType, path: &Path, cause: &str) {
+    let mut options = options(ty, Kv4);
+    options.context = Some(if cause.contains("context") { 200 } else { 512 });
+    let (mut session, sequence) = start(model, cpu(), &options);
+    session.feed(sequence, &[9, 10]).unwrap();
+    let error = session.restore(sequence, path).unwrap_err();
+    assert!(
+        matches!(error, Error::SavedState { .. }) && error.to_string().contains(cause),
+        "{error}"
+    );
+    assert_eq!(session.tokens(sequence).unwrap(), [9, 10]);
+}
+
+#[test]
+fn another_model_type_or_context_is_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, model) = (folder.path().join("a"), tiny_model());
+    saved(&model, cpu(), [Kv4; 2], &path);
+    assert_refused(&model, Kv3, &path, "kv4 (keys) and kv4 (values), not kv3 and kv4");
+    assert_refused(&model, Kv4, &path, "300 tokens do not fit a context of 200");
+    assert_refused(&Family::new("qwen2").model(), Kv4, &path, "another model");
+
+    let mut tuned = model.clone();
+    attention(&mut tuned.layers[1].mixer).output = matrix(model.width, 256, |_, _| 0.01);
+    assert_refused(&tuned, Kv4, &path, "another model");
+    let mut stretched = model.clone();
+    let rope = &mut attention(&mut stretched.layers[0].mixer).rope;
+    *rope = Rope::new(rope.pairing(), rope.inverse_frequencies().iter().map(|f| f / 2.0).collect());
+    assert_refused(&stretched, Kv4, &path, "RoPE");
+}
+
+#[test]
+fn a_damaged_file_is_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, model) = (folder.path().join("a"), tiny_model());
+    saved(&model, cpu(), [Kv4; 2], &path);
+    let good = fs::read(&path).unwrap();
+    let body = &good[..good.len() - 4];
+    let with = |at: usize, new: &[u8]| [&body[..at], new, &body[at + new.len()..]].concat();
+    let summed = |body: Vec<u8>| [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat();
+    let tokens = 12 + 4 + model.name.len() + 2 * (4 + 3) + 3 * 8;
+    for (bytes, cause) in [
+        (Vec::new(), "not a sequence that kvern saved"),
+        (good[..10].to_vec(), "cut short"),
+        (good[..good.len() / 2].to_vec(), "checksum"),
+        ([&with(2000, &[!body[2000]])[..], &good[body.len()..]].concat(), "checksum"),
+        (summed(with(8, &[2])), "format version 2, and this kvern reads version 1"),
+        (summed(with(12, &[255; 4])), "4294967295 bytes in a name"),
+        (summed(with(tokens, &[255; 4])), "cut short"),
+        (summed(with(tokens + 4, &[255; 4])), "token 4294967295"),
+        (summed(with(body.len() - 2, &[0, 0x7c])), "not finite"),
+        (summed([body, &[0; 4]].concat()), "its tokens take"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        assert_refused(&model, Kv4, &path, cause);
+    }
+    assert_refused(&model, Kv4, folder.path(), "not a file");
+}
+
+#[test]
+fn a_save_that_fails_names_the_file_and_leaves_nothing_behind() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut session, sequence) = start(&tiny_model(), cpu(), &options(Kv4, Kv4));
+    fs::create_dir(folder.path().join("taken")).unwrap();
+    for name in ["missing/a", "taken"] {
+        let error = session.save(sequence, folder.path().join(name)).unwrap_err();
+        assert!(matches!(error, Error::File { .. }) && error.to_string().contains(name), "{error}");
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
+
+/// These files are what users have stored. They are never made again: a new version adds its own.
+#[test]
+fn files_of_version_1_restore_and_go_on_as_transformers_does() {
+    let file = |name: &str| fixture("../saved-state").join(format!("v1-{name}.kvs"));
+    let (tokens, logits) = expected();
+    let mut cases = Vec::new();
+    for types in [[Kv4, Kv4], [Tbq4_0, F16]] {
+        let wanted = Vec::from_iter(logits.chunks(320).flat_map(|row| &row[..32]).copied());
+        let llama = Family { name: "llama", tokens: tokens.clone(), logits: wanted };
+        cases.push((format!("llama-{}-{}", types[0], types[1]), llama, tiny_model(), types));
+    }
+    for family in ["gemma3", "qwen35", "rwkv6qwen2"].map(Family::new) {
+        let model = family.model();
+        cases.push((family.name.to_owned(), family, model, [Kv4; 2]));
+    }
+    for (name, family, model, [keys, values]) in cases {
+        let (mut session, sequence) = start(&model, cpu(), &options(keys, values));
+        for position in [150, 128] {
+            assert_eq!(session.restore(sequence, file(&name)).unwrap().tokens, 150);
+            let reused = session.reuse_prefix(sequence, &family.tokens[..=position]).unwrap();
+            assert_eq!(reused, position, "{name}");
+            let found = all_logits(&mut session, sequence, &family.tokens[position..300], 512);
+            family.check(&found, position, 300 - position, 0.12, &name);
+        }
+    }
+}
