@@ -30,6 +30,11 @@ impl Generator {
         &self.session
     }
 
+    /// The tokenizer, to encode prompts with.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
     /// Changes how the tokens of later texts are chosen.
     pub fn set_sampler(&mut self, sampler: Sampler) {
         self.sampler = sampler;
@@ -75,7 +80,8 @@ impl Generator {
             prompt_time: started.elapsed(),
             ..Summary::default()
         };
-        Ok(Generation { generator: self, decoder, max_tokens, last_token: None, summary })
+        let (last_token, transcript) = (None, None);
+        Ok(Generation { generator: self, decoder, max_tokens, last_token, summary, transcript })
     }
 }
 
@@ -122,6 +128,8 @@ pub struct Generation<'a> {
     /// Sampled, but not in the cache until the token after it is wanted.
     last_token: Option<u32>,
     summary: Summary,
+    /// Gains the text as it is read.
+    pub(crate) transcript: Option<&'a mut String>,
 }
 
 impl Generation<'_> {
@@ -134,13 +142,17 @@ impl Generation<'_> {
         let started = Instant::now();
         let next = self.next_token()?;
         self.summary.decode_time += started.elapsed();
-        Ok(match next {
+        let text = match next {
             Ok(token) => Some(self.decoder.push(token)),
             Err(stop) => {
                 self.summary.stop = Some(stop);
                 Some(self.decoder.finish()).filter(|rest| !rest.is_empty())
             }
-        })
+        };
+        if let Some(transcript) = &mut self.transcript {
+            transcript.extend(text);
+        }
+        Ok(text)
     }
 
     /// The counts and times so far.

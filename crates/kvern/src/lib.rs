@@ -1,8 +1,9 @@
 //! A local LLM inference engine with a compressed KV cache.
 //!
-//! [`ModelFiles`] maps a model and [`Device`] opens what it runs on. A [`Session`] joins the two:
-//! it holds sequences of tokens in a paged cache, and computes their logits. A [`Generator`] turns
-//! a session into a stream of text.
+//! [`Chat`] is the short way from a path to streamed text, and [`Engine`] serves many requests at
+//! once. Their parts give every choice: [`ModelFiles`] maps a model and [`Device`] opens what it
+//! runs on. A [`Session`] joins the two: it holds sequences of tokens in a paged cache, and
+//! computes their logits. A [`Generator`] turns a session into a stream of text.
 //!
 //! ```
 //! use kvern::{Device, DeviceChoice, Generator, Message, ModelFiles};
@@ -51,38 +52,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! And this one takes a sequence through [gated linear attention](ops::GatedLinearAttn), two tokens
-//! at a time. Each step reads one of the sequence's two states, and writes the other:
-//!
-//! ```
-//! use kvern::ops::{Batch, Capacity, GatedLinearAttn, Limits, Program, Rows, Span};
-//! use kvern::{Device, DeviceChoice};
-//!
-//! let (tokens, heads, size) = (2, 1, 64);
-//! let mut program = Program::new(Limits::new(tokens, 1));
-//! let mut buffer = || program.add_buffer(Rows::Tokens, heads * size);
-//! let (inputs, output) = ([buffer()?, buffer()?, buffer()?, buffer()?], buffer()?);
-//! let states = program.add_state(heads * size * size);
-//! program.push(GatedLinearAttn::new(inputs, [heads, size], states, output))?;
-//!
-//! let mut executor = Device::open(&DeviceChoice::Auto, None)?.backend().load(&program)?;
-//! executor.reserve(Capacity::default().with_states(2))?;
-//! // Queries, keys and values of 1, and gates of a half.
-//! for (input, value) in inputs.into_iter().zip([1f32, 1.0, 1.0, 0.5]) {
-//!     executor.write(input, &value.to_le_bytes().repeat(tokens * heads * size))?;
-//! }
-//! for (from, to, expected) in [(None, 0, 8.0), (Some(0), 1, 14.0)] {
-//!     let mut batch = Batch::default();
-//!     batch.push(Span::recurrent(&[0; 2], from, to))?;
-//!     executor.run(&batch, 0..1)?;
-//!     let mut first = [0; 4];
-//!     executor.read(output, &mut first)?;
-//!     assert!((f32::from_le_bytes(first) - expected).abs() < 0.01);
-//! }
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
+//! The crate's `examples` do the same for the paged `kv4` cache and for gated linear attention.
 
 mod budget;
+mod chat;
 mod device;
 mod engine;
 mod error;
@@ -111,6 +84,7 @@ pub use kvern_ops::{
     self as ops, CachePlacement, DeviceInfo, DeviceKind, Fallback, MemoryUse, OpKind,
 };
 
+pub use chat::Chat;
 pub use device::{Device, DeviceChoice};
 pub use engine::{
     Constraint, Engine, EngineOptions, Event, Outcome, Request, RequestId, SlotInfo, Token, Usage,

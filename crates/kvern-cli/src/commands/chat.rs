@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, anyhow, bail};
-use kvern::{ChatTemplate, Generator, Message, Tokenizer};
+use kvern::{Chat, Message};
 
 use super::run::stream;
 use crate::flags::{ModelFlags, PromptFlags, SamplingFlags, SessionFlags};
@@ -22,14 +22,6 @@ pub struct Args {
     session: SessionFlags,
 }
 
-struct Chat {
-    generator: Generator,
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    messages: Vec<Message>,
-    max_tokens: Option<usize>,
-}
-
 pub fn execute(args: &Args) -> Result<()> {
     let mut first_turn = args.prompt.prompt()?;
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
@@ -38,13 +30,9 @@ pub fn execute(args: &Args) -> Result<()> {
     let Some(template) = files.chat_template()? else {
         bail!("the model has no chat template: use an instruct model, or `kvern run -no-cnv`");
     };
-    let mut chat = Chat {
-        generator: start_up::generator(&model, &tokenizer, &args.session, &args.sampling, &[])?,
-        tokenizer,
-        template,
-        messages: Vec::from_iter(system.clone()),
-        max_tokens: args.sampling.n_predict.0,
-    };
+    let generator = start_up::generator(&model, &tokenizer, &args.session, &args.sampling, &[])?;
+    let mut chat = Chat::new(generator, template);
+    (chat.messages, chat.max_tokens) = (Vec::from_iter(system.clone()), args.sampling.n_predict.0);
 
     let is_interactive = io::stdin().is_terminal();
     if is_interactive {
@@ -57,7 +45,7 @@ pub fn execute(args: &Args) -> Result<()> {
             "" => {}
             "/exit" => break,
             "/clear" => chat.messages = Vec::from_iter(system.clone()),
-            _ => match chat.answer(text) {
+            _ => match answer(&mut chat, text) {
                 // A person can still shorten the turn or start over; a script would go on blindly.
                 Err(error) if is_interactive && is_too_long(&error) => {
                     note!("{error}: say less, /clear, or start again with a larger -c");
@@ -69,18 +57,11 @@ pub fn execute(args: &Args) -> Result<()> {
     Ok(())
 }
 
-impl Chat {
-    /// The conversation gains the turn and its answer, or neither.
-    fn answer(&mut self, text: String) -> Result<()> {
-        let mut messages = self.messages.clone();
-        messages.push(Message::new("user", text));
-        let prompt = self.template.encode(&self.tokenizer, &messages, true)?;
-        let mut generation = self.generator.reply(&prompt, self.max_tokens)?;
-        messages.push(Message::new("assistant", stream(&mut generation)?));
-        start_up::log_summary(generation.summary(), self.generator.session());
-        self.messages = messages;
-        Ok(())
-    }
+fn answer(chat: &mut Chat, text: String) -> Result<()> {
+    let mut generation = chat.send(text)?;
+    stream(&mut generation)?;
+    start_up::log_summary(generation.summary(), chat.generator().session());
+    Ok(())
 }
 
 fn is_too_long(error: &anyhow::Error) -> bool {

@@ -98,15 +98,12 @@ fn restore(generator: &mut Generator, path: &Path, is_read_only: bool) -> Result
     Ok(())
 }
 
-/// Prints a text as it comes, ends its last line, and returns it.
-pub fn stream(generation: &mut Generation<'_>) -> Result<String> {
-    let mut whole = String::new();
+/// Prints a text as it comes, and ends its last line.
+pub fn stream(generation: &mut Generation<'_>) -> Result<()> {
+    let mut last = None;
     while let Some(text) = generation.next_text()? {
         print(text)?;
-        whole.push_str(text);
+        last = text.chars().last().or(last);
     }
-    if !whole.ends_with('\n') {
-        print("\n")?;
-    }
-    Ok(whole)
+    if last == Some('\n') { Ok(()) } else { print("\n") }
 }
