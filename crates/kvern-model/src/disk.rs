@@ -7,6 +7,12 @@ use kvern_formats::SharedBytes;
 
 use crate::error::{Error, ErrorKind, Result};
 
+/// The largest real `tokenizer.json` is a quarter of this.
+const MAX_TEXT_BYTES: usize = 128 << 20;
+/// What browsers and download tools add to the name of a file that they have not finished.
+const UNFINISHED: [&str; 6] =
+    ["aria2", "crdownload", "download", "downloadInProgress", "incomplete", "part"];
+
 /// Maps a whole file.
 pub(crate) fn map(path: &Path) -> Result<SharedBytes> {
     let io_error = |error| Error::io(path, &error);
@@ -24,16 +30,39 @@ pub(crate) fn map(path: &Path) -> Result<SharedBytes> {
         return Err(Error::truncated(path, "it is empty"));
     }
     let bytes = SharedBytes::map(&File::open(path).map_err(io_error)?).map_err(io_error)?;
-    if bytes.starts_with(b"version https://git-lfs") {
-        let cause = "this is a Git LFS pointer, not the file itself";
-        return Err(Error::new(
-            ErrorKind::Invalid,
-            path,
-            cause,
-            "run `git lfs pull` in its repository",
-        ));
+    match stand_in(&bytes) {
+        Some((what, advice)) => {
+            let cause = format!("this is {what}, not the file itself");
+            Err(Error::new(ErrorKind::Invalid, path, cause, advice))
+        }
+        None => Ok(bytes),
     }
-    Ok(bytes)
+}
+
+/// What a clone, `curl` or `wget` has saved under the file's name, and what to do about it.
+fn stand_in(bytes: &[u8]) -> Option<(&'static str, &'static str)> {
+    let start = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();
+    let starts_with = |texts: &[&str]| texts.iter().any(|text| start.starts_with(text.as_bytes()));
+    Some(if starts_with(&["version https://git-lfs"]) {
+        ("a Git LFS pointer", "run `git lfs pull` in its repository")
+    } else if starts_with(&["<!doctype html", "<html"]) {
+        ("a web page", "use its download link, which on Hugging Face has /resolve/ for /blob/")
+    } else if starts_with(&["found. redirecting", "temporary redirect"]) {
+        ("a server's redirection", "download it again, with -L if you use curl")
+    } else if starts_with(&["access to model", "invalid username or", "invalid credentials"]) {
+        ("a gated or private repository's refusal", "get access, and download it with your token")
+    } else {
+        return None;
+    })
+}
+
+/// Fails if a download into `folder` has not finished. That explains a file that is missing.
+pub(crate) fn refuse_unfinished(folder: &Path) -> Result<()> {
+    let mut found = UNFINISHED.iter().flat_map(|extension| list(folder, extension)).flatten();
+    found.next().map_or(Ok(()), |path| {
+        let cause = format!("the download of {} has not finished", file_name(&path));
+        Err(Error::new(ErrorKind::Io, folder, cause, "let it finish, or resume it"))
+    })
 }
 
 /// Maps file `index` (from 0) of the `count` that hold a model's weights.
@@ -52,8 +81,15 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
         return Ok(None);
     }
     let bytes = map(path)?;
+    if bytes.len() > MAX_TEXT_BYTES {
+        let what = format!("a text file of {} bytes", bytes.len());
+        return Err(Error::unsupported(path, what, format!("at most {MAX_TEXT_BYTES}")));
+    }
     let text = str::from_utf8(&bytes).map_err(|error| {
-        let cause = format!("byte {} is not UTF-8", error.valid_up_to());
+        let cause = match bytes[..] {
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "the file is in UTF-16".to_owned(),
+            _ => format!("byte {} is not UTF-8", error.valid_up_to()),
+        };
         Error::new(ErrorKind::Invalid, path, cause, "save the file as UTF-8, or download it again")
     })?;
     Ok(Some(text.strip_prefix('\u{feff}').unwrap_or(text).to_owned()))

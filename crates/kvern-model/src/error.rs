@@ -62,6 +62,9 @@ impl Error {
 
     pub(crate) fn io(path: &Path, error: &io::Error) -> Self {
         match error.kind() {
+            io::ErrorKind::NotFound if path.is_symlink() => {
+                Self::new(ErrorKind::Io, path, "this links to a missing file", "download it again")
+            }
             io::ErrorKind::NotFound => {
                 Self::new(ErrorKind::Io, path, "no such file or folder", "check the path")
             }
@@ -86,7 +89,7 @@ impl Error {
 }
 
 /// Causes quote text from the file, which may be huge or hold line breaks and terminal escapes.
-fn one_line(text: &str) -> String {
+pub(crate) fn one_line(text: &str) -> String {
     const MAX_CHARS: usize = 600;
     let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
     let mut line: String = chars.by_ref().take(MAX_CHARS).collect();

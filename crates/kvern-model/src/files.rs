@@ -83,6 +83,7 @@ fn open_folder(path: &Path) -> Result<Source> {
             Ok(Source::HuggingFace(Folder::new(path)))
         }
         [] => {
+            disk::refuse_unfinished(path)?;
             let advice = "give a .gguf file, or a folder with config.json and .safetensors files";
             Err(Error::new(ErrorKind::Io, path, "this folder holds no model", advice))
         }

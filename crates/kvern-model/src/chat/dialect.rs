@@ -6,11 +6,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex_automata::meta::Regex;
 
+use super::sandbox;
 use super::tojson::tojson;
-
-/// One unit pays for one instruction or 64 bytes of data. A real template spends a few hundred on
-/// a message, and this stops a runaway loop within about a second and 640 MB.
-const FUEL: u64 = 10_000_000;
 
 /// What a template passed to `raise_exception`.
 #[derive(Debug, thiserror::Error)]
@@ -21,15 +18,14 @@ pub(super) fn compile(name: &'static str, source: &str) -> Result<Environment<'s
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
     // minijinja iterates over `none`, but templates guard with `tools is iterable` as in Python.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
     // Jinja reads any line ending in a template as "\n".
-    environment.add_template_owned(name, without_generation_tags(&source.replace("\r\n", "\n")))?;
+    let source = without_generation_tags(&source.replace("\r\n", "\n"));
+    sandbox::compile(&mut environment, name, &source)?;
     Ok(environment)
 }
 

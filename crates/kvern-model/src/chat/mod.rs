@@ -3,6 +3,7 @@
 mod dialect;
 mod guard;
 mod json;
+mod sandbox;
 mod tojson;
 
 use std::fmt;
@@ -41,9 +42,8 @@ impl Message {
 
 /// A model's chat template, compiled. Clones share it.
 ///
-/// A template has no access to files, and a budget stops endless loops, recursion and growing
-/// strings. The budget does not cover lists nested inside themselves many times over, so a template
-/// written to do harm can still hang or abort the process.
+/// A template has no access to files. Its time, memory and stack are bounded, and one that would go
+/// past a bound fails with [`ErrorKind::Template`].
 #[derive(Clone)]
 pub struct ChatTemplate {
     path: PathBuf,
@@ -119,8 +119,8 @@ impl ChatTemplate {
         context.push(("messages".into(), messages.collect()));
         context.push(("add_generation_prompt".into(), add_generation_prompt.into()));
         let context = Value::from_pairs(context);
-        let rendered =
-            self.environment.get_template(NAME).and_then(|template| template.render(context));
+        let template = self.environment.get_template(NAME);
+        let rendered = template.and_then(|template| sandbox::render(&template, context));
         rendered.map_err(|error| match dialect::raised_reason(&error) {
             Some(reason) => self.refusal(reason),
             None => Error::new(

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-/// Values can share their parts, so a cheap one can be enormous when written out.
+/// Indents and separators can make a light value enormous when written out.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_INDENT: usize = 64;

@@ -16,6 +16,9 @@ use crate::settings::Settings;
 const MAX_ENTRIES: u64 = 1 << 16;
 /// The format's limit on a key, applied to tensor names too.
 const MAX_NAME_BYTES: usize = u16::MAX as usize;
+/// The most items in an array. The largest vocabularies have 262,144 tokens, and a few times as
+/// many merges.
+const MAX_ITEMS: usize = 1 << 22;
 const MAX_DIMENSIONS: u32 = 4;
 const DEFAULT_ALIGNMENT: usize = 32;
 
@@ -138,6 +141,16 @@ impl<'a> Reader<'a> {
         Ok(count)
     }
 
+    /// The length of an array.
+    fn items(&mut self, min_bytes: usize, things: &str) -> Result<usize> {
+        let len = self.count(min_bytes, things)?;
+        if len > MAX_ITEMS {
+            let what = format!("an array of {len} {things}");
+            return Err(Error::unsupported(self.path, what, format!("at most {MAX_ITEMS}")));
+        }
+        Ok(len)
+    }
+
     fn string(&mut self) -> Result<Range<usize>> {
         let len = self.count(1, "bytes of text")?;
         self.skip(len)
@@ -174,12 +187,12 @@ impl<'a> Reader<'a> {
     }
 
     fn scalars(&mut self, scalar: Scalar, key: &str) -> Result<Value> {
-        let len = self.count(scalar.bytes(), &format!("values for {key}"))?;
+        let len = self.items(scalar.bytes(), &format!("values for {key}"))?;
         Ok(Value::Scalars(scalar, self.skip(len * scalar.bytes())?))
     }
 
     fn strings(&mut self, key: &str) -> Result<Value> {
-        let len = self.count(8, &format!("strings for {key}"))?;
+        let len = self.items(8, &format!("strings for {key}"))?;
         let start = self.position;
         for _ in 0..len {
             self.string()?;

@@ -12,7 +12,7 @@ use self::header::Part;
 pub(crate) use self::metadata::{Metadata, Section};
 pub(crate) use self::text::{chat_template, tokenizer};
 use crate::disk;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, one_line};
 use crate::settings::Settings;
 use crate::tensors::Tensors;
 
@@ -60,7 +60,7 @@ impl Gguf {
     /// The name in the metadata, or else the file's.
     pub fn name(&self) -> Result<String> {
         Ok(match self.metadata().text("general.name")? {
-            Some(name) => name.to_owned(),
+            Some(name) => one_line(name),
             None => disk::file_name(&self.path().with_extension("")),
         })
     }

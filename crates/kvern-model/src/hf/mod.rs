@@ -2,13 +2,15 @@
 
 mod json;
 mod steps;
+mod template;
 mod text;
 mod weights;
 
 use std::path::{Path, PathBuf};
 
 pub(crate) use self::json::Json;
-pub(crate) use self::text::{chat_template, tokenizer};
+pub(crate) use self::template::chat_template;
+pub(crate) use self::text::tokenizer;
 use crate::disk;
 use crate::error::{Error, ErrorKind, Result};
 use crate::tensors::Tensors;

@@ -1,4 +1,4 @@
-//! The tokenizer and chat template in a Hugging Face folder.
+//! The tokenizer in a Hugging Face folder.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -12,11 +12,13 @@ use super::{Folder, Json, json, steps};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 use crate::tokenizer::{Definition, Edges, Merges, Spelling, Step, Token, TokenKind};
-use crate::{ChatTemplate, Tokenizer, disk};
+use crate::{Tokenizer, disk};
 
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// How many ids may have no token. It bounds what one huge id can make us allocate.
 const MAX_UNUSED_IDS: usize = 1 << 16;
+/// The most tokens that go around a text. Real tokenizers add one or two.
+const MAX_SURROUNDING: usize = 64;
 
 /// A string that borrows from the file unless it has escapes.
 #[derive(Deserialize, PartialEq, Eq, Hash)]
@@ -44,7 +46,7 @@ pub(crate) fn tokenizer(folder: &Folder) -> Result<Tokenizer> {
     let steps = steps::read(&file)?;
     let is_byte_level = steps.iter().any(|step| matches!(step, Step::SpellBytes));
     let spelling = if is_byte_level { Spelling::ByteLevel } else { Spelling::SentencePiece };
-    let tokens = tokens(&file, json::parse(path, vocabulary?)?)?;
+    let tokens = tokens(folder, &file, json::parse(path, vocabulary?)?)?;
     let mut definition = Definition::new(tokens, spelling, parse_merges(path, merges?)?);
     definition.steps = steps;
     definition.whole_words = model.flag("ignore_merges")? == Some(true);
@@ -53,42 +55,6 @@ pub(crate) fn tokenizer(folder: &Folder) -> Result<Tokenizer> {
     read_post_processor(&file, &mut definition)?;
     read_special_tokens(folder, &mut definition)?;
     Tokenizer::new(path, definition)
-}
-
-pub(crate) fn chat_template(folder: &Folder) -> Result<Option<ChatTemplate>> {
-    let compile = |path: &Path, source: &str| {
-        ChatTemplate::new(
-            path,
-            source,
-            special_token(folder, "bos_token")?,
-            special_token(folder, "eos_token")?,
-        )
-    };
-    let path = folder.path.join("chat_template.jinja");
-    if let Some(source) = disk::read_text(&path)? {
-        return compile(&path, &source).map(Some);
-    }
-    let Some(config) = folder.json(TOKENIZER_CONFIG)? else {
-        return Ok(None);
-    };
-    if !config.value("chat_template").is_some_and(Value::is_array) {
-        return config
-            .text("chat_template")?
-            .map(|source| compile(config.path(), source))
-            .transpose();
-    }
-    for entry in config.required_objects("chat_template")? {
-        if entry.required_text("name")? == "default" {
-            return compile(config.path(), entry.required_text("template")?).map(Some);
-        }
-    }
-    let cause = "chat_template lists several templates, and none is named \"default\"";
-    Err(Error::new(
-        ErrorKind::Template,
-        config.path(),
-        cause,
-        "save the one you want as chat_template.jinja",
-    ))
 }
 
 fn take<'a>(path: &Path, fields: &mut RawFields<'a>, key: &str) -> Result<&'a str> {
@@ -120,22 +86,22 @@ fn check_is_plain_bpe(model: &Json) -> Result<()> {
     model.refuse_unless("dropout", 0.0)
 }
 
-fn tokens<'a>(file: &Json, vocabulary: HashMap<Text<'a>, u32>) -> Result<Vec<Token<'a>>> {
-    let mut listed: Vec<_> = vocabulary
-        .into_iter()
-        .map(|(text, id)| (u64::from(id), Token::new(text.0, TokenKind::Normal)))
-        .collect();
+fn tokens<'a>(
+    folder: &Folder,
+    file: &Json,
+    vocabulary: HashMap<Text<'a>, u32>,
+) -> Result<Vec<Token<'a>>> {
+    // Of two tokens with one id, the later stays.
+    let mut listed = added_by_config(folder)?;
+    listed.extend(
+        vocabulary
+            .into_iter()
+            .map(|(text, id)| (u64::from(id), Token::new(text.0, TokenKind::Normal))),
+    );
     if file.value("added_tokens").is_some() {
         for added in file.required_objects("added_tokens")? {
-            let is_set = |key| added.flag(key).map(|flag| flag == Some(true));
-            let kind = if is_set("special")? { TokenKind::Control } else { TokenKind::Added };
-            let mut token = Token::new(added.required_text("content")?.to_owned().into(), kind);
-            token.edges = Edges {
-                strips_left: is_set("lstrip")?,
-                strips_right: is_set("rstrip")?,
-                whole_word: is_set("single_word")?,
-            };
-            listed.push((added.integer("id")?.ok_or_else(|| added.missing("id"))?, token));
+            let id = added.integer("id")?.ok_or_else(|| added.missing("id"))?;
+            listed.push((id, added_token(&added)?));
         }
     }
 
@@ -151,6 +117,33 @@ fn tokens<'a>(file: &Json, vocabulary: HashMap<Text<'a>, u32>) -> Result<Vec<Tok
     Ok(tokens)
 }
 
+/// transformers adds these to `tokenizer.json`'s tokens, and some folders have them nowhere else.
+fn added_by_config<'a>(folder: &Folder) -> Result<Vec<(u64, Token<'a>)>> {
+    let config = folder.json(TOKENIZER_CONFIG)?;
+    let by_id = config.map(|config| config.object("added_tokens_decoder")).transpose()?;
+    let Some(by_id) = by_id.flatten() else {
+        return Ok(Vec::new());
+    };
+    let token = |key| {
+        let added = by_id.object(key)?.ok_or_else(|| by_id.missing(key))?;
+        let id = key.parse().map_err(|_| by_id.bad_value(key, "not", "named by a token id"))?;
+        Ok((id, added_token(&added)?))
+    };
+    by_id.keys().map(token).collect()
+}
+
+fn added_token<'a>(added: &Json) -> Result<Token<'a>> {
+    let is_set = |key| added.flag(key).map(|flag| flag == Some(true));
+    let kind = if is_set("special")? { TokenKind::Control } else { TokenKind::Added };
+    let mut token = Token::new(added.required_text("content")?.to_owned().into(), kind);
+    token.edges = Edges {
+        strips_left: is_set("lstrip")?,
+        strips_right: is_set("rstrip")?,
+        whole_word: is_set("single_word")?,
+    };
+    Ok(token)
+}
+
 /// Older files write a merge as `"a b"`, and newer ones as `["a", "b"]`.
 fn parse_merges<'a>(path: &Path, text: &'a str) -> Result<Merges<'a>> {
     let Ok(joined) = serde_json::from_str::<Vec<Text>>(text) else {
@@ -159,7 +152,9 @@ fn parse_merges<'a>(path: &Path, text: &'a str) -> Result<Merges<'a>> {
             pairs.into_iter().map(|(left, right)| (left.0, right.0)).collect(),
         ));
     };
-    let pairs = joined.into_iter().map(|Text(merge)| {
+    // Some converters copy the first line of merges.txt too.
+    let joined = joined.into_iter().skip_while(|Text(merge)| merge.starts_with("#version"));
+    let pairs = joined.map(|Text(merge)| {
         let pair = match &merge {
             Cow::Borrowed(merge) => {
                 merge.split_once(' ').map(|(left, right)| (left.into(), right.into()))
@@ -195,13 +190,22 @@ fn read_post_processor(file: &Json, definition: &mut Definition) -> Result<()> {
             .object("special_tokens")?
             .ok_or_else(|| processor.missing("special_tokens"))?;
         let mut side = &mut definition.prefix;
-        for item in processor.required_objects("single")? {
+        let too_long =
+            |len| processor.bad_value("single", len, format!("at most {MAX_SURROUNDING} tokens"));
+        let items = processor.required_objects("single")?;
+        if items.len() > MAX_SURROUNDING {
+            return Err(too_long(items.len()));
+        }
+        for item in items {
             match item.object("SpecialToken")? {
                 Some(token) => {
                     let name = token.required_text("id")?;
                     side.extend(
                         known.object(name)?.ok_or_else(|| known.missing(name))?.ids("ids")?,
                     );
+                    if side.len() > MAX_SURROUNDING {
+                        return Err(too_long(side.len()));
+                    }
                 }
                 None => side = &mut definition.suffix,
             }
@@ -237,7 +241,7 @@ fn read_special_tokens(folder: &Folder, definition: &mut Definition) -> Result<(
 }
 
 /// The spelling of the token with a role such as `bos_token`, written as a string or an object.
-fn special_token(folder: &Folder, key: &str) -> Result<Option<String>> {
+pub(super) fn special_token(folder: &Folder, key: &str) -> Result<Option<String>> {
     for name in [TOKENIZER_CONFIG, "special_tokens_map.json"] {
         let Some(config) = folder.json(name)? else { continue };
         if let Some(Value::String(spelling)) = config.value(key) {

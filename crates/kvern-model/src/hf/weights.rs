@@ -73,6 +73,7 @@ fn unindexed_file(folder: &Path) -> Result<PathBuf> {
             "download it too, or give the path of one complete .safetensors file",
         ),
     };
+    disk::refuse_unfinished(folder)?;
     Err(Error::new(ErrorKind::Io, folder, cause, advice))
 }
 

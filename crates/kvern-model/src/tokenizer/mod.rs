@@ -40,6 +40,8 @@ const END_OF_TURN: &[&str] = &[
 ];
 /// These end a text only as control tokens: some vocabularies have them as ordinary markup.
 const END_IF_CONTROL: &[&str] = &["</s>", "<eos>"];
+/// Matching may read this far ahead at every position of a text.
+const MAX_TOKEN_BYTES: usize = 4096;
 
 /// How [`Tokenizer::encode`] treats special tokens. The default does nothing special.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +95,11 @@ impl Tokenizer {
         check_ids(path, &definition)?;
         for (id, token) in (0..).zip(&mut definition.tokens) {
             let spelling = &&*token.spelling;
+            if spelling.len() > MAX_TOKEN_BYTES {
+                let what = format!("token {id}, of {} bytes,", spelling.len());
+                let instead = format!("tokens of at most {MAX_TOKEN_BYTES} bytes");
+                return Err(Error::unsupported(path, what, instead));
+            }
             if END_OF_TURN.contains(spelling)
                 || token.kind == TokenKind::Control && END_IF_CONTROL.contains(spelling)
             {

@@ -18,6 +18,8 @@ pub(crate) const GPT2_PATTERN: &str =
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 
 const WHITESPACE_ENDING: &str = r"|\s+(?!\S)|\s+";
+/// Far above any real pattern. Each `\p{L}` in one takes kilobytes to compile.
+const MAX_SOURCE_BYTES: usize = 8192;
 /// Room for the states that mixed scripts reach. With less, matching drops to a slower engine.
 const AUTOMATON_CACHE_BYTES: usize = 16 << 20;
 
@@ -32,6 +34,9 @@ impl Pattern {
             let what = format!("a pre-tokenizer pattern with {reason} ({source})");
             Error::unsupported(path, what, "another tokenizer, or this model's GGUF")
         };
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(refuse(&format!("more than {MAX_SOURCE_BYTES} bytes")));
+        }
         let patterns = match source.strip_suffix(WHITESPACE_ENDING) {
             Some(head) => vec![head, r"\s+"],
             None => vec![source],

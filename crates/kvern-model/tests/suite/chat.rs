@@ -12,7 +12,7 @@ fn user(content: &str) -> [Message; 1] {
     [Message::new("user", content)]
 }
 
-fn render(source: &str) -> Result<String> {
+pub fn render(source: &str) -> Result<String> {
     HfCopy::new()
         .write(FILE, source)
         .open()
@@ -105,6 +105,10 @@ fn templates_are_found_in_the_tokenizer_config() {
     let named = |name| json!({ "name": name, "template": name });
     assert_eq!(source(json!([named("tool_use"), named("default")])).unwrap().unwrap(), "default");
     assert_refused(source(json!([named("tool_use")])), Template, &["default"]);
+
+    let processors = json!({ "chat_template": "two" }).to_string();
+    let copy = HfCopy::new().remove(FILE).write("chat_template.json", processors);
+    assert_eq!(copy.open().chat_template().unwrap().unwrap().source(), "two");
 }
 
 #[test]
@@ -127,26 +131,6 @@ fn the_dialect_is_that_of_transformers() {
     ];
     for (source, expected) in cases {
         assert_eq!(render(source).unwrap(), expected, "{source}");
-    }
-}
-
-#[test]
-fn runaway_and_malformed_templates_are_errors() {
-    let doubling = |start, step| {
-        format!(
-            "{{% set ns = namespace(x={start}) %}}{{% for _ in range(60) %}}{{% set ns.x = {step} %}}{{% endfor %}}"
-        )
-    };
-    let sources = [
-        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".to_owned(),
-        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".to_owned(),
-        doubling("'a'", "ns.x ~ ns.x"),
-        doubling("[]", "[ns.x, ns.x]") + "{{ ns.x | tojson }}",
-        "{% include 'config.json' %}".to_owned(),
-        "{% if %}".to_owned(),
-    ];
-    for source in sources {
-        assert_refused(render(&source), Template, &[FILE]);
     }
 }
 

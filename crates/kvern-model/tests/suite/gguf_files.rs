@@ -7,6 +7,7 @@ use kvern_model::ErrorKind::{Invalid, Io, NoVocabulary, Unsupported};
 use kvern_model::ModelFiles;
 use tempfile::TempDir;
 
+use crate::fuzz_check;
 use crate::gguf_writer::{Field, GgufWriter, WIDTH, open_bytes};
 use crate::support::{GGUF_PARTS, assert_refused, attention, load, tiny_llama};
 
@@ -140,6 +141,38 @@ fn huge_counts_are_refused_before_allocating() {
 }
 
 #[test]
+fn counts_that_the_file_bears_out_have_limits_too() {
+    let keys = (0..1 << 16).fold(GgufWriter::llama(), |file, key| file.set(&key.to_string(), true));
+    assert_refused(keys.model(), Unsupported, &["metadata entries", "65536"]);
+
+    let mut bytes = GgufWriter::default().set("flags", vec![true]).bytes();
+    bytes[45..53].copy_from_slice(&(1u64 << 23).to_le_bytes());
+    bytes.resize(1 << 24, 0);
+    assert_refused(open_bytes(&bytes), Unsupported, &["8388608 values for flags", "4194304"]);
+
+    let long_token = GgufWriter::default()
+        .set("tokenizer.ggml.model", "llama")
+        .set("tokenizer.ggml.tokens", vec!["<unk>", "<s>", &"a".repeat(4097)])
+        .set("tokenizer.ggml.scores", vec![0.0; 3]);
+    assert_refused(long_token.tokenizer(), Unsupported, &["token 2", "4096"]);
+}
+
+#[test]
+fn a_models_name_cannot_drive_the_terminal() {
+    let model = GgufWriter::llama().set("general.name", "a\x1b[2J\nb").model().unwrap();
+    assert_eq!(model.name, "a [2J b");
+}
+
+#[test]
+fn the_fuzz_targets_seeds_load_in_full() {
+    let seeds = fuzz_check::seeds(&tiny_llama(".."));
+    assert!(seeds.len() > 10);
+    for seed in seeds {
+        fuzz_check::check(&seed).unwrap();
+    }
+}
+
+#[test]
 fn no_corrupt_header_byte_causes_a_panic() {
     let writer = GgufWriter::llama()
         .set("tokenizer.ggml.model", "llama")
@@ -169,11 +202,31 @@ fn no_corrupt_header_byte_causes_a_panic() {
 fn things_that_are_not_models_are_recognised() {
     let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n";
     assert_refused(open_bytes(pointer), Invalid, &["Git LFS", "git lfs pull"]);
-    assert_refused(open_bytes(b"<!DOCTYPE html>\n"), Invalid, &["not a GGUF", "<!DOCTYPE"]);
+    for (saved, words) in [
+        (&b"\n<!DOCTYPE html>\n"[..], ["web page", "/resolve/"]),
+        (b"Found. Redirecting to https://", ["redirection", "-L"]),
+        (b"Access to model mill/quern is restricted.", ["gated", "token"]),
+        (b"PK\x03\x04", ["not a GGUF", "PK\\x03"]),
+    ] {
+        assert_refused(open_bytes(saved), Invalid, &words);
+    }
     assert_refused(open_bytes(b"GGUF\0\0\0\x03"), Unsupported, &["big-endian"]);
     assert_refused(open_bytes(b"GGUF\x01\0\0\0"), Unsupported, &["version 1"]);
     assert_refused(ModelFiles::open("no/such.gguf"), Io, &["no/such.gguf", "no such file"]);
     assert_refused(ModelFiles::open(TempDir::new().unwrap()), Io, &["holds no model"]);
+}
+
+#[test]
+fn an_unfinished_download_is_named() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("quern.gguf.part"), "GGUF").unwrap();
+    assert_refused(ModelFiles::open(&folder), Io, &["quern.gguf.part has not finished"]);
+    #[cfg(unix)]
+    {
+        let link = folder.path().join("quern.gguf");
+        std::os::unix::fs::symlink("blobs/0", &link).unwrap();
+        assert_refused(ModelFiles::open(link), Io, &["quern.gguf", "links to a missing file"]);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::support::{HfCopy, assert_refused, attention, tiny_llama};
+use crate::support::{HfCopy, assert_refused, attention, parsed, plain, tiny_llama};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
@@ -128,6 +128,12 @@ fn an_incomplete_download_names_the_file() {
         Invalid,
         &["config.json", "truncated"],
     );
+    let unfinished = single_file("", None).remove("model.safetensors");
+    assert_refused(
+        model(unfinished.write("model.safetensors.crdownload", "")),
+        Io,
+        &["model.safetensors.crdownload has not finished"],
+    );
     let pointer = "version https://git-lfs.github.com/spec/v1\n";
     assert_refused(
         model(HfCopy::new().write(SHARDS[0], pointer)),
@@ -163,6 +169,42 @@ fn a_config_may_have_a_byte_order_mark_but_must_be_utf8() {
     assert_refused(
         HfCopy::new().write("config.json", utf16).open().model(),
         Invalid,
-        &["config.json", "UTF-8"],
+        &["config.json", "in UTF-16", "UTF-8"],
     );
+}
+
+#[test]
+fn merges_may_be_strings_under_a_version_line() {
+    let older = HfCopy::new().edit("tokenizer.json", |file| {
+        let pairs: Vec<[String; 2]> =
+            serde_json::from_value(file["model"]["merges"].take()).unwrap();
+        let lines = pairs.iter().map(|pair| pair.join(" "));
+        file["model"]["merges"] = ["#version: 0.2".to_owned()].into_iter().chain(lines).collect();
+    });
+    let tokens = |copy: HfCopy| plain(&copy.open().tokenizer().unwrap(), "at the weather");
+    assert_eq!(tokens(older), tokens(HfCopy::new()));
+}
+
+#[test]
+fn tokens_may_be_added_in_the_tokenizer_config_alone() {
+    let token = |content| json!({ "content": content, "special": true });
+    let added =
+        json!({ "added_tokens_decoder": { "2": token("<|turn|>"), "320": token("<|new|>") } });
+    let tokenizer = HfCopy::new().set("tokenizer_config.json", added).open().tokenizer().unwrap();
+    assert_eq!(parsed(&tokenizer, "<|turn|><|new|>"), [2, 320]);
+    assert!(tokenizer.is_control(320));
+}
+
+#[test]
+fn a_small_tokenizer_cannot_expand_without_bound() {
+    let with = |pointer, value| {
+        let change = |file: &mut Value| *file.pointer_mut(pointer).unwrap() = value;
+        HfCopy::new().edit("tokenizer.json", change).open().tokenizer()
+    };
+    let pattern = json!(r"\p{L}".repeat(2000));
+    let long_pattern = with("/pre_tokenizer/pretokenizers/0/pattern/Regex", pattern);
+    assert_refused(long_pattern, Unsupported, &["pattern", "8192"]);
+    let many_ids = with("/post_processor/special_tokens/<|begin|>/ids", json!(vec![0; 65]));
+    assert_refused(many_ids, Invalid, &["post_processor.single", "64"]);
+    assert_refused(with("/added_tokens/3/id", json!(1u64 << 40)), Invalid, &["1099511627776"]);
 }

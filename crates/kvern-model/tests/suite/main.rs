@@ -2,9 +2,12 @@
 
 mod chat;
 mod families;
+#[path = "../../../../fuzz/checks/gguf.rs"]
+mod fuzz_check;
 mod gguf_files;
 mod gguf_writer;
 mod hf_files;
+mod hostile_templates;
 mod llama_cpp_vocabularies;
 mod support;
 mod tiny_llama;
