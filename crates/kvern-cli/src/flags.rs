@@ -37,6 +37,10 @@ impl ModelFlags {
             (None, None) => bail!(NO_MODEL),
         })
     }
+
+    pub fn repository(&self) -> Option<String> {
+        self.hf_repo.as_ref().map(Repository::to_string)
+    }
 }
 
 /// A count where llama.cpp takes a negative number, and sometimes a word, for "no particular one".
@@ -199,6 +203,12 @@ pub struct SamplingFlags {
     /// Make recent tokens less likely; 1 is no penalty
     #[arg(long, value_name = "X", default_value_t = SamplerOptions::default().repeat_penalty)]
     repeat_penalty: f32,
+    /// Lower the logit of each recent token by X
+    #[arg(long, value_name = "X", default_value_t = SamplerOptions::default().presence_penalty)]
+    presence_penalty: f32,
+    /// Lower it by X for each time that it came
+    #[arg(long, value_name = "X", default_value_t = SamplerOptions::default().frequency_penalty)]
+    frequency_penalty: f32,
     /// How many tokens count as recent; -1 is all
     #[arg(long, value_name = "N", default_value_t = SamplerOptions::default().repeat_last_n as i64)]
     repeat_last_n: i64,
@@ -209,6 +219,11 @@ pub struct SamplingFlags {
 
 impl SamplingFlags {
     pub fn sampler(&self, model: &Model, tokenizer: &Tokenizer) -> Result<Sampler> {
+        Ok(Sampler::new(self.options(model, tokenizer)?)?)
+    }
+
+    /// Options that are in their ranges.
+    pub fn options(&self, model: &Model, tokenizer: &Tokenizer) -> Result<SamplerOptions> {
         let mut options = SamplerOptions::default();
         options.seed = self.seed.0.map(|seed| seed as u64);
         options.temperature = self.temp;
@@ -216,12 +231,15 @@ impl SamplingFlags {
         options.top_p = self.top_p;
         options.min_p = self.min_p;
         options.repeat_penalty = self.repeat_penalty;
+        options.presence_penalty = self.presence_penalty;
+        options.frequency_penalty = self.frequency_penalty;
         options.repeat_last_n = self.repeat_last_n.try_into().unwrap_or(usize::MAX);
         if self.ignore_eos {
             let tokens = 0..model.vocab_size as u32;
             options.banned = tokens.filter(|&id| tokenizer.is_end_of_generation(id)).collect();
         }
-        Ok(Sampler::new(options)?)
+        Sampler::new(options.clone())?;
+        Ok(options)
     }
 }
 

@@ -15,7 +15,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::commands::{bench, chat, devices, ops, perplexity, plan, run, tokenize};
+use crate::commands::{bench, chat, devices, ops, perplexity, plan, run, serve, tokenize};
 use crate::output::note;
 
 /// Runs language models on this machine, from a compressed KV cache.
@@ -35,6 +35,8 @@ enum Command {
     Run(run::Args),
     /// Hold a conversation
     Chat(chat::Args),
+    /// Serve a model over HTTP, as llama-server does
+    Serve(serve::Args),
     /// Measure prefill and decode speed, as llama-bench does
     Bench(bench::Args),
     /// Measure how well a model predicts a text, and what a cache type costs
@@ -108,6 +110,7 @@ fn execute(cli: Cli) -> Result<()> {
     match cli.command {
         Command::Run(args) => run::execute(&args),
         Command::Chat(args) => chat::execute(&args),
+        Command::Serve(args) => serve::execute(&args),
         Command::Bench(args) => bench::execute(&args),
         Command::Perplexity(args) => perplexity::execute(&args),
         Command::Tokenize(args) => tokenize::execute(&args),

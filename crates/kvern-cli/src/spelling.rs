@@ -8,6 +8,7 @@ use clap::{Arg, Command};
 /// Each short flag of several letters, with a long name of the same flag. Help shows the first
 /// that a flag has.
 const SPELLINGS: &[(&str, &str)] = &[
+    ("-cb", "cont-batching"),
     ("-ctk", "cache-type-k"),
     ("-ctv", "cache-type-v"),
     ("-ctxcp", "ctx-checkpoints"),
@@ -15,8 +16,10 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-fa", "flash-attn"),
     ("-hf", "hf-repo"),
     ("-hfr", "hf-repo"),
+    ("-kvu", "kv-unified"),
     ("-ngl", "n-gpu-layers"),
     ("-no-cnv", "no-conversation"),
+    ("-np", "parallel"),
     ("-st", "single-turn"),
     ("-sys", "system-prompt"),
     ("-sysf", "system-prompt-file"),

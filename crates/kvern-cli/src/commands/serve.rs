@@ -1,0 +1,176 @@
+//! `kvern serve`: llama-server's flags, and the start of the server.
+
+use std::net::TcpListener;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::ValueEnum;
+use kvern::{Engine, EngineOptions};
+use kvern_server::{Server, ServerOptions};
+use serde_json::{Map, Value};
+
+use crate::flags::{Count, ModelFlags, SamplingFlags, SessionFlags};
+use crate::output::note;
+use crate::start_up;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    server: ServerFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+    #[command(flatten)]
+    _always: AlwaysFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+struct ServerFlags {
+    /// The address to listen on; 0.0.0.0 is all of them
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
+    host: String,
+    /// The port; 0 takes a free one
+    #[arg(long, value_name = "PORT", default_value = "8080")]
+    port: u16,
+    /// How many requests run at once; they share the -c tokens of the cache [default: 4]
+    #[arg(long, value_name = "N")]
+    parallel: Option<Count>,
+    /// How many more may wait; the rest get a 503
+    #[arg(long, value_name = "N", default_value_t = ServerOptions::default().max_queue)]
+    max_queue: usize,
+    /// The model's name in responses [default: its path]
+    #[arg(short, long, value_name = "NAME")]
+    alias: Option<String>,
+    /// Answer only requests that have one of these keys [default: $LLAMA_API_KEY]
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
+    api_key: Vec<String>,
+    /// A file with a key on each line
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Let pages from these origins call the server; * is any page
+    #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
+    cors_origins: Vec<String>,
+    /// Answer to these domain names on a loopback address, as a proxy may pass them on
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    allow_host: Vec<String>,
+    /// The folder in which slots are saved
+    #[arg(long, value_name = "DIR")]
+    slot_save_path: Option<PathBuf>,
+    /// Whether thinking goes to reasoning_content, or with none stays in content
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    reasoning_format: ReasoningFormat,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Serve no chat page
+    #[arg(long, alias = "no-ui")]
+    no_webui: bool,
+}
+
+/// llama-server's flags for what kvern always does.
+#[derive(clap::Args)]
+struct AlwaysFlags {
+    #[arg(long = "jinja", hide = true)]
+    #[arg(aliases = ["metrics", "slots", "webui", "ui", "cache-prompt", "no-context-shift", "no-warmup"])]
+    _features: bool,
+    #[arg(long = "cont-batching", hide = true)]
+    _batching: bool,
+    #[arg(long = "kv-unified", hide = true)]
+    _one_pool: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum ReasoningFormat {
+    #[value(alias = "deepseek")]
+    Auto,
+    None,
+}
+
+fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}
+
+pub fn execute(args: &Args) -> Result<()> {
+    let flags = &args.server;
+    let mut options = flags.options()?;
+    let files = args.model.open()?;
+    let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+    options.sampler = args.sampling.options(&model, &tokenizer)?;
+    options.max_tokens = args.sampling.n_predict.0;
+    options.alias = flags.alias.clone().or_else(|| args.model.repository());
+
+    // Loading can take long, so a port that is taken is found first.
+    let (host, port) = (flags.host.trim_matches(['[', ']']), flags.port);
+    let listener = TcpListener::bind((host, port)).map_err(|error| {
+        anyhow!("cannot listen on {host} port {port}: {error}; try another --host or --port")
+    })?;
+    let address = listener.local_addr()?;
+
+    let mut engine_options = EngineOptions::default();
+    engine_options.slots = flags.parallel.and_then(|count| count.0).unwrap_or(engine_options.slots);
+    engine_options.pool_tokens = Count(args.session.ctx_size).positive();
+    let mut session_options = args.session.options(model.trained_context);
+    session_options.context = None;
+    let device = args.session.device()?;
+    let engine =
+        Engine::new(&model, tokenizer.clone(), &device, &session_options, &engine_options)?;
+    start_up::log_session(&model, &device, &session_options, engine.session());
+    note!(
+        "slots: {}, sharing a pool of {} tokens",
+        engine_options.slots,
+        engine.usage().pool_tokens
+    );
+    if options.api_keys.is_empty() && !address.ip().is_loopback() {
+        note!("note: without --api-key, anyone who can reach {address} can use the server");
+    }
+
+    let server = Server::new(listener, engine, &files, &model, tokenizer, options)?;
+    note!("listening on http://{address}");
+    Ok(server.run()?)
+}
+
+impl ServerFlags {
+    fn options(&self) -> Result<ServerOptions> {
+        if let Some(folder) = &self.slot_save_path {
+            ensure!(folder.is_dir(), "--slot-save-path {} is not a folder", folder.display());
+        }
+        let mut options = ServerOptions::default();
+        options.api_keys = self.api_keys()?;
+        options.cors_origins =
+            self.cors_origins.iter().map(|origin| origin.trim().into()).collect();
+        options.hosts.clone_from(&self.allow_host);
+        options.slot_folder.clone_from(&self.slot_save_path);
+        options.max_queue = self.max_queue;
+        options.page = !self.no_webui;
+        options.separate_reasoning = self.reasoning_format == ReasoningFormat::Auto;
+        options.template_variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        Ok(options)
+    }
+
+    /// An empty key is most likely a variable that was not set, and must not open the server.
+    fn api_keys(&self) -> Result<Vec<String>> {
+        let mut keys = self.api_key.clone();
+        if let Some(path) = &self.api_key_file {
+            let text = kvern::read_text_file(path)?;
+            let lines = text.lines().map(str::trim);
+            keys.extend(
+                lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(Into::into),
+            );
+            ensure!(
+                keys.len() > self.api_key.len(),
+                "--api-key-file {} has no key",
+                path.display()
+            );
+        }
+        if let Some(list) = std::env::var_os("LLAMA_API_KEY").filter(|_| keys.is_empty()) {
+            keys.extend(list.to_string_lossy().split(',').map(Into::into));
+        }
+        let keys: Vec<String> = keys.iter().map(|key| key.trim().into()).collect();
+        ensure!(!keys.contains(&String::new()), "a key of --api-key or LLAMA_API_KEY is empty");
+        Ok(keys)
+    }
+}

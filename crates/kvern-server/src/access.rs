@@ -1,0 +1,111 @@
+//! Who may ask: API keys, and the guards that keep web pages away from a local server.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use crate::app::App;
+use crate::error::{ApiError, Result};
+
+pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let origins = &app.options.cors_origins;
+    let invited = headers.get(header::ORIGIN).cloned().filter(|origin| {
+        let is_origin = |given: &str| given.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
+        origins.iter().any(|given| given == "*" || is_origin(given.trim_end_matches('/')))
+    });
+    let mut response = if invited.is_some() && request.method() == Method::OPTIONS {
+        preflight(headers)
+    } else {
+        match check(&app, request.uri().path(), headers, invited.is_some()) {
+            Ok(()) => next.run(request).await,
+            Err(error) => error.into_response(),
+        }
+    };
+    let headers = response.headers_mut();
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    if let Some(origin) = invited {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    }
+    response
+}
+
+fn preflight(asked: &HeaderMap) -> Response {
+    let allowed = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (header::ACCESS_CONTROL_MAX_AGE, "600"),
+    ];
+    let mut response = (StatusCode::NO_CONTENT, allowed).into_response();
+    if let Some(names) = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
+    response
+}
+
+fn check(app: &App, path: &str, headers: &HeaderMap, is_invited: bool) -> Result<()> {
+    if matches!(path, "/health" | "/v1/health") {
+        return Ok(());
+    }
+    let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+    let forbidden = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    let (keys, host) = (&app.options.api_keys, text("host").unwrap_or_default());
+
+    // A site can point its own name at 127.0.0.1, and is then of the same origin. It has no key.
+    let name = host_name(&host).to_ascii_lowercase();
+    let is_allowed =
+        app.options.hosts.iter().any(|host| host_name(host).eq_ignore_ascii_case(&name));
+    if app.is_loopback && keys.is_empty() && !is_allowed && !is_private(&name) {
+        return forbidden(format!(
+            "the Host {name:?} is not a name of this machine: start the server with --allow-host"
+        ));
+    }
+
+    // Behind a proxy that rewrites Host, the browser's own verdict is all there is to go by.
+    if let Some(origin) = text("origin")
+        && !is_invited
+        && text("sec-fetch-site").is_none_or(|site| site != "same-origin")
+        && origin.split_once("://").is_none_or(|(_, site)| !site.eq_ignore_ascii_case(&host))
+    {
+        return forbidden(format!(
+            "the Origin {origin:?} has no access: start the server with --cors-origins"
+        ));
+    }
+
+    let is_key =
+        |given: &str| keys.iter().any(|key| key.as_bytes().ct_eq(given.trim().as_bytes()).into());
+    let is_bearer = |value: &str| {
+        let parts = value.split_once(' ');
+        parts.is_some_and(|(scheme, key)| scheme.eq_ignore_ascii_case("bearer") && is_key(key))
+    };
+    if keys.is_empty()
+        || path == "/"
+        || text("authorization").is_some_and(|value| is_bearer(&value))
+        || text("x-api-key").is_some_and(|value| is_key(&value))
+    {
+        return Ok(());
+    }
+    let message = "Invalid API Key: send the server's key as `Authorization: Bearer KEY`";
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, message))
+}
+
+fn host_name(host: &str) -> &str {
+    match host.strip_prefix('[') {
+        Some(address) => address.split(']').next(),
+        None => host.split(':').next(),
+    }
+    .unwrap_or(host)
+}
+
+/// Whether no one can register `name`. One without a dot is `localhost`, a machine's own name or a
+/// proxy's name for its upstream.
+fn is_private(name: &str) -> bool {
+    !name.contains('.')
+        || name.parse::<IpAddr>().is_ok()
+        || [".localhost", ".internal"].iter().any(|ending| name.ends_with(ending))
+}

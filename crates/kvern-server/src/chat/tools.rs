@@ -1,0 +1,207 @@
+//! The tools of a request, and the grammar of a call to one of them.
+
+use std::fmt::Write;
+
+use kvern::ChatTemplate;
+use serde_json::{Value, json};
+
+use crate::error::{ApiError, Result};
+use crate::field::Field;
+use crate::grammar::json_rule;
+
+/// How a model writes a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CallStyle {
+    /// `<tool_call>{"name": ..., "arguments": ...}</tool_call>`: Qwen 2.5 and 3.
+    Hermes,
+    /// `<tool_call><function=NAME><parameter=KEY>...`: Qwen 3.5 and Coder.
+    Xml,
+    /// `{"name": ..., "parameters": ...}` as the whole reply: Llama 3.
+    Llama,
+}
+
+impl CallStyle {
+    pub fn of(template: &ChatTemplate) -> Option<Self> {
+        let has = |words: [&str; 2]| words.iter().all(|word| template.source().contains(word));
+        [
+            (Self::Xml, [super::CALL, "<parameter="]),
+            (Self::Hermes, [super::CALL, "arguments"]),
+            (Self::Llama, ["ipython", r#""parameters""#]),
+        ]
+        .into_iter()
+        .find_map(|(style, words)| has(words).then_some(style))
+    }
+}
+
+pub struct Function {
+    pub name: String,
+    /// A JSON schema.
+    pub parameters: Value,
+    pub is_strict: bool,
+}
+
+pub struct Tools {
+    pub style: CallStyle,
+    /// Those that the reply may call.
+    pub functions: Vec<Function>,
+    pub is_required: bool,
+    pub is_parallel: bool,
+}
+
+impl Tools {
+    /// `None` if the reply is to call nothing.
+    pub fn read(body: &Field<'_>, template: &ChatTemplate) -> Result<Option<Self>> {
+        let functions =
+            body.read("tools", |field| field.items()?.map(|f| function(&f)).collect())?;
+        let mut functions: Vec<Function> = functions.unwrap_or_default();
+        let mut is_parallel = body.flag("parallel_tool_calls", true)?;
+        let is_required = match body.get("tool_choice") {
+            None => false,
+            Some(choice) if choice.value.is_object() => {
+                let name = choice.require("function")?.require("name")?;
+                let wanted = name.text()?;
+                functions.retain(|function| function.name == wanted);
+                if functions.is_empty() {
+                    return Err(name.expected("the name of one of `tools`"));
+                }
+                is_parallel = false;
+                true
+            }
+            Some(choice) => match choice.value.as_str() {
+                Some("none") => return Ok(None),
+                Some("auto") => false,
+                Some("required") if functions.is_empty() => {
+                    return Err(choice.error("needs `tools`"));
+                }
+                Some("required") => true,
+                _ => return Err(choice.expected(r#""none", "auto", "required" or a function"#)),
+            },
+        };
+        if functions.is_empty() {
+            return Ok(None);
+        }
+        let style = CallStyle::of(template).ok_or_else(|| {
+            let fault = "needs a chat template that calls tools as Qwen's or Llama 3's does";
+            ApiError::field("tools", fault)
+        })?;
+        Ok(Some(Self { style, functions, is_required, is_parallel }))
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Function> {
+        self.functions.iter().find(|function| function.name == name)
+    }
+
+    /// Rules that start at `calls`, with the spacing of the templates.
+    pub fn rules(&self) -> String {
+        // Llama 3's template refuses a turn with two calls.
+        let more = self.is_parallel && self.style != CallStyle::Llama;
+        let names: Vec<_> = (0..self.functions.len()).map(|index| format!("f{index}")).collect();
+        let mut rules = format!(
+            "calls: call {}\ncall: {}\nverbatim[lazy]: /(?s:.*)\\n<\\/parameter>\\n/\n",
+            if more { r#"("\n" call)*"# } else { "" },
+            names.join(" | "),
+        );
+        for (rule, function) in names.iter().zip(&self.functions) {
+            let name = Value::from(function.name.as_str());
+            let whole = || function.json_rule(&function.parameters);
+            let (start, arguments, end) = match self.style {
+                CallStyle::Hermes => (
+                    format!("<tool_call>\n{{\"name\": {name}, \"arguments\": "),
+                    whole(),
+                    "}\n</tool_call>",
+                ),
+                CallStyle::Llama => (format!("{{\"name\": {name}, \"parameters\": "), whole(), "}"),
+                CallStyle::Xml => (
+                    format!("<tool_call>\n<function={}>\n", function.name),
+                    function.xml_rules(rule),
+                    "</function>\n</tool_call>",
+                ),
+            };
+            let (start, end) = (Value::from(start), Value::from(end));
+            let _ = writeln!(rules, "{rule}: {start} {rule}_in {end}\n{rule}_in: {arguments}");
+        }
+        rules
+    }
+}
+
+impl Function {
+    /// Whether the XML style writes this argument as it is, rather than as JSON.
+    pub fn is_text(&self, key: &str) -> bool {
+        let schema = &self.parameters["properties"][key];
+        let target = schema["$ref"].as_str().and_then(|to| self.parameters.pointer(to.get(1..)?));
+        allows(target.unwrap_or(schema), "string")
+    }
+
+    pub fn is_nullable(&self, key: &str) -> bool {
+        allows(&self.parameters["properties"][key], "null")
+    }
+
+    /// As OpenAI does, only a strict function is refused for a keyword that cannot be enforced.
+    fn json_rule(&self, schema: &Value) -> String {
+        let options = json!({
+            "whitespace_flexible": false,
+            "item_separator": ", ",
+            "key_separator": ": ",
+            "lenient": !self.is_strict,
+            "coerce_one_of": !self.is_strict,
+        });
+        json_rule(schema, options)
+    }
+
+    /// The body of a rule for the arguments, and after it the rules that it names.
+    fn xml_rules(&self, prefix: &str) -> String {
+        const END: &str = r#""\n</parameter>\n""#;
+        let properties = self.parameters["properties"].as_object().into_iter().flatten();
+        let required = self.parameters["required"].as_array().map_or(&[][..], Vec::as_slice);
+        let (mut body, mut rules) = (String::from(r#""""#), String::new());
+        for (index, (key, schema)) in properties.enumerate() {
+            let rule = format!("{prefix}_{index}");
+            let words = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
+            let words: Vec<_> =
+                words.filter(|word| word.is_string()).map(Value::to_string).collect();
+            let value = if !words.is_empty() {
+                format!("({}) {END}", words.join(" | "))
+            } else if self.is_text(key) {
+                "verbatim".to_owned()
+            } else {
+                let mut schema = schema.as_object().cloned().unwrap_or_default();
+                for name in ["$defs", "definitions"] {
+                    schema
+                        .extend(self.parameters.get(name).map(|defs| (name.into(), defs.clone())));
+                }
+                let _ = write!(rules, "\n{rule}: {}", self.json_rule(&schema.into()));
+                format!("{rule} {END}")
+            };
+            let start = Value::from(format!("<parameter={key}>\n"));
+            let optional = if required.iter().any(|name| name == key) { "" } else { "?" };
+            let _ = write!(body, " ({start} {value}){optional}");
+        }
+        body + &rules
+    }
+}
+
+fn allows(schema: &Value, kind: &str) -> bool {
+    let list = |keyword| schema[keyword].as_array().into_iter().flatten();
+    schema["type"] == kind
+        || list("type").any(|name| name == kind)
+        || kind == "string" && list("enum").chain(schema.get("const")).any(Value::is_string)
+        || list("anyOf").chain(list("oneOf")).any(|choice| allows(choice, kind))
+}
+
+fn function(tool: &Field<'_>) -> Result<Function> {
+    let kind = tool.require("type")?;
+    if kind.text()? != "function" {
+        return Err(kind.expected(r#""function""#));
+    }
+    let function = tool.require("function")?;
+    let mut parameters = function.read("parameters", Field::object)?.cloned().unwrap_or_default();
+    if parameters.is_empty() {
+        parameters.insert("additionalProperties".into(), false.into());
+    }
+    parameters.entry("type").or_insert("object".into());
+    Ok(Function {
+        name: function.require("name")?.text()?.to_owned(),
+        parameters: parameters.into(),
+        is_strict: function.flag("strict", false)?,
+    })
+}

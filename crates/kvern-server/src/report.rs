@@ -1,0 +1,107 @@
+//! The counts, times and probabilities that the routes report, under llama-server's names.
+
+use std::time::Duration;
+
+use kvern::{Outcome, Stop, Summary, Token, Tokenizer};
+use serde_json::{Value, json};
+
+/// How a request ended.
+pub struct Ending {
+    pub outcome: Outcome,
+    /// What its tokens take as stored, and would take in f16.
+    pub cache_bytes: [u64; 2],
+}
+
+impl Ending {
+    /// llama-server counts a token that ends the text.
+    pub fn predicted(&self) -> usize {
+        let Summary { generated_tokens, stop, .. } = self.outcome.summary;
+        generated_tokens + usize::from(stop == Some(Stop::End))
+    }
+
+    pub fn stop_type(&self) -> &'static str {
+        match self.outcome.summary.stop {
+            Some(Stop::End) => "eos",
+            Some(Stop::StopString) => "word",
+            _ => "limit",
+        }
+    }
+
+    pub fn finish_reason(&self) -> &'static str {
+        if self.stop_type() == "limit" { "length" } else { "stop" }
+    }
+
+    /// The first token comes from the prompt's logits, so the speed is that of the others.
+    pub fn timings(&self) -> Value {
+        let Summary { prompt_tokens, reused_tokens, decode_steps, .. } = self.outcome.summary;
+        let prompt_n = prompt_tokens - reused_tokens;
+        let prompt_ms = milliseconds(self.outcome.summary.prompt_time);
+        let predicted_ms = milliseconds(self.outcome.summary.decode_time);
+        json!({
+            "cache_n": reused_tokens,
+            "prompt_n": prompt_n,
+            "prompt_ms": prompt_ms,
+            "prompt_per_token_ms": ratio(prompt_ms, prompt_n as f64),
+            "prompt_per_second": ratio(1e3 * prompt_n as f64, prompt_ms),
+            "predicted_n": self.predicted(),
+            "predicted_ms": predicted_ms,
+            "predicted_per_token_ms": ratio(predicted_ms, decode_steps as f64),
+            "predicted_per_second": ratio(1e3 * decode_steps as f64, predicted_ms),
+        })
+    }
+
+    pub fn cache(&self, context: usize) -> Value {
+        let ([bytes, f16_bytes], summary) = (self.cache_bytes, self.outcome.summary);
+        let tokens = (summary.prompt_tokens + summary.generated_tokens).min(context);
+        json!({ "bytes": bytes, "f16_bytes": f16_bytes, "tokens": tokens, "context": context })
+    }
+}
+
+/// Sums over the requests that have ended.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub completed: u64,
+    pub cancelled: u64,
+    pub evaluated_tokens: usize,
+    pub reused_tokens: usize,
+    pub predicted_tokens: usize,
+    pub decode_steps: usize,
+    pub longest: usize,
+    pub prompt_time: Duration,
+    pub decode_time: Duration,
+}
+
+impl Totals {
+    pub fn add(&mut self, ending: &Ending) {
+        let summary = ending.outcome.summary;
+        self.completed += 1;
+        self.evaluated_tokens += summary.prompt_tokens - summary.reused_tokens;
+        self.reused_tokens += summary.reused_tokens;
+        self.predicted_tokens += ending.predicted();
+        self.decode_steps += summary.decode_steps;
+        self.longest = self.longest.max(summary.prompt_tokens + summary.decode_steps);
+        self.prompt_time += summary.prompt_time;
+        self.decode_time += summary.decode_time;
+    }
+}
+
+pub fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
+/// Zero when there is nothing to divide by, since JSON has no infinity.
+pub fn ratio(above: f64, below: f64) -> f64 {
+    if below > 0.0 { above / below } else { 0.0 }
+}
+
+/// A token's log probability and its likeliest alternatives, if they were asked for.
+pub fn probabilities(tokenizer: &Tokenizer, token: &Token) -> Option<Value> {
+    let entry = |id, log_probability: f32| {
+        let bytes = tokenizer.token_bytes(id);
+        let (token, logprob) = (String::from_utf8_lossy(bytes), log_probability.max(f32::MIN));
+        json!({ "id": id, "token": token, "bytes": bytes, "logprob": logprob })
+    };
+    let mut chosen = entry(token.id, token.log_probability?);
+    chosen["top_logprobs"] = token.alternatives.iter().map(|&(id, log)| entry(id, log)).collect();
+    Some(chosen)
+}

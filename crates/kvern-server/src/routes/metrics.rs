@@ -1,0 +1,46 @@
+//! `/metrics` for Prometheus. Those that llama-server has keep its names, for its dashboards.
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+
+use super::Shared;
+use crate::report::ratio;
+
+pub async fn get(State(app): Shared) -> Response {
+    let status = app.status.borrow();
+    let (usage, totals) = (&status.usage, &status.totals);
+    let (evaluated, predicted) = (totals.evaluated_tokens as f64, totals.predicted_tokens as f64);
+    let [prompt_time, decode_time] =
+        [totals.prompt_time, totals.decode_time].map(|t| t.as_secs_f64());
+    let prompt_speed = ratio(evaluated, prompt_time);
+    let decode_speed = ratio(totals.decode_steps as f64, decode_time);
+    let counters = [
+        ("llamacpp:prompt_tokens_total", evaluated, "Prompt tokens computed"),
+        ("llamacpp:prompt_seconds_total", prompt_time, "Time spent on prompts"),
+        ("llamacpp:tokens_predicted_total", predicted, "Tokens generated"),
+        ("llamacpp:tokens_predicted_seconds_total", decode_time, "Time spent generating"),
+        ("llamacpp:n_decode_total", usage.steps as f64, "Passes through the model"),
+        ("llamacpp:n_tokens_max", totals.longest as f64, "The longest sequence so far"),
+        ("kvern:prompt_tokens_cached_total", totals.reused_tokens as f64, "Prompt tokens reused"),
+        ("kvern:requests_completed_total", totals.completed as f64, "Requests that ran to an end"),
+        ("kvern:requests_cancelled_total", totals.cancelled as f64, "Requests whose client left"),
+        ("kvern:preemptions_total", usage.preemptions as f64, "Requests paused by a full pool"),
+    ];
+    let gauges = [
+        ("llamacpp:prompt_tokens_seconds", prompt_speed, "A request's mean prompt speed"),
+        ("llamacpp:predicted_tokens_seconds", decode_speed, "A request's mean decode speed"),
+        ("llamacpp:requests_processing", usage.running as f64, "Requests in a slot"),
+        ("llamacpp:requests_deferred", usage.waiting as f64, "Requests in the queue"),
+        ("kvern:pool_tokens", usage.pool_tokens as f64, "Tokens that the pool has room for"),
+        ("kvern:pool_held_tokens", usage.held_tokens as f64, "Tokens that the pool holds"),
+        ("kvern:cache_bytes", status.cache_bytes as f64, "Memory that the cache has taken"),
+    ];
+    let mut text = String::new();
+    for (kind, metrics) in [("counter", &counters[..]), ("gauge", &gauges)] {
+        for (name, value, help) in metrics {
+            text += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n{name} {value}\n");
+        }
+    }
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+}

@@ -1,0 +1,56 @@
+//! Which path does what.
+
+mod chat;
+mod completion;
+mod info;
+mod metrics;
+mod openai;
+mod page;
+mod slots;
+mod text;
+mod text_completion;
+
+use std::sync::Arc;
+
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+use axum::{Router, middleware};
+
+use crate::access;
+use crate::app::App;
+use crate::error::ApiError;
+
+type Shared = axum::extract::State<Arc<App>>;
+
+pub fn router(app: Arc<App>) -> Router {
+    let routes = [
+        (&["/"][..], get(page::get)),
+        (&["/health", "/v1/health"], get(info::health)),
+        (&["/props"], get(info::props)),
+        (&["/models", "/v1/models"], get(info::models)),
+        (&["/v1/models/{*id}"], get(info::model)),
+        (&["/metrics"], get(metrics::get)),
+        (&["/slots"], get(slots::list)),
+        (&["/slots/{id}"], post(slots::act)),
+        (&["/tokenize"], post(text::tokenize)),
+        (&["/detokenize"], post(text::detokenize)),
+        (&["/apply-template"], post(text::apply_template)),
+        (&["/completion", "/completions"], post(completion::post)),
+        (&["/v1/completions"], post(text_completion::post)),
+        (&["/chat/completions", "/v1/chat/completions"], post(chat::post)),
+    ];
+    let mut router = Router::new();
+    for (paths, route) in routes {
+        router = paths.iter().fold(router, |router, path| router.route(path, route.clone()));
+    }
+    router
+        .fallback(|uri: Uri| async move {
+            ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+        })
+        .method_not_allowed_fallback(|method: Method, uri: Uri| async move {
+            let message = format!("{} does not take the method {method}", uri.path());
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
+        })
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), access::guard))
+        .with_state(app)
+}

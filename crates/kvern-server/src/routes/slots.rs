@@ -1,0 +1,101 @@
+//! `/slots`: what each is doing, and saving, restoring and erasing one.
+
+use std::path::{Path, PathBuf};
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use super::Shared;
+use crate::error::{ApiError, Result};
+use crate::field::Field;
+use crate::report::milliseconds;
+use crate::worker::SlotAction;
+use crate::{body, respond};
+
+/// Leaves room for the suffix of the file that a save writes first.
+const MAX_NAME_BYTES: usize = 200;
+
+pub async fn list(State(app): Shared, uri: Uri) -> Result<Response> {
+    let slots = &app.status.borrow().slots;
+    if parameter(&uri, "fail_on_no_slot").is_some_and(|value| !matches!(value, "0" | "false"))
+        && slots.iter().all(|(slot, _)| slot.request.is_some())
+    {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no slot available"));
+    }
+    let slots = slots.iter().enumerate().map(|(id, (slot, task))| {
+        let is_busy = slot.request.is_some();
+        json!({
+            "id": id,
+            "id_task": task.map_or(-1, |task| task as i64),
+            "n_ctx": app.context,
+            "speculative": false,
+            "is_processing": is_busy,
+            "n_past": slot.tokens,
+            "next_token": [{ "has_next_token": is_busy, "n_decoded": slot.generated_tokens }],
+        })
+    });
+    Ok(respond::json(&slots.collect::<Value>()))
+}
+
+pub async fn act(State(app): Shared, uri: Uri, body: Body) -> Result<Response> {
+    let id = uri.path().trim_start_matches("/slots/");
+    let slot = id.parse().ok().filter(|&slot: &usize| slot < app.slots).ok_or_else(|| {
+        ApiError::field("id_slot", format!("must be from 0 to {}, not {id}", app.slots - 1))
+    })?;
+    let (action, [tokens, bytes, time]): (fn(PathBuf) -> SlotAction, _) =
+        match parameter(&uri, "action") {
+            Some("save") => (SlotAction::Save, ["n_saved", "n_written", "save_ms"]),
+            Some("restore") => (SlotAction::Restore, ["n_restored", "n_read", "restore_ms"]),
+            Some("erase") => {
+                body::receive(body).await?;
+                let erased = app.act_on_slot(slot, SlotAction::Erase).await?;
+                return Ok(respond::json(&json!({ "id_slot": slot, "n_erased": erased.tokens })));
+            }
+            _ => return Err(ApiError::field("action", "must be save, restore or erase")),
+        };
+    let folder = app.options.slot_folder.clone().ok_or_else(|| {
+        let message = "slots can be saved and restored only if the server has --slot-save-path";
+        ApiError::new(StatusCode::NOT_IMPLEMENTED, message)
+    })?;
+    let (name, path) =
+        body::read(&app, body, move |_, body| file(&folder, &body.require("filename")?)).await?;
+    let outcome = app.act_on_slot(slot, action(path)).await?;
+    Ok(respond::json(&json!({
+        "id_slot": slot,
+        "filename": name,
+        tokens: outcome.tokens,
+        bytes: outcome.bytes,
+        "timings": { time: milliseconds(outcome.time) },
+    })))
+}
+
+fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<&'a str> {
+    uri.query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+}
+
+/// The name and path of a plain file in `folder`. The rules are those of every platform at once, so
+/// that a folder can move between them.
+fn file(folder: &Path, field: &Field<'_>) -> Result<(String, PathBuf)> {
+    let name = field.text()?;
+    let stem = name.split('.').next().unwrap_or(name).trim_end().to_ascii_uppercase();
+    let is_port = stem.chars().count() == 4 && stem.ends_with(char::is_numeric);
+    let is_device = matches!(&*stem, "CON" | "PRN" | "AUX" | "NUL" | "CONIN$" | "CONOUT$")
+        || is_port && (stem.starts_with("COM") || stem.starts_with("LPT"));
+    if !(1..=MAX_NAME_BYTES).contains(&name.len())
+        || name.contains(|c: char| c.is_control() || r#"/\:*?"<>|"#.contains(c))
+        || name.starts_with(['.', ' '])
+        || name.ends_with(['.', ' '])
+        || is_device
+    {
+        return Err(field.expected(&format!("a plain file name of up to {MAX_NAME_BYTES} bytes")));
+    }
+    let path = folder.join(name);
+    // A link could lead out of the folder, and a pipe would block the engine.
+    if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(field.error("names something other than a plain file"));
+    }
+    Ok((name.to_owned(), path))
+}
