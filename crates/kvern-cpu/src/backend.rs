@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use kvern_ops::{
     Backend, DeviceInfo, DeviceKind, Error, Executor, Feature, HostExecutor, Op, Program, Result,
 };
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::isa::Isa;
 use crate::level::{Level, Token};
+use crate::machine;
 use crate::pool::Pool;
 use crate::step::{Kernels, Needs};
 
@@ -16,7 +16,7 @@ use crate::step::{Kernels, Needs};
 /// only compete for its vector units.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    System::physical_core_count()
+    machine::physical_cores()
         .map_or(allowed, |cores| cores.clamp(1, allowed))
         .min(Pool::MAX_THREADS)
 }
@@ -45,18 +45,12 @@ impl CpuBackend {
                 Pool::MAX_THREADS
             )));
         }
-        let wanted = RefreshKind::nothing()
-            .with_cpu(CpuRefreshKind::nothing())
-            .with_memory(MemoryRefreshKind::nothing().with_ram());
-        let system = System::new_with_specifics(wanted);
-        let brand =
-            system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+        let (brand, memory) = machine::brand_and_memory();
+        let brand = brand.as_deref().map(str::trim).filter(|brand| !brand.is_empty());
         let description = format!("{} ({})", brand.unwrap_or(std::env::consts::ARCH), level.name());
         let mut info =
             DeviceInfo::new(format!("CPU-{}", level.name()), description, DeviceKind::Cpu);
-        let memory =
-            system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
-        info.memory_bytes = Some(memory).filter(|&bytes| bytes > 0);
+        info.memory_bytes = memory.filter(|&bytes| bytes > 0);
         info.shares_host_memory = true;
         Ok(Self { info, level, threads, pool: Arc::new(Mutex::new(Pool::new(threads)?)) })
     }

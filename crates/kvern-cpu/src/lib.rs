@@ -13,6 +13,7 @@ mod cache;
 mod convert;
 mod isa;
 mod level;
+mod machine;
 mod matmul;
 mod pool;
 mod recurrent;
