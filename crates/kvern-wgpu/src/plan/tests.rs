@@ -1,6 +1,10 @@
 //! What can be checked of the kernels without a device.
+//!
+//! With `KVERN_MSL_DIR` set, each kernel is also written to that folder in Metal's language.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
 
 use kvern_formats::{
     Activation, CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, Rope, RopePairing, WeightType,
@@ -9,6 +13,7 @@ use kvern_ops::{
     Append, Attend, Attention, Convolve, Elementwise, Embed, Error, GatedDeltaNet, GatedLinearAttn,
     GatedProject, Limits, Normalize, Op, Program, Project, Result, Rows, Target,
 };
+use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::Plan;
@@ -54,9 +59,8 @@ fn check_kernels(plan: &Plan, workgroup_bytes: u32) {
             assert!(sizes.iter().all(|size| size.is_multiple_of(16)), "{label} is misaligned");
         }
 
-        let options = naga::back::msl::Options { lang_version: (2, 4), ..Default::default() };
         let (metal, translation) =
-            naga::back::msl::write_string(&module, &info, &options, &Default::default())
+            msl::write_string(&module, &info, &metal_options(&module), &Default::default())
                 .unwrap_or_else(|error| panic!("{label}: {error}"));
         assert!(
             translation.entry_point_names[0].is_ok(),
@@ -67,8 +71,44 @@ fn check_kernels(plan: &Plan, workgroup_bytes: u32) {
         if metal.contains("simdgroup_half8x8") {
             assert!(!source.contains("_cells: array<vec4"), "Metal could not load {label}'s cells");
         }
+        if let Some(folder) = std::env::var_os("KVERN_MSL_DIR") {
+            write_metal(Path::new(&folder), label, &metal).unwrap();
+        }
     }
     assert!(!seen.is_empty());
+}
+
+/// As wgpu translates our kernels: unchecked, and with a slot for every buffer. The default's
+/// made-up bindings would not compile.
+fn metal_options(module: &naga::Module) -> msl::Options {
+    let variables = module.global_variables.iter().map(|(_, variable)| variable);
+    let bound = variables.filter_map(|variable| Some((variable.binding?, variable.space.access())));
+    let resources = bound.zip(2..).map(|((binding, access), slot)| {
+        let mutable = access.contains(naga::StorageAccess::STORE);
+        (binding, msl::BindTarget { buffer: Some(slot), mutable, ..Default::default() })
+    });
+    let resources = msl::EntryPointResources {
+        resources: resources.collect(),
+        immediates_buffer: Some(0),
+        sizes_buffer: Some(1),
+    };
+    msl::Options {
+        lang_version: (2, 4),
+        per_entry_point_map: [(module.entry_points[0].name.clone(), resources)].into(),
+        fake_missing_bindings: false,
+        zero_initialize_workgroup_memory: false,
+        force_loop_bounding: false,
+        emit_int_div_checks: false,
+        ..Default::default()
+    }
+}
+
+/// Keeps a kernel for Apple's compiler. Variants share a label, so a hash tells them apart.
+fn write_metal(folder: &Path, label: &str, metal: &str) -> std::io::Result<()> {
+    let name = label.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(metal);
+    std::fs::create_dir_all(folder)?;
+    std::fs::write(folder.join(format!("{name}-{hash:016x}.metal")), metal)
 }
 
 fn matrix(ty: WeightType, rows: usize) -> Result<Matrix> {
