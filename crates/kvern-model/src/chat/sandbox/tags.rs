@@ -20,7 +20,7 @@ const RESERVED: &str = "__kvern";
 static MARKER: LazyLock<Regex> = LazyLock::new(|| {
     let tag = |name| format!(r"\{{%[-+]?[ \t\n\f\r]*{name}[ \t\n\f\r]*[-+]?%\}}");
     let inert = format!(r"(?s)\{{#.*?(?:#\}}|\z)|{}.*?(?:{}|\z)", tag("raw"), tag("endraw"));
-    Regex::new_many(&[&inert, r"\{[{%][-+]?"]).expect("the patterns are valid")
+    Regex::new_many(&[inert.as_str(), r"\{[{%][-+]?"]).expect("the patterns are valid")
 });
 
 static WORD: LazyLock<Regex> = LazyLock::new(|| {
