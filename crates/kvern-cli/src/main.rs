@@ -15,7 +15,9 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::commands::{bench, chat, devices, ops, perplexity, plan, run, serve, tokenize};
+use crate::commands::{
+    bench, chat, completions, devices, ops, perplexity, plan, run, serve, tokenize,
+};
 use crate::output::note;
 
 /// Runs language models on this machine, from a compressed KV cache.
@@ -50,6 +52,8 @@ enum Command {
     /// Test, time and list a device's kernels
     #[command(subcommand)]
     Ops(ops::Command),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -117,6 +121,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Devices => devices::execute(),
         Command::Plan(args) => plan::execute(&args),
         Command::Ops(command) => ops::execute(&command),
+        Command::Completions(args) => completions::execute(&args),
     }
 }
 

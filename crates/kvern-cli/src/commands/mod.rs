@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod chat;
+pub mod completions;
 pub mod devices;
 pub mod ops;
 pub mod perplexity;

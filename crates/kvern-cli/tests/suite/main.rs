@@ -1,5 +1,6 @@
 //! The `kvern` command, run as its users run it.
 
+mod completions;
 mod cuda;
 mod errors;
 mod generate;
