@@ -14,7 +14,7 @@ use crate::error::{ApiError, Result};
 use crate::field::Field;
 
 /// llguidance has budgets of its own for the work of compiling, and of each token.
-const MAX_BYTES: usize = 256 << 10;
+pub const MAX_BYTES: usize = 256 << 10;
 /// Room to indent, but not to pad for ever, as small models otherwise do.
 const SPACE: &str = r"( |\n{1,2}[ \t]{0,20})";
 
@@ -47,8 +47,10 @@ impl Grammar {
     /// `source` is the name of the field that asked for it.
     pub fn compile(app: &App, source: &str, lark: String) -> Result<Self> {
         let refusal = |cause: &str| {
-            // The later lines quote the grammar, which the client never saw.
-            let cause = cause.lines().next().unwrap_or_default();
+            // A position and the later lines point into the grammar, which the client never saw.
+            let line = cause.lines().next().unwrap_or_default();
+            let placed = line.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+            let cause = placed.map_or(line, |(_, cause)| cause);
             ApiError::field(source, format!("cannot be enforced: {cause}"))
         };
         if lark.len() > MAX_BYTES {

@@ -85,7 +85,7 @@ impl Worker {
             slots: slots.map(|(number, slot)| (slot, number)).collect(),
             usage: self.engine.usage(),
             totals: self.totals,
-            cache_bytes: self.engine.session().memory().cache as u64,
+            cache_bytes: self.engine.session().memory().cache,
         }
     }
 

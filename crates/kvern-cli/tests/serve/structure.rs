@@ -109,3 +109,17 @@ fn a_text_argument_of_the_xml_style_is_free() {
     assert!(text.starts_with("<tool_call>\n<function=f>\n<parameter=text>\n\"\"\""), "{text}");
     assert_eq!(choice["finish_reason"], "length");
 }
+
+#[test]
+fn a_strict_function_is_enforced_once_the_model_starts_a_call() {
+    let model = roomy(Some(r#"{# ipython "parameters" #}{{ messages[0].content }}"#));
+    let server = Server::start(&mut command(model.path(), ""));
+    let function = json!({ "name": "weather", "parameters": schema(), "strict": true });
+    let body = with(&hello(), json!({ "tools": [{ "type": "function", "function": function }] }));
+    let message = |first: &str, max_tokens: usize| {
+        let more = json!({ "logit_bias": [[first, 1000]], "max_tokens": max_tokens });
+        server.ask(CHAT, &with(&body, more))["choices"][0]["message"].take()
+    };
+    assert_eq!(message("x", 3), json!({ "role": "assistant", "content": "xxx" }));
+    assert_fits(message("{", 400)["tool_calls"][0]["function"]["arguments"].as_str().unwrap());
+}

@@ -118,6 +118,9 @@ impl Conversation {
                 Some((source, format!("answer: calls | json\njson: {json}\n{}", tools.rules())))
             }
             (Some((source, json)), None) => Some((source, format!("answer: {json}\n"))),
+            (None, Some(tools)) if tools.functions.iter().any(|function| function.is_strict) => {
+                Some(("tools", format!("answer: text_or_calls\n{}", tools.rules())))
+            }
             (None, _) => None,
         })
     }

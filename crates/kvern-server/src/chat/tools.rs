@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
 use crate::field::Field;
-use crate::grammar::json_rule;
+use crate::grammar::{MAX_BYTES, json_rule};
 
 /// How a model writes a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,28 +91,35 @@ impl Tools {
         self.functions.iter().find(|function| function.name == name)
     }
 
-    /// Rules that start at `calls`, with the spacing of the templates.
+    /// Rules with the spacing of the templates. `calls` is a reply of calls alone, and
+    /// `text_or_calls` is any reply whose calls are sound.
     pub fn rules(&self) -> String {
-        // Llama 3's template refuses a turn with two calls.
-        let more = self.is_parallel && self.style != CallStyle::Llama;
         let names: Vec<_> = (0..self.functions.len()).map(|index| format!("f{index}")).collect();
-        let mut rules = format!(
-            "calls: call {}\ncall: {}\nverbatim[lazy]: /(?s:.*)\\n<\\/parameter>\\n/\n",
-            if more { r#"("\n" call)*"# } else { "" },
-            names.join(" | "),
-        );
+        let mut rules = String::from(match self.style {
+            // Its template refuses a turn with two calls.
+            CallStyle::Llama => "calls: call\ntext_or_calls: call | /(\\s*[^\\s{](?s:.*))?/\n",
+            _ if self.is_parallel => {
+                "calls: \"<tool_call>\" call (\"\\n<tool_call>\" call)*\n\
+                 text_or_calls: (lead call)* /(?s:.*)/\n"
+            }
+            _ => "calls: \"<tool_call>\" call\ntext_or_calls: lead call | /(?s:.*)/\n",
+        });
+        rules +=
+            "lead[lazy]: /(?s:.*)<tool_call>/\nverbatim[lazy]: /(?s:.*)\\n<\\/parameter>\\n/\n";
+        let _ = writeln!(rules, "call: {}", names.join(" | "));
         for (rule, function) in names.iter().zip(&self.functions) {
+            if rules.len() > MAX_BYTES {
+                break;
+            }
             let name = Value::from(function.name.as_str());
             let whole = || function.json_rule(&function.parameters);
             let (start, arguments, end) = match self.style {
-                CallStyle::Hermes => (
-                    format!("<tool_call>\n{{\"name\": {name}, \"arguments\": "),
-                    whole(),
-                    "}\n</tool_call>",
-                ),
+                CallStyle::Hermes => {
+                    (format!("\n{{\"name\": {name}, \"arguments\": "), whole(), "}\n</tool_call>")
+                }
                 CallStyle::Llama => (format!("{{\"name\": {name}, \"parameters\": "), whole(), "}"),
                 CallStyle::Xml => (
-                    format!("<tool_call>\n<function={}>\n", function.name),
+                    format!("\n<function={}>\n", function.name),
                     function.xml_rules(rule),
                     "</function>\n</tool_call>",
                 ),
@@ -155,6 +162,10 @@ impl Function {
         let required = self.parameters["required"].as_array().map_or(&[][..], Vec::as_slice);
         let (mut body, mut rules) = (String::from(r#""""#), String::new());
         for (index, (key, schema)) in properties.enumerate() {
+            // Each rule repeats the definitions. A grammar of this size is refused anyway.
+            if body.len() + rules.len() > MAX_BYTES {
+                break;
+            }
             let rule = format!("{prefix}_{index}");
             let words = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
             let words: Vec<_> =

@@ -19,10 +19,16 @@ use crate::respond::{self, Layout};
 use crate::settings::Settings;
 use crate::{body, prompt};
 
+/// More than a response has fields.
+const MAX_NAMES: usize = 100;
+
 pub async fn post(State(app): Shared, body: Body) -> Result<Response> {
     let (requests, layout) = body::read(&app, body, |app, body| {
         let settings = Settings::read(app, body)?;
         let names = body.read("response_fields", |field| {
+            if field.items()?.count() > MAX_NAMES {
+                return Err(field.error(format!("may hold up to {MAX_NAMES} names")));
+            }
             field.items()?.map(|name| name.text().map(str::to_owned)).collect()
         })?;
         let return_tokens = body.flag("return_tokens", false)?;
