@@ -4,6 +4,8 @@
 const byId = (id) => document.getElementById(id);
 const [log, input, scroller] = ["log", "input", "scroller"].map(byId);
 
+const SHORT_CHAT_TOKENS = 512;
+
 let messages = [];
 let apiKey = "";
 /** The AbortController of the answer being written, if there is one. */
@@ -62,7 +64,10 @@ function size(bytes) {
 
 function showFigure(id, text, share) {
   byId(id).textContent = text;
-  if (share !== undefined) byId(`${id}-bar`).style.width = `${Math.min(100, 100 * share || 0)}%`;
+  if (share === undefined) return;
+  const bar = byId(`${id}-bar`);
+  bar.style.width = `${100 * share || 0}%`;
+  bar.parentElement.hidden = share > 1;
 }
 
 function showFigures({ timings, cache }) {
@@ -74,6 +79,8 @@ function showFigures({ timings, cache }) {
     const { bytes, f16_bytes, tokens, context } = cache;
     showFigure("context", `${number(tokens)} of ${number(context)} tokens`, tokens / context);
     showFigure("cache", `${size(bytes)} · ${size(f16_bytes)} in f16`, bytes / f16_bytes);
+    // The kv types keep their newest page in f16, which costs more than a short chat saves.
+    byId("cache-note").hidden = bytes <= f16_bytes || tokens > SHORT_CHAT_TOKENS;
   }
 }
 
@@ -184,6 +191,7 @@ function newChat() {
   showFigure("prompt", "");
   showFigure("context", "–", 0);
   showFigure("cache", "–", 0);
+  byId("cache-note").hidden = true;
   input.focus();
 }
 
