@@ -132,8 +132,8 @@ impl PlacementFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Cache and batches")]
 pub struct SessionFlags {
-    /// The most tokens that the cache holds [default: what the model was trained for; 512 for
-    /// perplexity]
+    /// The most tokens that the cache holds [default: what the model was trained for; for serve, that
+    /// for each slot if it fits; for perplexity, 512]
     #[arg(short, long, value_name = "N")]
     pub ctx_size: Option<usize>,
     #[arg(long, value_name = "TYPE", help = cache_type_help("keys"))]
