@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use regex_automata::meta::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -25,10 +26,31 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a str) -> Resul
     })
 }
 
+/// Python writes `NaN` and `Infinity`, which JSON lacks. As strings, they fail only a setting that
+/// kvern reads, and by its name.
+fn quote_non_finite(text: &str) -> String {
+    let word = Regex::new(r#""(?:[^"\\]|\\.?)*"?|-?Infinity|NaN"#).expect("the pattern is valid");
+    let (mut quoted, mut copied) = (String::new(), 0);
+    for found in word.find_iter(text).filter(|found| !text[found.range()].starts_with('"')) {
+        quoted.extend([&text[copied..found.start()], "\"", &text[found.range()], "\""]);
+        copied = found.end();
+    }
+    quoted + &text[copied..]
+}
+
+/// Some tools write 8192.0.
+fn whole(value: &Value) -> Option<u64> {
+    value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as u64)
+}
+
 impl Json {
     /// `None` if there is no such file.
     pub(super) fn read(path: &Path) -> Result<Option<Self>> {
-        disk::read_text(path)?.map(|text| Ok(Self::new(path, parse(path, &text)?))).transpose()
+        let Some(text) = disk::read_text(path)? else {
+            return Ok(None);
+        };
+        let fields = parse(path, &text).or_else(|_| parse(path, &quote_non_finite(&text)))?;
+        Ok(Some(Self::new(path, fields)))
     }
 
     pub(super) fn new(path: &Path, fields: Map<String, Value>) -> Self {
@@ -77,8 +99,8 @@ impl Json {
     pub fn ids(&self, key: &str) -> Result<Vec<u32>> {
         let ids = self.get(key, "a token id or a list of them", |value| {
             let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            let present = items.iter().filter(|item| item.as_i64().is_none_or(|id| id >= 0));
-            present.map(|item| item.as_u64()?.try_into().ok()).collect()
+            let present = items.iter().filter(|item| item.as_f64().is_none_or(|id| id >= 0.0));
+            present.map(|item| whole(item)?.try_into().ok()).collect()
         })?;
         Ok(ids.unwrap_or_default())
     }
@@ -110,10 +132,6 @@ impl Settings for Json {
     }
 
     fn integer(&self, key: &str) -> Result<Option<u64>> {
-        // Some tools write 8192.0.
-        let whole = |value: &Value| {
-            value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as u64)
-        };
         self.get(key, "a whole number", whole)
     }
 

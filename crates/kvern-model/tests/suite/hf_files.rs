@@ -208,3 +208,17 @@ fn a_small_tokenizer_cannot_expand_without_bound() {
     assert_refused(many_ids, Invalid, &["post_processor.single", "64"]);
     assert_refused(with("/added_tokens/3/id", json!(1u64 << 40)), Invalid, &["1099511627776"]);
 }
+
+#[test]
+fn numbers_may_be_written_as_python_writes_them() {
+    let config = fs::read_to_string(tiny_llama("hf/config.json")).unwrap();
+    let with = |fields| {
+        let start = config.trim_end().trim_end_matches('}');
+        HfCopy::new().write("config.json", format!("{start}, {fields} }}"))
+    };
+    let copy = with(r#""limits": [NaN, -Infinity], "note": "\" NaN", "eos_token_id": 7.0"#);
+    assert_eq!(copy.open().model().unwrap().width, 96);
+    assert!(copy.open().tokenizer().unwrap().is_end_of_generation(7));
+    let read = with(r#""rms_norm_eps": Infinity"#).open().model();
+    assert_refused(read, Invalid, &["rms_norm_eps", "Infinity"]);
+}
