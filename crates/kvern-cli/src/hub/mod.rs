@@ -61,14 +61,13 @@ pub fn fetch(repository: &Repository, offline: bool) -> Result<PathBuf> {
         });
     }
     let client = Client::new(&repository.id);
-    match (client.list(), cached()) {
-        (Ok(listing), _) => download(repository, &listing, &client, &cache),
-        (Err(error), Some(path)) => {
-            note!("hub: using the cached {repository}, since {error}");
-            Ok(path)
-        }
-        (Err(error), None) => Err(error),
-    }
+    // A newer revision that cannot be had, as after a token is lost, leaves the older one usable.
+    let newest = client.list().and_then(|listing| download(repository, &listing, &client, &cache));
+    newest.or_else(|error| {
+        let Some(path) = cached() else { return Err(error) };
+        note!("hub: using the cached {repository}, since {error}");
+        Ok(path)
+    })
 }
 
 fn download(

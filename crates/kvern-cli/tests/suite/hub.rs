@@ -139,3 +139,17 @@ fn refusals_say_what_to_try() {
     fs::write(world.home.path().join("token"), "sesame\n").unwrap();
     assert!(!world.run("").succeeds().log.contains("hub:"));
 }
+
+#[test]
+fn a_gated_repository_needs_a_token_only_to_download() {
+    let world = World::new();
+    world.hub.state().token = Some("sesame");
+    world.hub.state().is_gated = true;
+    world.run(":F16").fails_with(&["gated", "HF_TOKEN"]);
+    let text = world.run(":F16").env("HF_TOKEN", "sesame").succeeds().out;
+
+    world.hub.state().files.get_mut(PARTS[0]).unwrap().push(0);
+    let outdated = world.run(":F16").succeeds();
+    outdated.assert_logged("using the cached mill/quern:F16");
+    assert_eq!(outdated.out, text);
+}

@@ -17,6 +17,8 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// Makes the repository private.
     pub token: Option<&'static str>,
+    /// With a token, leaves the listing public, as that of a gated repository is.
+    pub is_gated: bool,
     /// Closes every connection unanswered.
     pub is_down: bool,
     /// No byte of a file past this one is sent.
@@ -70,21 +72,23 @@ impl State {
         let after = |prefix: &str| path.strip_prefix(prefix);
         let api = format!("/api/models/{REPOSITORY}");
 
-        let (status, headers, body) = if header("authorization: Bearer ") != self.token {
-            (401, String::new(), Vec::new())
-        } else if after(&api) == Some("/revision/main") {
-            (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
-        } else if let Some(cursor) = after(&format!("{api}/tree/{COMMIT}?recursive=true")) {
-            self.list(cursor.strip_prefix("&cursor=").map_or(0, |first| first.parse().unwrap()))
-        } else if let Some(name) = after(&format!("/{REPOSITORY}/resolve/{COMMIT}/")) {
-            (302, format!("Location: /storage/{name}\r\n"), Vec::new())
-        } else if let Some(name) = after("/storage/") {
-            let range = header("range: bytes=").filter(|_| !self.ignores_ranges);
-            let first = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-            self.download(&name.replace("%20", " "), first)
-        } else {
-            (404, String::new(), Vec::new())
-        };
+        let is_public = self.is_gated && after(&api).is_some();
+        let (status, headers, body) =
+            if !is_public && header("authorization: Bearer ") != self.token {
+                (401, String::new(), Vec::new())
+            } else if after(&api) == Some("/revision/main") {
+                (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
+            } else if let Some(cursor) = after(&format!("{api}/tree/{COMMIT}?recursive=true")) {
+                self.list(cursor.strip_prefix("&cursor=").map_or(0, |first| first.parse().unwrap()))
+            } else if let Some(name) = after(&format!("/{REPOSITORY}/resolve/{COMMIT}/")) {
+                (302, format!("Location: /storage/{name}\r\n"), Vec::new())
+            } else if let Some(name) = after("/storage/") {
+                let range = header("range: bytes=").filter(|_| !self.ignores_ranges);
+                let first = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+                self.download(&name.replace("%20", " "), first)
+            } else {
+                (404, String::new(), Vec::new())
+            };
         let length = body.len();
         let skipped = self.downloads.last().map_or(0, |(_, first)| *first);
         let limit = self.breaks_at.filter(|_| path.starts_with("/storage/"));
