@@ -3,6 +3,7 @@
 mod completions;
 mod cuda;
 mod errors;
+mod fuzz_seeds;
 mod generate;
 mod hub;
 mod measure;
