@@ -31,7 +31,7 @@ pub struct Rotator {
 
 impl Rotator {
     pub fn new(rotation: Rotation) -> Self {
-        let normaliser = (rotation.block() as f32).sqrt().recip();
+        let normaliser = rotation.normaliser();
         Self {
             rotation,
             factors: (0..rotation.block()).map(|i| rotation.sign(i) * normaliser).collect(),

@@ -3,9 +3,7 @@
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
-use kvern_formats::{
-    HOUSEHOLDER_SIZE, MetricTables, PAGE_TOKENS, PageLayout, Rope, householder_matrix,
-};
+use kvern_formats::{HOUSEHOLDER_SIZE, MetricTables, PageLayout, Rope, householder_both_ways};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Constant {
@@ -34,9 +32,7 @@ impl Constant {
         match self {
             Self::Floats(values) => 4 * values.len(),
             Self::Frequencies(rope) => 8 * rope.pairs(),
-            Self::Metric(layout, rope) => {
-                8 * PAGE_TOKENS * rope.pairs() + 12 * layout.stride().pow(2)
-            }
+            Self::Metric(layout, rope) => MetricTables::bytes(layout, rope),
             Self::Householder => 8 * HOUSEHOLDER_SIZE.pow(2),
         }
     }
@@ -57,12 +53,7 @@ impl Constant {
                 tables.to_last_row().iter().for_each(|turns| floats(turns.as_flattened()));
                 floats(tables.products().as_flattened());
             }
-            Self::Householder => {
-                let matrix = householder_matrix();
-                (0..HOUSEHOLDER_SIZE)
-                    .for_each(|column| matrix.iter().for_each(|row| floats(&[row[column]])));
-                floats(matrix.as_flattened());
-            }
+            Self::Householder => floats(&householder_both_ways()),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use kvern_ops::gpu::KernelTimes;
 use kvern_ops::{
     Batch, BufferId, CacheId, Capacity, Error, Executor, MemoryUse, Program, Region, Result,
 };
@@ -14,7 +15,6 @@ use crate::driver::{Allocation, Graph, Module, Pinned, Stream};
 use crate::kernel::Launch;
 use crate::memory::Memory;
 use crate::plan::{self, Needs};
-use crate::profile::Profile;
 use crate::tables::{Shape, Tables};
 
 /// The shapes of step that are remembered. Beyond that, all are forgotten.
@@ -42,7 +42,7 @@ pub(crate) struct CudaExecutor {
     program: Program,
     capacity: Capacity,
     tables: Tables,
-    profile: Option<Profile>,
+    profile: Option<KernelTimes>,
 }
 
 impl CudaExecutor {
@@ -58,7 +58,7 @@ impl CudaExecutor {
             program: program.clone(),
             capacity: Capacity::default(),
             tables: Tables::default(),
-            profile: Profile::from_environment(),
+            profile: KernelTimes::from_environment(),
         })
     }
 
@@ -120,7 +120,7 @@ impl CudaExecutor {
         let launch_all = || (0..launches.len()).try_for_each(|index| launch(index, index > 0));
 
         if let Some(profile) = &mut self.profile {
-            return profile.time(stream, launches, |index| launch(index, false));
+            return time_each(profile, stream, launches, |index| launch(index, false));
         }
         let graph = match graph {
             Some(graph) => graph,
@@ -132,6 +132,28 @@ impl CudaExecutor {
         // SAFETY: as for the launches in it.
         unsafe { stream.replay(graph) }
     }
+}
+
+/// Times each launch alone. `queue` is given its index.
+fn time_each(
+    times: &mut KernelTimes,
+    stream: &Stream,
+    launches: &[Launch],
+    queue: impl Fn(usize) -> Result<()>,
+) -> Result<()> {
+    let mut marks = vec![stream.mark()?];
+    for index in 0..launches.len() {
+        queue(index)?;
+        marks.push(stream.mark()?);
+    }
+    stream.finish()?;
+    for (Launch { kernel, grid, shared_bytes, .. }, marks) in launches.iter().zip(marks.windows(2))
+    {
+        // Between them, these tell a model's launches apart.
+        let description = format!("{} {grid:?}, {shared_bytes} B shared", kernel.module);
+        times.add(description, marks[1].since(&marks[0])?);
+    }
+    Ok(())
 }
 
 impl Executor for CudaExecutor {

@@ -21,13 +21,13 @@ mod executor;
 mod kernel;
 mod memory;
 mod plan;
-mod profile;
 mod tables;
 mod tiles;
 mod weights;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use kvern_ops::gpu::check_placement;
 use kvern_ops::{Backend, DeviceInfo, Error, Executor, HostBuffer, Op, Program, Result};
 
 use crate::driver::{Context, Mapping, Traits};
@@ -45,11 +45,6 @@ pub fn devices() -> Vec<Result<DeviceInfo>> {
 /// Whether the least of the cards that this backend opens could run an op. It needs no driver.
 pub fn supports_everywhere(program: &Program, op: &Op) -> Result<()> {
     Needs::of(program, [op], Traits::LEAST).map(drop)
-}
-
-/// Whether a switch in the environment is on.
-fn is_set(variable: &str) -> bool {
-    std::env::var_os(variable).is_some_and(|value| value != "0")
 }
 
 /// What the executors of a card share.
@@ -107,16 +102,8 @@ impl Backend for CudaBackend {
     }
 
     fn supports(&self, program: &Program, op: &Op) -> Result<()> {
-        let is_on_host = op
-            .cache()
-            .map(|id| program.cache(id))
-            .transpose()?
-            .is_some_and(|cache| cache.host.is_some());
-        if is_on_host && !self.info().shares_host_memory {
-            return Err(Error::Unsupported(format!(
-                "{} cannot use host memory in place",
-                self.info().name
-            )));
+        if let Some(cache) = op.cache() {
+            check_placement(self.info(), program.cache(cache)?)?;
         }
         Needs::of(program, [op], self.gpu.traits()).map(drop)
     }

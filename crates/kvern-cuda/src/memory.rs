@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use kvern_ops::{BufferId, CacheId, Error, Program, Result};
+use kvern_ops::gpu::{used_cache, used_caches};
+use kvern_ops::{BufferId, CacheId, Program, Result};
 
 use crate::Gpu;
 use crate::cache::Cache;
@@ -35,12 +36,9 @@ impl Memory {
     pub fn new(gpu: &Gpu, stream: &Stream, program: &Program, needs: Needs) -> Result<Self> {
         let allocate = |what, bytes| Allocation::new(&gpu.context, what, bytes);
         let contents = needs.constants.contents();
-        let caches = program.caches().iter().enumerate();
         let mut memory = Self {
             buffers: program.buffers().iter().map(|_| None).collect(),
-            caches: caches
-                .map(|(id, spec)| program.uses_cache(CacheId(id)).then(|| Cache::new(spec)))
-                .collect(),
+            caches: used_caches(program, Cache::new),
             tables: allocate("a batch", Tables::usual_bytes(program))?,
             work: allocate("scratch", needs.work_bytes)?,
             spare_slots: allocate("scratch", needs.spare_bytes)?,
@@ -51,9 +49,9 @@ impl Memory {
         let mut fill = || {
             stream.clear(&memory.counters, 0)?;
             stream.upload(&contents, &memory.constants.1, 0)?;
-            let mut used =
-                (0..program.buffers().len()).map(BufferId).filter(|&id| program.uses_buffer(id));
-            used.try_for_each(|id| memory.buffer(gpu, stream, program, id).map(drop))
+            program
+                .used_buffers()
+                .try_for_each(|id| memory.buffer(gpu, stream, program, id).map(drop))
         };
         fill().and(stream.finish())?;
         Ok(memory)
@@ -78,8 +76,7 @@ impl Memory {
     }
 
     pub fn cache(&self, id: CacheId) -> Result<&Cache> {
-        let cache = self.caches.get(id.0).and_then(Option::as_ref);
-        cache.ok_or_else(|| Error::Invalid(format!("no op of this program uses cache {}", id.0)))
+        used_cache(&self.caches, id)
     }
 
     /// All but the caches.

@@ -1,5 +1,6 @@
 //! A batch as kernels read it: one array of words, whose layout follows from the batch's shape.
 
+use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record};
 use kvern_ops::{Batch, PagePool, Program, Segment};
 
 /// The longest segment whose tokens attend one by one, with the decode kernel.
@@ -7,7 +8,6 @@ const SHORT_SEGMENT: usize = 4;
 /// How many segments that are not whole pages can attend with the prefill kernel in one step.
 const PARTIAL_SEGMENTS: usize = 8;
 const SEGMENT_WORDS: usize = 8;
-const RECURRENCE_WORDS: usize = 4;
 /// The page-table entries that there is room for from the start: 4 million tokens' worth.
 const PAGE_ENTRIES: usize = 1 << 15;
 /// The kernels' `NONE`.
@@ -124,11 +124,7 @@ impl Tables {
                 [first_token, len, position, slot, spare, table, pool_len + table, 0];
             words.extend(record.map(|field| field as u32));
         }
-        for span in recurrences {
-            let record: [_; RECURRENCE_WORDS] =
-                [span.first_token, span.len, span.from.unwrap_or(NONE as usize), span.to];
-            words.extend(record.map(|field| field as u32));
-        }
+        words.extend(recurrences.iter().flat_map(recurrence_record));
         words.extend(batch.tokens());
         words.extend(
             (0..).zip(segments).flat_map(|(index, segment)| segment.tokens().map(move |_| index)),

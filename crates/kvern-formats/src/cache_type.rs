@@ -49,6 +49,24 @@ pub enum Encoding {
     Sealed(&'static SealedFormat),
 }
 
+impl Encoding {
+    /// What each code stands for. Empty at eight bits, where codes are their own levels, and more.
+    pub fn levels(self) -> Vec<f32> {
+        match self {
+            Self::Dense(_) => Vec::new(),
+            Self::Blocks(format) => format.levels.to_vec(),
+            Self::Sealed(format) => {
+                (0..1 << format.bits).map(|code| f32::from(format.level(code))).collect()
+            }
+        }
+    }
+
+    /// The largest magnitude among [`Self::levels`], or that of a signed byte where there are none.
+    pub fn largest_level(self) -> f32 {
+        self.levels().into_iter().map(f32::abs).reduce(f32::max).unwrap_or(128.0)
+    }
+}
+
 impl CacheType {
     /// Every type.
     pub const ALL: &[Self] = &[

@@ -149,6 +149,12 @@ impl PageLayout {
         }
     }
 
+    /// The columns of the widest head's [`Self::window`].
+    #[doc(hidden)]
+    pub fn widest_window(&self) -> usize {
+        (0..self.kv_heads).map(|head| self.window(head).len()).max().unwrap_or(0)
+    }
+
     /// The size of one strip of codes.
     #[inline]
     pub fn strip_bytes(&self) -> usize {

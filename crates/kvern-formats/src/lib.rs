@@ -57,7 +57,7 @@ pub use {
     cache_type::Encoding,
     dense::{DenseType, to_f16},
     metric::{KeyMetric, MetricTables},
-    rotation::{HOUSEHOLDER_SIZE, Rotation, householder_matrix},
+    rotation::{HOUSEHOLDER_SIZE, Rotation, householder_both_ways, householder_matrix},
     seal::{SCALE_TRIALS, SealedFormat},
     split_mix::SplitMix64,
     weights::IQ4_LEVELS,

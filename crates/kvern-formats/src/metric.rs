@@ -85,6 +85,11 @@ impl MetricTables {
         &self.to_last_row
     }
 
+    /// The size of [`Self::products`] and [`Self::to_last_row`] together, without making them.
+    pub fn bytes(layout: &PageLayout, rope: &Rope) -> usize {
+        4 * (3 * layout.stride().pow(2) + 2 * PAGE_TOKENS * rope.pairs())
+    }
+
     /// The values of working memory that [`Self::fit`] needs for heads of `stride` columns.
     pub fn scratch_len(stride: usize) -> usize {
         2 * stride * stride

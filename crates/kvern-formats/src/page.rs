@@ -40,7 +40,7 @@ impl PageLayout {
 
     /// Replaces one code of a page of strips.
     #[inline]
-    pub fn set_code(&self, page: &mut [u8], row: usize, column: usize, code: u8) {
+    pub(crate) fn set_code(&self, page: &mut [u8], row: usize, column: usize, code: u8) {
         let mut rest = u32::from(code);
         for Field { byte, shift, width } in self.fields(row, column) {
             let mask = ((1u32 << width) - 1) << shift;

@@ -60,6 +60,12 @@ impl Rotation {
         }
     }
 
+    /// The factor that makes a Hadamard block orthonormal.
+    #[inline]
+    pub fn normaliser(&self) -> f32 {
+        (self.block() as f32).sqrt().recip()
+    }
+
     /// The sign that element `index` of a row gets before it is mixed.
     #[inline]
     pub fn sign(&self, index: usize) -> f32 {
@@ -85,9 +91,9 @@ impl Rotation {
     /// `X ← R·X` for a row-major `X` with rows of `width`: rotates every column at once, in loops
     /// that vectorise. Panics for [`Self::Householder`].
     #[inline(always)]
-    pub fn forward_columns(&self, matrix: &mut [f32], width: usize) {
+    pub(crate) fn forward_columns(&self, matrix: &mut [f32], width: usize) {
         assert_ne!(*self, Self::Householder);
-        let normaliser = (self.block() as f32).sqrt().recip();
+        let normaliser = self.normaliser();
         for (index, row) in matrix.chunks_exact_mut(width).enumerate() {
             let factor = self.sign(index) * normaliser;
             row.iter_mut().for_each(|value| *value *= factor);
@@ -167,6 +173,13 @@ pub fn householder_matrix() -> &'static [[f32; HOUSEHOLDER_SIZE]] {
         (0..HOUSEHOLDER_SIZE).map(|i| std::array::from_fn(|j| columns[j][i] as f32)).collect()
     });
     &Q
+}
+
+/// [`householder_matrix`] by columns, and then by rows: what a GPU needs to turn either way.
+pub fn householder_both_ways() -> Vec<f32> {
+    let rows = householder_matrix();
+    let columns = (0..HOUSEHOLDER_SIZE).flat_map(|j| rows.iter().map(move |row| row[j]));
+    columns.chain(rows.as_flattened().iter().copied()).collect()
 }
 
 /// The columns of `A`: Box-Muller pairs, each rounded to `f32`.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use kvern_formats::PAGE_TOKENS;
 
 use crate::error::require;
+use crate::gpu::used_rows;
 use crate::{CacheShape, Capacity, Embed, Op, PagePool, Program, Result, Rows};
 
 /// The next tokens of one sequence.
@@ -291,11 +292,7 @@ impl Batch {
 
     /// How many rows of a buffer this batch uses.
     pub fn rows(&self, rows: Rows) -> usize {
-        match rows {
-            Rows::Tokens => self.tokens.len(),
-            Rows::Outputs => self.outputs.len(),
-            Rows::Fixed(count) => count,
-        }
+        used_rows(rows, self.tokens.len(), self.outputs.len())
     }
 
     /// Checks that running `ops` on this batch stays inside every buffer, table and cache.

@@ -16,7 +16,7 @@ pub struct HostBuffer {
 
 impl HostBuffer {
     /// The largest page size among the supported systems.
-    pub const ALIGNMENT: usize = 16 * 1024;
+    const ALIGNMENT: usize = 16 * 1024;
 
     /// Allocates `len` bytes.
     pub fn new(len: usize) -> Result<Self> {
@@ -40,7 +40,7 @@ impl HostBuffer {
         self.len
     }
 
-    /// The size of the allocation: a non-zero multiple of [`Self::ALIGNMENT`].
+    /// The size of the allocation: a non-zero multiple of 16 KiB.
     pub fn padded_bytes(&self) -> usize {
         self.mapping.len()
     }

@@ -8,6 +8,8 @@ mod batch;
 pub mod conformance;
 mod error;
 mod feature;
+#[doc(hidden)]
+pub mod gpu;
 mod host;
 mod host_executor;
 mod op;

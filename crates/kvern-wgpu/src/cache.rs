@@ -19,9 +19,8 @@ pub(crate) struct GpuCache {
 }
 
 impl GpuCache {
-    pub fn new(gpu: &Gpu, spec: &CacheSpec) -> Result<Self> {
-        gpu.check_placement(spec)?;
-        Ok(Self { spec: spec.clone(), buffers: Default::default(), imported: Default::default() })
+    pub fn new(spec: &CacheSpec) -> Self {
+        Self { spec: spec.clone(), buffers: Default::default(), imported: Default::default() }
     }
 
     pub fn buffer(&self, region: Region) -> Option<&wgpu::Buffer> {

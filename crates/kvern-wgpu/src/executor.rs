@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use kvern_formats::MetricTables;
+use kvern_ops::gpu::{check_placement, used_cache, used_caches};
 use kvern_ops::{
-    Append, Batch, BufferId, CacheId, Capacity, Error, Executor, MemoryUse, Op, Program, Region,
-    Result,
+    Append, Batch, BufferId, CacheId, Capacity, Executor, MemoryUse, Op, Program, Region, Result,
 };
 
 use crate::cache::GpuCache;
 use crate::gpu::Gpu;
 use crate::kernel::Kernel;
-use crate::plan::{Binding, Launch, Launches, Plan, metric_bytes, metric_tables};
+use crate::plan::{Binding, Launch, Launches, Plan, metric_tables};
 use crate::profile::Profile;
 use crate::tables::Tables;
 use crate::weights::DeviceMatrix;
@@ -23,7 +24,8 @@ const FIRST_SUBMISSION: usize = 16;
 /// The memory that an executor needs beside its program's buffers, weights and caches.
 pub(crate) fn working_bytes(program: &Program, plan: &Plan) -> u64 {
     let constants: usize = plan.constants.iter().map(|values| size_of_val(&**values)).sum();
-    let metrics: usize = plan.metrics.iter().map(|(keys, rope)| metric_bytes(keys, rope)).sum();
+    let metrics: usize =
+        plan.metrics.iter().map(|(keys, rope)| MetricTables::bytes(keys, rope)).sum();
     let fixed = Tables::usual_bytes(program, &plan.ropes) + READBACK_BYTES;
     plan.scratch.iter().sum::<u64>() + (constants + metrics) as u64 + fixed
 }
@@ -56,10 +58,7 @@ impl GpuExecutor {
     pub fn new(gpu: Arc<Gpu>, program: &Program) -> Result<Self> {
         // A program that passes a limit is refused before its weights are uploaded.
         Plan::without_weights(program, program.ops(), gpu.traits)?;
-        let caches = program.caches().iter().enumerate().map(|(index, spec)| {
-            program.uses_cache(CacheId(index)).then(|| GpuCache::new(&gpu, spec)).transpose()
-        });
-        let caches = caches.collect::<Result<_>>()?;
+        program.used_caches().try_for_each(|id| check_placement(&gpu.info, program.cache(id)?))?;
 
         let mut matrices = Vec::new();
         let plan = Plan::new(program, program.ops(), gpu.traits, &mut |matrix| {
@@ -76,7 +75,7 @@ impl GpuExecutor {
             program: program.clone(),
             _matrices: matrices,
             buffers: vec![None; program.buffers().len()],
-            caches,
+            caches: used_caches(program, GpuCache::new),
             scratch: scratch.collect::<Result<_>>()?,
             constants: constants.collect::<Result<_>>()?,
             metrics: metrics.collect::<Result<_>>()?,
@@ -92,7 +91,7 @@ impl GpuExecutor {
             plan,
             gpu,
         };
-        for id in (0..program.buffers().len()).map(BufferId).filter(|&id| program.uses_buffer(id)) {
+        for id in program.used_buffers() {
             executor.buffer(id)?;
         }
         Ok(executor)
@@ -108,8 +107,7 @@ impl GpuExecutor {
     }
 
     fn cache(&self, id: CacheId) -> Result<&GpuCache> {
-        let cache = self.caches.get(id.0).and_then(Option::as_ref);
-        cache.ok_or_else(|| Error::Invalid(format!("no op of this program uses cache {}", id.0)))
+        used_cache(&self.caches, id)
     }
 
     fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
-use kvern_formats::{HOUSEHOLDER_SIZE, householder_matrix};
-use kvern_ops::{CacheSpec, DeviceInfo, DeviceKind, Error, Result};
+use kvern_formats::householder_both_ways;
+use kvern_ops::{DeviceInfo, DeviceKind, Error, Result};
 use wgpu::{BufferUsages, Features};
 
 use crate::fragments::Fragments;
@@ -293,19 +293,7 @@ impl Gpu {
         if let Some(buffer) = self.householder.get() {
             return Ok(buffer);
         }
-        let rows = householder_matrix();
-        let columns = (0..HOUSEHOLDER_SIZE).flat_map(|j| rows.iter().map(move |row| row[j]));
-        let entries: Vec<f32> = columns.chain(rows.as_flattened().iter().copied()).collect();
-        let buffer = self.constants("the Householder matrix", &entries)?;
+        let buffer = self.constants("the Householder matrix", &householder_both_ways())?;
         Ok(self.householder.get_or_init(|| buffer))
-    }
-
-    /// Checks that a cache lies where this device can reach it.
-    pub fn check_placement(&self, cache: &CacheSpec) -> Result<()> {
-        if cache.host.is_some() && !self.info.shares_host_memory {
-            let name = &self.info.name;
-            return Err(Error::Unsupported(format!("{name} cannot use a cache in host memory")));
-        }
-        Ok(())
     }
 }

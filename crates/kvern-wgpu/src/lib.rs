@@ -28,6 +28,7 @@ mod weights;
 
 use std::sync::Arc;
 
+use kvern_ops::gpu::check_placement;
 use kvern_ops::{Backend, DeviceInfo, Executor, Op, Program, Result};
 
 pub use adapter::adapters;
@@ -68,7 +69,7 @@ impl Backend for WgpuBackend {
 
     fn supports(&self, program: &Program, op: &Op) -> Result<()> {
         if let Some(cache) = op.cache() {
-            self.gpu.check_placement(program.cache(cache)?)?;
+            check_placement(self.info(), program.cache(cache)?)?;
         }
         Plan::without_weights(program, [op], self.gpu.traits).map(drop)
     }

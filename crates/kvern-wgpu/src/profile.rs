@@ -1,7 +1,8 @@
 //! The time that each kernel takes on the device, for when `KVERN_GPU_PROFILE` is set.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
+use kvern_ops::gpu::KernelTimes;
 use kvern_ops::{Error, Result};
 
 use crate::gpu::{Gpu, TIMESTAMPS};
@@ -10,8 +11,7 @@ pub(crate) struct Profile {
     pub timestamps: wgpu::QuerySet,
     resolved: wgpu::Buffer,
     readback: wgpu::Buffer,
-    /// Microseconds, by kernel and grid.
-    samples: BTreeMap<(String, [u32; 3]), Vec<f64>>,
+    times: KernelTimes,
 }
 
 impl Profile {
@@ -19,9 +19,7 @@ impl Profile {
     pub const DISPATCHES: usize = 1024;
 
     pub fn from_environment(gpu: &Gpu) -> Result<Option<Self>> {
-        if std::env::var_os("KVERN_GPU_PROFILE").is_none() {
-            return Ok(None);
-        }
+        let Some(times) = KernelTimes::from_environment() else { return Ok(None) };
         if !gpu.device.features().contains(TIMESTAMPS) {
             let name = &gpu.info.name;
             let reason = format!("KVERN_GPU_PROFILE is set, but {name} cannot time single kernels");
@@ -37,7 +35,7 @@ impl Profile {
             }),
             resolved: gpu.allocate_for("timestamps", 8 * u64::from(count), usage)?,
             readback: gpu.allocate_readback(8 * u64::from(count))?,
-            samples: BTreeMap::new(),
+            times,
         }))
     }
 
@@ -48,29 +46,11 @@ impl Profile {
         encoder.resolve_query_set(&self.timestamps, 0..ticks.len() as u32, &self.resolved, 0);
         gpu.queue.submit([encoder.finish()]);
         gpu.download(&self.resolved, 0, &self.readback, bytemuck::cast_slice_mut(&mut ticks))?;
-        let period = f64::from(gpu.queue.get_timestamp_period()) / 1e3;
-        for (dispatch, pair) in dispatches.into_iter().zip(ticks.windows(2)) {
-            let time = pair[1].saturating_sub(pair[0]) as f64 * period;
-            self.samples.entry(dispatch).or_default().push(time);
+        let nanoseconds = f64::from(gpu.queue.get_timestamp_period());
+        for ((label, grid), pair) in dispatches.into_iter().zip(ticks.windows(2)) {
+            let time = pair[1].saturating_sub(pair[0]) as f64 * nanoseconds;
+            self.times.add(format!("{label} {grid:?}"), Duration::from_nanos(time as u64));
         }
         Ok(())
-    }
-}
-
-impl Drop for Profile {
-    /// Prints the costliest kernels. Medians keep warming up out of the picture.
-    fn drop(&mut self) {
-        let mut rows = Vec::new();
-        for ((label, grid), times) in &mut self.samples {
-            times.sort_by(f64::total_cmp);
-            let median = times[times.len() / 2];
-            rows.push((median * times.len() as f64, times.len(), median, label, grid));
-        }
-        rows.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let total: f64 = rows.iter().map(|row| row.0).sum();
-        eprintln!("share    calls  median µs  kernel and grid");
-        for (time, calls, median, label, grid) in rows {
-            eprintln!("{:4.1}% {calls:8} {median:10.1}  {label} {grid:?}", 100.0 * time / total);
-        }
     }
 }

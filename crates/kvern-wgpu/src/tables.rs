@@ -1,12 +1,12 @@
 //! A batch as kernels read it: one array of words, and where each table lies in it.
 
 use kvern_formats::Rope;
-use kvern_ops::{Batch, Op, PagePool, Program, Recurrence, Segment};
+use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record, used_rows};
+use kvern_ops::{Batch, Op, PagePool, Program, Rows, Segment};
 
 /// The longest segment that attends with the decode kernel.
 pub(crate) const SHORT_SEGMENT: usize = 4;
 const SEGMENT_WORDS: usize = 6;
-const SPAN_WORDS: usize = 4;
 /// The page-table entries that there is room for from the start in each pool: 8 million tokens' worth.
 const PAGE_ENTRIES: usize = 1 << 16;
 
@@ -63,7 +63,7 @@ impl Tables {
             _ => None,
         });
         let turns: usize = ropes.iter().map(|rope| 2 * rope.pairs()).sum();
-        let for_each_token = 2 + 2 * SEGMENT_WORDS + SPAN_WORDS + turns;
+        let for_each_token = 2 + 2 * SEGMENT_WORDS + RECURRENCE_WORDS + turns;
         let words = program.limits().tokens.saturating_mul(for_each_token) as u64;
         words
             .saturating_add((sources.max().unwrap_or(0) + 2 * PAGE_ENTRIES) as u64)
@@ -92,6 +92,11 @@ impl Tables {
         }
     }
 
+    /// How many rows of a buffer the batch uses.
+    pub fn rows(&self, rows: Rows) -> usize {
+        used_rows(rows, self.tokens, self.outputs.len)
+    }
+
     fn table(&mut self, entries: &[u32]) -> Table {
         self.words.extend_from_slice(entries);
         Table { start: self.words.len() - entries.len(), len: entries.len() }
@@ -99,11 +104,10 @@ impl Tables {
 
     fn spans(&mut self, batch: &Batch) -> List {
         let mut list = List { start: self.words.len(), ..List::default() };
-        for &Recurrence { first_token, len, from, to, .. } in batch.recurrences() {
-            let record: [_; SPAN_WORDS] = [first_token, len, from.unwrap_or(usize::MAX), to];
-            self.words.extend(record.map(|field| field as u32));
+        for span in batch.recurrences() {
+            self.words.extend(recurrence_record(span));
             list.segments += 1;
-            list.longest = list.longest.max(len);
+            list.longest = list.longest.max(span.len);
         }
         list
     }

@@ -23,7 +23,7 @@ impl ByteTable {
             Encoding::Blocks(format) if !format.levels.is_empty() => {
                 // Some way of spreading the levels over the bytes rounds them least, and for a
                 // uniform grid not at all.
-                let largest = format.levels.iter().fold(0.0f32, |a, b| a.max(b.abs()));
+                let largest = ty.encoding().largest_level();
                 let error = |step: &f32| {
                     format
                         .levels

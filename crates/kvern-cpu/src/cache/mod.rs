@@ -89,7 +89,7 @@ impl LayerPlan {
     fn new(program: &Program, attention: &Attention, bias: u8) -> Self {
         let layout = *program.layout(attention);
         let sides = [Side::Key, Side::Value].map(|side| SidePlan::new(*layout.page(side), bias));
-        let widest = sides.iter().flat_map(|side| &side.windows).map(Range::len).max().unwrap_or(0);
+        let widest = sides[0].layout.widest_window().max(sides[1].layout.widest_window());
         let (heads, reach) = (attention.heads, program.window(attention));
         Self { layout, heads, reach, sides, width: widest.next_multiple_of(32) }
     }

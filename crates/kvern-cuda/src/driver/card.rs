@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use kvern_ops::gpu::is_set;
 use kvern_ops::{DeviceInfo, DeviceKind, Error, Result};
 
 use super::{check, fetch};
@@ -102,7 +103,7 @@ fn describe(index: i32, driver_version: i32) -> Result<Card> {
     let mut info = DeviceInfo::new(format!("CUDA{index}"), name, kind);
     info.memory_bytes = Some(memory_bytes as u64);
     info.shares_host_memory = ask(Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)? != 0;
-    let is_hopper = (major, minor) == (9, 0) && !crate::is_set("KVERN_CUDA_PORTABLE");
+    let is_hopper = (major, minor) == (9, 0) && !is_set("KVERN_CUDA_PORTABLE");
     let traits = Traits {
         multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         shared_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?

@@ -15,7 +15,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvern_ops::{BufferId, Error, Feature, Op, Program, Result, Rows};
+use kvern_ops::gpu::used_rows;
+use kvern_ops::{BufferId, Error, Feature, Op, Program, Result};
 
 use crate::constants::{Constant, Constants};
 use crate::driver::Traits;
@@ -195,11 +196,7 @@ impl Step<'_> {
 
     /// The rows of a buffer that the step uses.
     fn rows(&self, id: BufferId) -> usize {
-        match self.program.buffers()[id.0].rows {
-            Rows::Tokens => self.shape.tokens,
-            Rows::Outputs => self.shape.outputs,
-            Rows::Fixed(count) => count,
-        }
+        used_rows(self.program.buffers()[id.0].rows, self.shape.tokens, self.shape.outputs)
     }
 
     fn table(&self, table: Table) -> u64 {

@@ -14,6 +14,7 @@ use crate::kernel::{Kernel, Launch};
 use crate::tables::{NONE, Table, most_whole_pages};
 
 pub(super) const SIDES: [Side; 2] = [Side::Key, Side::Value];
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Pages {
@@ -38,15 +39,12 @@ pub(super) struct Cache {
     window: u32,
 }
 
-/// What each code stands for, and the cuts between them. Both are empty at eight bits or more.
-fn levels_and_cuts(ty: CacheType) -> (Vec<f32>, Vec<f32>) {
+/// The cuts between a type's levels. There are none at eight bits or more.
+fn cuts(ty: CacheType) -> Vec<f32> {
     match ty.encoding() {
-        Encoding::Dense(_) => Default::default(),
-        Encoding::Blocks(format) => (format.levels.to_vec(), format.cuts.to_vec()),
-        Encoding::Sealed(format) => {
-            let levels = (0..1 << format.bits).map(|code| f32::from(format.level(code)));
-            (levels.collect(), format.cuts().collect())
-        }
+        Encoding::Dense(_) => Vec::new(),
+        Encoding::Blocks(format) => format.cuts.to_vec(),
+        Encoding::Sealed(format) => format.cuts().collect(),
     }
 }
 
@@ -56,8 +54,7 @@ pub(super) fn has_dense_rotation(page: &PageLayout) -> bool {
 
 /// The strips of the widest window that a head's values are spread over.
 pub(super) fn strips(page: &PageLayout) -> usize {
-    let widest = (0..page.kv_heads()).map(|head| page.window(head).len()).max();
-    widest.unwrap_or(0).div_ceil(STRIP_COLUMNS)
+    page.widest_window().div_ceil(STRIP_COLUMNS)
 }
 
 impl Kernel {
@@ -83,8 +80,6 @@ impl Kernel {
             Encoding::Blocks(format) => (1, format.values, format.rule, format.gain),
             Encoding::Sealed(format) => (2, 1, ScaleRule::AbsMax, format.step),
         };
-        let (levels, cuts) = levels_and_cuts(ty);
-        let largest = levels.iter().map(|level| level.abs()).reduce(f32::max).unwrap_or(128.0);
         let bits = |value: f32| value.to_bits() as usize;
         let constants = [
             ("family", family),
@@ -93,12 +88,12 @@ impl Kernel {
             ("rotation_block", rotation.block()),
             ("has_dense_rotation", (rotation == Rotation::Householder).into()),
             ("staged_offset", 0),
-            ("normaliser", bits((rotation.block() as f32).sqrt().recip())),
+            ("normaliser", bits(rotation.normaliser())),
             ("block_bits", block_values.ilog2() as usize),
             ("rule", rule as usize),
             ("gain", bits(gain)),
-            ("peak", bits(largest.log2().ceil().exp2())),
-            ("cut_count", cuts.len()),
+            ("peak", bits(ty.encoding().largest_level().log2().ceil().exp2())),
+            ("cut_count", cuts(ty).len()),
             ("page_bytes", page.page_bytes()),
             ("stride", page.stride()),
             ("columns", page.columns()),
@@ -181,7 +176,7 @@ impl Step<'_> {
             Rotation::Hadamard { negated, .. } => pages.negated = negated,
             Rotation::Householder => pages.dense_rotation = self.constant(Constant::Householder),
         }
-        let (levels, cuts) = levels_and_cuts(ty);
+        let (levels, cuts) = (ty.encoding().levels(), cuts(ty));
         pages.levels[..levels.len()].copy_from_slice(&levels);
         pages.cuts[..cuts.len()].copy_from_slice(&cuts);
         for (index, sign) in qjl_signs().into_iter().enumerate() {

@@ -5,7 +5,7 @@ use kvern_formats::{Norm, Rope};
 use crate::{BufferId, CacheId};
 
 /// What [`Append`] and [`Attend`] share. All three buffers have a row for each token.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Attention {
     /// `[heads, head_size]`. Head `h` reads KV head `h / (heads / kv_heads)`.

@@ -204,6 +204,11 @@ impl Program {
         self.ops.iter().any(|op| op.cache() == Some(id))
     }
 
+    /// The buffers that some op touches.
+    pub fn used_buffers(&self) -> impl Iterator<Item = BufferId> {
+        (0..self.buffers.len()).map(BufferId).filter(|&id| self.uses_buffer(id))
+    }
+
     /// The caches that some op touches.
     pub fn used_caches(&self) -> impl Iterator<Item = CacheId> {
         (0..self.caches.len()).map(CacheId).filter(|&id| self.uses_cache(id))
@@ -220,8 +225,7 @@ impl Program {
 
     /// The size of the buffers that some op touches.
     pub fn buffer_bytes(&self) -> u64 {
-        let used = (0..self.buffers.len()).filter(|&index| self.uses_buffer(BufferId(index)));
-        used.map(|index| self.buffers[index].bytes as u64).sum()
+        self.used_buffers().map(|id| self.buffers[id.0].bytes as u64).sum()
     }
 
     /// The size of the weight matrices, counting a shared one once.

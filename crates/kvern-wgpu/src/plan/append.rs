@@ -56,7 +56,7 @@ impl Planner<'_, '_> {
         let Append { attention, head_norms, rope, .. } = op;
         let layout = *self.program.layout(attention);
         let kv_heads = layout.kv_heads();
-        let rope_index = index_of(&mut self.plan.ropes, rope.clone());
+        let rope_index = index_of(&mut self.plan.ropes, rope.clone(), PartialEq::eq);
         let (shader, groups) =
             append_shader(&layout, attention.heads / kv_heads, rope, self.traits);
         check_groups("query, key and value heads", groups)?;

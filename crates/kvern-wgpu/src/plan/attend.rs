@@ -4,7 +4,8 @@
 use std::f32::consts::LOG2_E;
 
 use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Side};
-use kvern_ops::{Append, Attend, Attention, Op, Result};
+use kvern_ops::gpu::follows_its_append;
+use kvern_ops::{Attend, Result};
 
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
@@ -109,13 +110,8 @@ impl Planner<'_, '_> {
         let partial_bytes = 4 * columns(values).iter().sum::<usize>();
         let (mut bindings, params) = self.layer(attention)?;
         let params = LayerParams { scale: scale * LOG2_E, ..params };
-        let follows_append = match self.ops[..self.plan.steps.len()].last() {
-            Some(Op::Append(Append { attention: appended, .. })) => {
-                let operands = |op: &Attention| (op.query, op.key, op.value, op.cache);
-                operands(appended) == operands(attention)
-            }
-            _ => false,
-        };
+        let follows_append =
+            follows_its_append(op, self.ops[..self.plan.steps.len()].last().copied());
         bindings.extend(named([
             ("output", Binding::Buffer(output)),
             ("partials", self.scratch(Scratch::Partials, partials * partial_bytes)?),

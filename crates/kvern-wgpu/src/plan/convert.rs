@@ -4,7 +4,7 @@ use kvern_formats::{Encoding, PAGE_TOKENS};
 use kvern_ops::{BufferId, BufferSpec};
 
 use super::formats::chunk_columns;
-use super::{Binding, MAX_GROUPS, Planner, Step, named, used_rows};
+use super::{Binding, MAX_GROUPS, Planner, Step, named};
 use crate::shader::{Shader, THREADS, wgsl};
 
 /// The columns that a workgroup takes of a buffer that is not dense.
@@ -72,8 +72,7 @@ impl Planner<'_, '_> {
         let group_rows = if target.ty.is_sealed() { PAGE_TOKENS } else { 1 };
         Box::new(move |tables, launches| {
             let indices = tables.row_indices;
-            let rows =
-                if scatters { indices.len } else { used_rows(tables, source.rows) } / group_rows;
+            let rows = if scatters { indices.len } else { tables.rows(source.rows) } / group_rows;
             for first in (0..rows).step_by(MAX_GROUPS) {
                 let grid = [source.width.div_ceil(chunk), MAX_GROUPS.min(rows - first), 1];
                 let params = [source.width, first, scatters.into(), indices.start, qjl.into()];

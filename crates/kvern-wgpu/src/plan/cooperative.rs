@@ -3,7 +3,7 @@
 use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Rotation, STRIP_COLUMNS, Side};
 
 use super::formats::SIDES;
-use super::layer::{are_windows_alike, fact_loads, has_one_scale, window, with_tiles};
+use super::layer::{are_windows_alike, fact_loads, has_one_scale, with_tiles};
 use crate::fragments::Fragments;
 use crate::gpu::Traits;
 use crate::shader::{Shader, TABLE_ENTRIES, wgsl};
@@ -27,7 +27,7 @@ impl CooperativeAttention {
     pub fn of(layout: &CacheLayout, traits: Traits) -> Option<Self> {
         let fits_f16 = SIDES.into_iter().all(|(_, side)| {
             let page = layout.page(side);
-            !matches!(page.ty(), CacheType::F32 | CacheType::BF16) && window(page) <= WIDEST
+            !matches!(page.ty(), CacheType::F32 | CacheType::BF16) && page.widest_window() <= WIDEST
         });
         let fragments = traits.fragments.filter(|_| fits_f16)?;
         [Fragments::SUBGROUPS, Fragments::SUBGROUPS / 2]
@@ -46,7 +46,7 @@ impl CooperativeAttention {
     }
 
     fn columns(self) -> [usize; 2] {
-        SIDES.map(|(_, side)| window(self.layout.page(side)))
+        SIDES.map(|(_, side)| self.layout.page(side).widest_window())
     }
 
     /// The name, the bits of a value and the length of each array of cells.
@@ -64,7 +64,7 @@ impl CooperativeAttention {
     fn scale_strips(self, side: Side) -> usize {
         let page = self.layout.page(side);
         let is_shared = has_one_scale(page) && are_windows_alike(page);
-        if is_shared { 1 } else { window(page) / STRIP_COLUMNS }
+        if is_shared { 1 } else { page.widest_window() / STRIP_COLUMNS }
     }
 
     fn workgroup_bytes(self) -> usize {

@@ -51,18 +51,11 @@ impl Shader {
 
     /// A type's family and tables.
     pub(super) fn cache_type(self, name: &str, ty: CacheType) -> Self {
-        let (family, float, block, gain, levels) = match ty.encoding() {
-            Encoding::Dense(dense) => ("DENSE", Some(dense), 1, 1.0, Vec::new()),
-            Encoding::Blocks(format) => {
-                ("BLOCKS", None, format.values, format.gain, format.levels.to_vec())
-            }
-            Encoding::Sealed(format) => {
-                let levels = (0..1 << format.bits).map(|code| f32::from(format.level(code)));
-                ("SEALED", None, 1, 1.0, levels.collect())
-            }
+        let (family, float, block, gain) = match ty.encoding() {
+            Encoding::Dense(dense) => ("DENSE", Some(dense), 1, 1.0),
+            Encoding::Blocks(format) => ("BLOCKS", None, format.values, format.gain),
+            Encoding::Sealed(_) => ("SEALED", None, 1, 1.0),
         };
-        // Eight-bit codes are their own levels.
-        let top = levels.iter().map(|level| level.abs()).reduce(f32::max).unwrap_or(128.0);
         self.constant(format_args!("{name}_FAMILY"), family)
             .constant(format_args!("{name}_FLOAT"), float_name(float))
             .count(format_args!("{name}_BITS"), ty.bits())
@@ -73,8 +66,8 @@ impl Shader {
             )
             .count(format_args!("{name}_BLOCK"), block)
             .float(format_args!("{name}_GAIN"), gain)
-            .float(format_args!("{name}_TOP"), top)
-            .table(format_args!("{name}_LEVELS"), levels)
+            .float(format_args!("{name}_TOP"), ty.encoding().largest_level())
+            .table(format_args!("{name}_LEVELS"), ty.encoding().levels())
     }
 
     /// A page's type and offsets. Those that its family lacks are never used.
@@ -110,7 +103,7 @@ impl Shader {
         self.count(format_args!("{name}_ROTATION_BLOCK"), block)
             .count(format_args!("{name}_SIGN_WORDS"), block.div_ceil(32))
             .signs(format_args!("{name}_NEGATED"), &signs)
-            .float(format_args!("{name}_NORMALISER"), (block as f32).sqrt().recip())
+            .float(format_args!("{name}_NORMALISER"), rotation.normaliser())
             .file_as(name, wgsl!("codec/hadamard"))
     }
 

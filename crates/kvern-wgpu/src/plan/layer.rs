@@ -20,16 +20,11 @@ const MOST_QUERIES: usize = 128;
 /// From this many splits on, each f16 tile of a sealed type has one to itself.
 pub(super) const SPLITS_APART: usize = 8;
 
-/// The columns of the widest head's window.
-pub(super) fn window(page: &PageLayout) -> usize {
-    (0..page.kv_heads()).map(|head| page.window(head).len()).max().unwrap_or(0)
-}
-
 /// The rotated and the plain columns of a query or of a partial result.
 pub(super) fn columns(page: &PageLayout) -> [usize; 2] {
     match page.ty().encoding() {
         Encoding::Dense(_) => [0, page.stride()],
-        Encoding::Blocks(_) => [window(page), 0],
+        Encoding::Blocks(_) => [page.widest_window(), 0],
         Encoding::Sealed(_) => [page.stride(); 2],
     }
 }
@@ -46,7 +41,7 @@ pub(super) fn has_one_scale(page: &PageLayout) -> bool {
 }
 
 pub(super) fn are_windows_alike(page: &PageLayout) -> bool {
-    let widest = window(page);
+    let widest = page.widest_window();
     (0..page.kv_heads()).all(|head| page.window(head).len() == widest)
 }
 
@@ -69,7 +64,7 @@ pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
             Encoding::Blocks(_) => page.rotation().block().max(STRIP_COLUMNS),
             Encoding::Sealed(_) | Encoding::Dense(_) => 1,
         };
-        let ([rotated, plain], widest) = (columns(page), window(page));
+        let ([rotated, plain], widest) = (columns(page), page.widest_window());
         shader
             .count(format_args!("{name}_WINDOW"), widest)
             .count(format_args!("{name}_WINDOW_STEP"), step)

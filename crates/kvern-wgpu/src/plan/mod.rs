@@ -20,9 +20,9 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use kvern_formats::{Matrix, PageLayout, Rope};
-use kvern_ops::{BufferId, CacheId, Error, Feature, Op, Program, Region, Result, Rows};
+use kvern_ops::{BufferId, CacheId, Error, Feature, Op, Program, Region, Result};
 
-pub(crate) use self::seal::{metric_bytes, metric_tables};
+pub(crate) use self::seal::metric_tables;
 use crate::gpu::Traits;
 use crate::kernel::PARAMETER_WORDS;
 use crate::shader::Shader;
@@ -139,14 +139,6 @@ impl Deref for Launches {
 /// What an op launches for a batch.
 type Step = Box<dyn Fn(&Tables, &mut Launches) + Send>;
 
-fn used_rows(tables: &Tables, rows: Rows) -> usize {
-    match rows {
-        Rows::Tokens => tables.tokens,
-        Rows::Outputs => tables.outputs.len,
-        Rows::Fixed(count) => count,
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Plan {
     pub dispatches: Vec<Dispatch>,
@@ -197,8 +189,8 @@ impl Plan {
 }
 
 /// Where an item is in a list, which it joins if it is new.
-fn index_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+fn index_of<T>(list: &mut Vec<T>, item: T, is_same: impl Fn(&T, &T) -> bool) -> usize {
+    list.iter().position(|known| is_same(known, &item)).unwrap_or_else(|| {
         list.push(item);
         list.len() - 1
     })
@@ -259,11 +251,7 @@ impl Planner<'_, '_> {
 
     /// The index of some values among the plan's constants.
     fn constants(&mut self, values: &Arc<[f32]>) -> usize {
-        let all = &mut self.plan.constants;
-        all.iter().position(|known| Arc::ptr_eq(known, values)).unwrap_or_else(|| {
-            all.push(Arc::clone(values));
-            all.len() - 1
-        })
+        index_of(&mut self.plan.constants, Arc::clone(values), Arc::ptr_eq)
     }
 
     /// Makes a kind of scratch at least this large.

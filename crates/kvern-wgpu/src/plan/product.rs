@@ -6,9 +6,7 @@ use kvern_ops::{BufferId, GatedProject, Project, Result, Target};
 
 use super::handover::{Handover, RUN_BYTES};
 use super::operand::{Combine, NAMES, Operand, PartParams};
-use super::{
-    Binding, Launches, MAX_GROUPS, Planner, Scratch, Step, check_groups, named, used_rows,
-};
+use super::{Binding, Launches, MAX_GROUPS, Planner, Scratch, Step, check_groups, named};
 use crate::fragments::Fragments;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
@@ -215,7 +213,7 @@ impl Planner<'_, '_> {
             routes.push((most, stages));
         }
         Ok(Box::new(move |tables, launches| {
-            let tokens = used_rows(tables, spec.rows);
+            let tokens = tables.rows(spec.rows);
             if let Some((_, stages)) = routes.iter().find(|(most, _)| (1..=*most).contains(&tokens))
             {
                 stages.iter().for_each(|stage| stage.launch(tokens, launches));

@@ -3,7 +3,7 @@
 use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
 
 use super::operand::{Operand, PartParams};
-use super::{Binding, Planner, Step, check_groups, named, used_rows};
+use super::{Binding, Planner, Step, check_groups, named};
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
 
@@ -51,7 +51,7 @@ impl Planner<'_, '_> {
         let dispatch = self.dispatch(format!("norm {run}"), shader, bindings);
         let epsilon = op.norm.epsilon.to_bits() as usize;
         Ok(Box::new(move |tables, launches| {
-            let rows = used_rows(tables, spec.rows);
+            let rows = tables.rows(spec.rows);
             let sharing = if rows == 1 { run.div_ceil(THREADS) } else { 1 };
             let grid = [sharing, spec.width / run, rows];
             launches.push(dispatch, grid, &[spec.width, run, epsilon, rows]);
@@ -77,7 +77,7 @@ impl Planner<'_, '_> {
         let Columns { offset, run, step, repeats, .. } =
             op.columns.unwrap_or(Columns::range(0, spec.width));
         Ok(Box::new(move |tables, launches| {
-            let rows = used_rows(tables, spec.rows);
+            let rows = tables.rows(spec.rows);
             let params = [spec.width, input.width, offset, run, step, repeats, rows];
             launches.push(dispatch, [spec.width.div_ceil(THREADS), rows, 1], &params);
         }))

@@ -28,11 +28,6 @@ pub(crate) fn metric_tables(keys: &PageLayout, rope: &Rope) -> Vec<f32> {
     tables.products().as_flattened().iter().chain(turns).copied().collect()
 }
 
-/// The size of [`metric_tables`].
-pub(crate) fn metric_bytes(keys: &PageLayout, rope: &Rope) -> usize {
-    4 * (3 * keys.stride().pow(2) + 2 * PAGE_TOKENS * rope.pairs())
-}
-
 /// The kernel of the long jobs, and how many it has for a head.
 fn pages_shader(mut shader: Shader, layout: &CacheLayout) -> (Shader, usize) {
     let (mut stride, mut jobs) = (0, 0);
@@ -101,7 +96,7 @@ impl Planner<'_, '_> {
 
         let (stride, heads) = (keys.stride(), room * kv_heads);
         let work_bytes = 4 * (2 * stride * stride + (stride + 1) * PAGE_TOKENS);
-        let metric = index_of(&mut self.plan.metrics, (*keys, rope.clone()));
+        let metric = index_of(&mut self.plan.metrics, (*keys, rope.clone()), PartialEq::eq);
         bindings.extend(named([
             ("work", self.scratch(Scratch::Partials, heads * work_bytes)?),
             ("row_scales", self.scratch(Scratch::Factors, heads * 4 * PAGE_TOKENS)?),

@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{CacheLayout, Encoding, PAGE_TOKENS, STRIP_COLUMNS, Side};
-use kvern_ops::{Attend, Op, Program, Result};
+use kvern_ops::gpu::follows_its_append;
+use kvern_ops::{Attend, Program, Result};
 
 use super::pages::{Cache, SIDES, strips};
 use super::{Needs, Step};
@@ -104,15 +105,8 @@ impl Needs {
 impl Step<'_> {
     pub(super) fn attend(&mut self, op: &Attend) -> Result<()> {
         let heads = Heads::of(self.program, op, self.traits);
-        let follows_its_append = match self.previous_op() {
-            Some(Op::Append(append)) => {
-                let [a, b] =
-                    [&append.attention, &op.attention].map(|at| (at.cache, at.key, at.value));
-                a == b
-            }
-            _ => false,
-        };
-        if self.shape.has_whole_pages && heads.layout.is_sealed() && !follows_its_append {
+        let are_staged = follows_its_append(op, self.previous_op());
+        if self.shape.has_whole_pages && heads.layout.is_sealed() && !are_staged {
             self.fill_spare_slots(&op.attention)?;
         }
         match prefill::Block::of(&heads) {
