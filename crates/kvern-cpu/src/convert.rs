@@ -7,7 +7,8 @@ use crate::arena::{Arena, Disjoint};
 use crate::cache::{Sealer, copy_finite};
 use crate::isa::{Isa, vectorized};
 use crate::rotate::Rotator;
-use crate::step::{Needs, Team};
+use crate::step::Needs;
+use crate::team::Team;
 use crate::vector::{decode_dense, encode_dense, for_dense_type};
 
 /// A page's rows in f16, and their encoder.

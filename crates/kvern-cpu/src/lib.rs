@@ -21,6 +21,7 @@ mod rotate;
 mod rounding;
 mod rows;
 mod step;
+mod team;
 mod tile;
 mod vector;
 

@@ -6,7 +6,7 @@ use kvern_ops::{Columns, Elementwise};
 use crate::activation::activate;
 use crate::arena::Disjoint;
 use crate::isa::{Isa, vectorized};
-use crate::step::Team;
+use crate::team::Team;
 use crate::vector::{dot, load_some, store_some};
 
 /// Fewer values than this are done sooner than another thread could be told of them.

@@ -8,7 +8,7 @@ use kvern_ops::{
     HostRegions, HostState, Normalize, Op, Program, Project, Result,
 };
 
-use crate::arena::{Arena, Disjoint};
+use crate::arena::Disjoint;
 use crate::cache::{self, CacheOps};
 use crate::convert::Conversion;
 use crate::isa::{Isa, vectorized};
@@ -16,6 +16,7 @@ use crate::matmul::{self, Activations};
 use crate::pool::Pool;
 use crate::recurrent::{self, Rule};
 use crate::rows;
+use crate::team::{Team, Worker};
 use crate::vector::decode_dense;
 
 /// Bytes of working memory.
@@ -56,48 +57,6 @@ impl Needs {
     }
 }
 
-/// What one thread keeps between items.
-pub struct Worker {
-    memory: HostBuffer,
-}
-
-impl Worker {
-    pub fn arena(&mut self) -> Arena<'_> {
-        Arena::new(self.memory.as_mut_slice())
-    }
-}
-
-/// The threads that run an op, with their instruction set.
-pub struct Team<'a, S> {
-    pub simd: S,
-    pool: &'a mut Pool,
-    workers: &'a mut [Worker],
-}
-
-impl<S: Isa> Team<'_, S> {
-    pub fn threads(&self) -> usize {
-        self.workers.len()
-    }
-
-    pub fn for_each(&mut self, items: usize, work: impl Fn(&mut Worker, usize) + Sync) {
-        self.pool.for_each(self.workers, items, work);
-    }
-
-    /// As `for_each`, but work that is over in a moment stays on this thread.
-    pub fn for_each_if(
-        &mut self,
-        is_worth_sharing: bool,
-        items: usize,
-        work: impl Fn(&mut Worker, usize) + Sync,
-    ) {
-        if is_worth_sharing {
-            self.for_each(items, work);
-        } else {
-            (0..items).for_each(|item| work(&mut self.workers[0], item));
-        }
-    }
-}
-
 /// A program's kernels for one instruction set.
 pub struct Kernels<S> {
     simd: S,
@@ -111,7 +70,7 @@ pub struct Kernels<S> {
 impl<S: Isa> Kernels<S> {
     pub fn new(simd: S, pool: Arc<Mutex<Pool>>, threads: usize, program: &Program) -> Result<Self> {
         let needs = Needs::of(program, threads);
-        let worker = |_| Ok(Worker { memory: HostBuffer::new(needs.each_thread)? });
+        let worker = |_| Worker::new(needs.each_thread);
         Ok(Self {
             simd,
             pool,
@@ -178,7 +137,7 @@ impl<S: Isa> HostKernels for Kernels<S> {
         ops: Range<usize>,
     ) -> Result<()> {
         let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        let team = &mut Team { simd: self.simd, pool: &mut pool, workers: &mut self.workers };
+        let team = &mut Team::new(self.simd, &mut pool, &mut self.workers);
         let mut buffers = Buffers { program, batch, buffers: &mut state.buffers };
         self.cache_ops.begin_batch();
         for index in ops {

@@ -1,21 +1,18 @@
-//! An open device: its traits, its memory, and what all its executors share.
+//! An open device: its traits, its failures, and what all its executors share.
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use kvern_formats::householder_both_ways;
 use kvern_ops::{DeviceInfo, DeviceKind, Error, Result};
-use wgpu::{BufferUsages, Features};
+use wgpu::Features;
 
 use crate::fragments::Fragments;
 use crate::kernel::{Kernel, PARAMETER_WORDS};
 use crate::shader::Shader;
 use crate::weights::Matrices;
 use crate::{adapter, import};
-
-/// The most that goes to or from the device at a time, which bounds the staging memory.
-pub(crate) const TRANSFER_BYTES: usize = 16 << 20;
 
 /// What the choice and the shape of kernels depend on.
 #[derive(Debug, Clone, Copy)]
@@ -194,88 +191,6 @@ impl Gpu {
             self.queue.submit([]);
             self.wait()
         })
-    }
-
-    /// A zeroed storage buffer, rounded up to whole vectors.
-    pub fn allocate(&self, what: &str, bytes: u64) -> Result<wgpu::Buffer> {
-        self.traits.check_binding(what, bytes)?;
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        self.allocate_for(what, bytes, usage)
-    }
-
-    /// A storage buffer that holds these values.
-    pub fn constants(&self, what: &str, values: &[f32]) -> Result<wgpu::Buffer> {
-        let buffer = self.allocate(what, size_of_val(values) as u64)?;
-        self.upload(&buffer, 0, bytemuck::cast_slice(values)).map(|()| buffer)
-    }
-
-    pub fn allocate_for(
-        &self,
-        what: &str,
-        bytes: u64,
-        usage: BufferUsages,
-    ) -> Result<wgpu::Buffer> {
-        self.attempt(format_args!("allocating {} for {what}", mebibytes(bytes)), || {
-            Ok(self.device.create_buffer(&wgpu::BufferDescriptor {
-                label: Some(what),
-                size: bytes.max(1).next_multiple_of(16),
-                usage,
-                mapped_at_creation: false,
-            }))
-        })
-    }
-
-    /// A buffer for [`Self::download`] to go through.
-    pub fn allocate_readback(&self, bytes: u64) -> Result<wgpu::Buffer> {
-        self.allocate_for("reading back", bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
-    }
-
-    /// Replaces whole words of a buffer, before any work that is submitted later.
-    pub fn upload(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        for (start, chunk) in (offset..).step_by(TRANSFER_BYTES).zip(bytes.chunks(TRANSFER_BYTES)) {
-            self.attempt(format_args!("uploading {}", mebibytes(chunk.len() as u64)), || {
-                self.queue.write_buffer(buffer, start as u64, chunk);
-                Ok(())
-            })?;
-            if bytes.len() > TRANSFER_BYTES {
-                self.finish()?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Fetches bytes from the start of a word, after all earlier work.
-    pub fn download(
-        &self,
-        buffer: &wgpu::Buffer,
-        offset: usize,
-        readback: &wgpu::Buffer,
-        bytes: &mut [u8],
-    ) -> Result<()> {
-        let step = readback.size() as usize;
-        for (start, chunk) in (offset..).step_by(step).zip(bytes.chunks_mut(step)) {
-            let size = chunk.len().next_multiple_of(4) as u64;
-            self.attempt("reading a result", || {
-                let failed = |error: &dyn Display| {
-                    Error::Device(format!("{} gave no result: {error}", self.info.name))
-                };
-                let mut encoder = self.device.create_command_encoder(&Default::default());
-                encoder.copy_buffer_to_buffer(buffer, start as u64, readback, 0, size);
-                self.queue.submit([encoder.finish()]);
-                // Another thread's wait may be the one that completes the mapping.
-                let (sender, mapped) = mpsc::sync_channel(1);
-                readback.map_async(wgpu::MapMode::Read, ..size, move |result| {
-                    drop(sender.send(result))
-                });
-                self.wait()?;
-                mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
-                let copied = (readback.get_mapped_range(..size))
-                    .map(|view| chunk.copy_from_slice(&view[..chunk.len()]));
-                readback.unmap();
-                copied.map_err(|error| failed(&error))
-            })?;
-        }
-        Ok(())
     }
 
     /// The pipeline for a shader, compiled on its first use.

@@ -20,6 +20,7 @@ mod fragments;
 mod gpu;
 mod import;
 mod kernel;
+mod memory;
 mod plan;
 mod profile;
 mod shader;

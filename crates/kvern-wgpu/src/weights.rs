@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use kvern_formats::{Matrix, WeightType};
 use kvern_ops::{DeviceKind, Error, Result};
 
-use crate::gpu::{Gpu, TRANSFER_BYTES, Traits, lock};
+use crate::gpu::{Gpu, Traits, lock};
 use crate::import::{self, HostPages, PAGE_BYTES};
+use crate::memory::TRANSFER_BYTES;
 use crate::shader::wgsl;
 
 /// Kernels take a row in runs of this many values.

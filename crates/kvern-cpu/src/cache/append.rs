@@ -10,7 +10,8 @@ use super::{CacheOps, LayerPlan, RopePlan, Sealer, codes, copy_finite};
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, vectorized};
 use crate::rows::norm_factor;
-use crate::step::{Needs, Team, Worker};
+use crate::step::Needs;
+use crate::team::{Team, Worker};
 use crate::vector::{decode_dense, encode_dense, for_dense_type};
 
 const F16: DenseType = DenseType::F16;

@@ -14,7 +14,8 @@ use super::queries::QueryBlock;
 use super::{CacheOps, LayerPlan};
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, vectorized};
-use crate::step::{Needs, Team};
+use crate::step::Needs;
+use crate::team::Team;
 use crate::tile::Ahead;
 use crate::vector::encode_dense;
 

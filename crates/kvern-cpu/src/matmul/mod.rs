@@ -19,7 +19,8 @@ use crate::activation::activate;
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, MAX_LANES, vectorized};
 use crate::rows::norm_factor;
-use crate::step::{Needs, Team};
+use crate::step::Needs;
+use crate::team::Team;
 use crate::vector::{load, splat, store};
 
 /// The columns of a tile that are unpacked at once: what fits the nearest cache.

@@ -7,7 +7,7 @@ use crate::activation::activate;
 use crate::arena::Disjoint;
 use crate::isa::{Isa, vectorized};
 use crate::rows::VALUES_WORTH_SHARING;
-use crate::step::Team;
+use crate::team::Team;
 use crate::vector::{load_some, splat, store_some};
 
 /// A span's inputs with its state in front: `kept + span.len` rows of `width`.

@@ -13,7 +13,8 @@ use self::chunk::{CHUNK, Chunk, Token};
 pub use self::convolve::convolve;
 use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, vectorized};
-use crate::step::{Needs, Team};
+use crate::step::Needs;
+use crate::team::Team;
 use crate::vector::{dot, prefetch};
 
 /// How far ahead a head's inputs are fetched.

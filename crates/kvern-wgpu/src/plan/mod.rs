@@ -8,6 +8,7 @@ mod cooperative;
 mod formats;
 mod handover;
 mod layer;
+mod method;
 mod operand;
 mod product;
 mod recurrent;

@@ -1,10 +1,4 @@
-//! How long single ops take on cold data, at the shapes of Llama-3.1-8B.
-//!
-//! A case repeats its op over enough separate copies of the weights or the cache to flush the
-//! device's own caches, and reports the median time for one op.
-
-use std::fmt;
-use std::time::{Duration, Instant};
+//! The programs that the cases time, loaded and filled with data.
 
 use kvern_formats::{
     Activation, CacheLayout, CacheType, Matrix, PAGE_TOKENS, Rope, RopePairing, WeightType,
@@ -12,147 +6,29 @@ use kvern_formats::{
 
 use crate::random::Random;
 use crate::{
-    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, CacheShape, Capacity, DeviceKind,
-    Executor, GatedDeltaNet, GatedLinearAttn, GatedProject, Limits, Op, OpKind, Program, Project,
-    Region, Result, Rows, Span,
+    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, CacheShape, Capacity, Executor,
+    GatedDeltaNet, GatedLinearAttn, GatedProject, Limits, Op, OpKind, Program, Project, Region,
+    Result, Rows, Span,
 };
 
 const WIDTH: usize = 4096;
 const HIDDEN: usize = 14336;
-const HEADS: usize = 32;
+pub(super) const HEADS: usize = 32;
 const KV_HEADS: usize = 8;
-const HEAD_SIZE: usize = 128;
+pub(super) const HEAD_SIZE: usize = 128;
 const KV_WIDTH: usize = KV_HEADS * HEAD_SIZE;
-const PREFILL: usize = 512;
+pub(super) const PREFILL: usize = 512;
 /// Several times the last-level cache of any current CPU or GPU.
 const COLD_BYTES: usize = 384 << 20;
 const MOST_COPIES: usize = 256;
-const MEASURING_TIME: Duration = Duration::from_millis(250);
-
-#[derive(Debug, Clone, Copy)]
-enum Work {
-    Product { ty: WeightType, tokens: usize, gated: bool },
-    Append { ty: CacheType },
-    Attend { ty: CacheType, tokens: usize, depth: usize },
-    Copy { from: CacheType, to: CacheType },
-    Recur { tokens: usize },
-}
-
-/// One op to time.
-#[derive(Debug, Clone)]
-pub struct PerfCase {
-    /// The op.
-    pub op: OpKind,
-    /// Its parameters, as `key=value` pairs with commas between.
-    pub name: String,
-    work: Work,
-}
-
-/// What one run of an op took.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct Measurement {
-    /// The median time.
-    pub time: Duration,
-    /// The bytes of weights, cache or rows that it must read and write.
-    pub bytes: u64,
-}
-
-impl Measurement {
-    /// The rate, in 10⁹ bytes a second.
-    pub fn gigabytes_per_second(&self) -> f64 {
-        self.bytes as f64 / self.time.as_secs_f64() / 1e9
-    }
-}
-
-/// All the cases, grouped by op.
-pub fn cases() -> Vec<PerfCase> {
-    let mut cases = Vec::new();
-    let mut add = |op, name, work| cases.push(PerfCase { op, name, work });
-    for &ty in WeightType::ALL {
-        for (op, tokens) in
-            [(OpKind::Matmul, 1), (OpKind::Matmul, PREFILL), (OpKind::GatedMatmul, 1)]
-        {
-            add(
-                op,
-                format!("type={ty},tokens={tokens}"),
-                Work::Product { ty, tokens, gated: op == OpKind::GatedMatmul },
-            );
-        }
-    }
-    for &ty in CacheType::ALL {
-        add(OpKind::SetRows, format!("type={ty},tokens={PREFILL}"), Work::Append { ty });
-        for (tokens, depth) in [(1, 8192), (1, 32768), (1, 131_072), (PREFILL, 4096)] {
-            add(
-                OpKind::Attention,
-                format!("type={ty},tokens={tokens},depth={depth}"),
-                Work::Attend { ty, tokens, depth },
-            );
-        }
-        for (from, to) in
-            [(CacheType::F32, ty), (ty, CacheType::F32)].into_iter().filter(|(from, to)| from != to)
-        {
-            add(OpKind::Cpy, format!("from={from},to={to}"), Work::Copy { from, to });
-        }
-    }
-    for op in [OpKind::GatedLinearAttn, OpKind::GatedDeltaNet] {
-        for tokens in [1, PREFILL, 4096] {
-            let name = format!("heads={HEADS},head_size={HEAD_SIZE},tokens={tokens}");
-            add(op, name, Work::Recur { tokens });
-        }
-    }
-    cases.sort_by_key(|case| case.op);
-    cases
-}
-
-impl fmt::Display for PerfCase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}({})", self.op, self.name)
-    }
-}
 
 /// A loaded program whose last `copies` ops each do the case's work on their own data.
-struct Prepared {
-    executor: Box<dyn Executor>,
-    batch: Batch,
-    first_op: usize,
-    copies: usize,
-    bytes: usize,
-}
-
-impl PerfCase {
-    /// Times the op. [`crate::Error::Unsupported`] says that the backend cannot run it.
-    pub fn measure(&self, backend: &dyn Backend) -> Result<Measurement> {
-        let Prepared { mut executor, batch, first_op, copies, bytes } = match self.work {
-            Work::Product { ty, tokens, gated } => product(backend, ty, tokens, gated)?,
-            Work::Append { ty } => append(backend, ty)?,
-            Work::Attend { ty, tokens, depth } => attend(backend, ty, tokens, depth)?,
-            Work::Copy { from, to } => copy(backend, from, to)?,
-            Work::Recur { tokens } => recur(backend, self.op, tokens)?,
-        };
-        // A GPU needs many ops in a submission to hide the wait. The processor is slow enough to
-        // take one at a time, which keeps a case short.
-        let is_gpu =
-            matches!(backend.info().kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu);
-        let (at_once, rounds) = if is_gpu { (copies, 8) } else { (1, 1) };
-        let mut starts = (first_op..first_op + copies).step_by(at_once).cycle();
-        let mut sample = || -> Result<Vec<Duration>> {
-            let (mut times, began) = (Vec::new(), Instant::now());
-            while times.is_empty() || began.elapsed() < MEASURING_TIME {
-                let started = Instant::now();
-                for start in starts.by_ref().take(rounds) {
-                    executor.run(&batch, start..start + at_once)?;
-                }
-                executor.finish()?;
-                times.push(started.elapsed() / (at_once * rounds) as u32);
-            }
-            Ok(times)
-        };
-        let _warm_up = sample()?;
-        let mut times = sample()?;
-        times.sort();
-        Ok(Measurement { time: times[times.len() / 2], bytes: bytes as u64 })
-    }
+pub(super) struct Prepared {
+    pub executor: Box<dyn Executor>,
+    pub batch: Batch,
+    pub first_op: usize,
+    pub copies: usize,
+    pub bytes: usize,
 }
 
 fn copies_of(bytes: usize) -> usize {
@@ -180,7 +56,12 @@ fn batch_at(position: usize, tokens: usize) -> Result<Batch> {
     Ok(batch)
 }
 
-fn product(backend: &dyn Backend, ty: WeightType, tokens: usize, gated: bool) -> Result<Prepared> {
+pub(super) fn product(
+    backend: &dyn Backend,
+    ty: WeightType,
+    tokens: usize,
+    gated: bool,
+) -> Result<Prepared> {
     let (rows, cols) = if gated { (HIDDEN, WIDTH) } else { (WIDTH, HIDDEN) };
     let some_rows = Random::new(0).weights(ty, 64, cols);
     let matrix = || Matrix::new(ty, rows, cols, some_rows.repeat(rows / 64).into());
@@ -223,7 +104,7 @@ fn attention_program(layout: CacheLayout, copies: usize) -> Result<Program> {
     Ok(program)
 }
 
-fn append(backend: &dyn Backend, ty: CacheType) -> Result<Prepared> {
+pub(super) fn append(backend: &dyn Backend, ty: CacheType) -> Result<Prepared> {
     let layout = CacheLayout::new(ty, ty, KV_HEADS, HEAD_SIZE)?;
     let pages = PREFILL / PAGE_TOKENS;
     let bytes = layout.bytes(pages, 0) as usize + PREFILL * 2 * KV_WIDTH * 4;
@@ -234,7 +115,12 @@ fn append(backend: &dyn Backend, ty: CacheType) -> Result<Prepared> {
 }
 
 /// Attention of the last `tokens` of `depth` positions, over pages that the backend encoded.
-fn attend(backend: &dyn Backend, ty: CacheType, tokens: usize, depth: usize) -> Result<Prepared> {
+pub(super) fn attend(
+    backend: &dyn Backend,
+    ty: CacheType,
+    tokens: usize,
+    depth: usize,
+) -> Result<Prepared> {
     let layout = CacheLayout::new(ty, ty, KV_HEADS, HEAD_SIZE)?;
     let capacity = Capacity::new(depth / PAGE_TOKENS, 1);
     let bytes = layout.bytes(capacity.pages, 0) as usize;
@@ -260,7 +146,7 @@ fn attend(backend: &dyn Backend, ty: CacheType, tokens: usize, depth: usize) -> 
 }
 
 /// Both directions start from real rows, so one op first encodes the source of each timed one.
-fn copy(backend: &dyn Backend, from: CacheType, to: CacheType) -> Result<Prepared> {
+pub(super) fn copy(backend: &dyn Backend, from: CacheType, to: CacheType) -> Result<Prepared> {
     let (rows, width) = (Rows::Fixed(8192), 256);
     let mut program = Program::new(Limits::new(1, 1));
     let input = program.add_buffer(rows, width)?;
@@ -284,7 +170,7 @@ fn copy(backend: &dyn Backend, from: CacheType, to: CacheType) -> Result<Prepare
 }
 
 /// One sequence through a state of its own in each copy.
-fn recur(backend: &dyn Backend, op: OpKind, tokens: usize) -> Result<Prepared> {
+pub(super) fn recur(backend: &dyn Backend, op: OpKind, tokens: usize) -> Result<Prepared> {
     let is_linear = op == OpKind::GatedLinearAttn;
     let widths: &[usize] = if is_linear { &[WIDTH; 5] } else { &[3 * WIDTH, HEADS, HEADS, WIDTH] };
     let bytes = 4 * (tokens * widths.iter().sum::<usize>() + 2 * WIDTH * HEAD_SIZE);

@@ -1,0 +1,85 @@
+//! A scenario's program, and the data that goes into it.
+
+use kvern_formats::{CacheLayout, Rope, RopePairing};
+
+use super::{Data, Scenario};
+use crate::conformance::Check;
+use crate::random::Random;
+use crate::{Append, Attend, Attention, Limits, Program, Rows};
+
+impl Scenario {
+    pub(super) fn program(&self, layout: CacheLayout) -> Check<Program> {
+        let mut program = Program::new(Limits::new(400, 1));
+        let mut buffer = |heads: usize| program.add_buffer(Rows::Tokens, heads * self.head_size);
+        let operands = [buffer(self.heads)?, buffer(self.kv_heads)?, buffer(self.kv_heads)?];
+        let output = buffer(self.heads)?;
+        let cache = match self.window {
+            Some(window) => program.add_window_cache(layout, window),
+            None => program.add_cache(layout),
+        };
+        let attention = Attention::new(operands, cache, self.heads);
+        // One shape turns only part of each head. A bias lives in dimensions that barely turn.
+        let pairs = if self.head_size == 96 { 24 } else { self.head_size / 2 };
+        let speed = if matches!(self.data, Data::Offset | Data::Peaked) { 0.0 } else { 1.0 };
+        let frequencies =
+            (0..pairs).map(|i| speed * 1e4f64.powf(-(i as f64) / pairs as f64)).collect();
+        let pairing = if self.head_size.is_multiple_of(64) {
+            RopePairing::Adjacent
+        } else {
+            RopePairing::Halves
+        };
+        let norms = [1, 2].map(|seed| Random::new(seed).norm(self.head_size));
+        let append = Append::new(attention.clone(), Rope::new(pairing, frequencies));
+        program.push(append.with_head_norms(self.has_head_norms.then_some(norms)))?;
+        program.push(Attend::new(attention, (self.head_size as f32).sqrt().recip(), output))?;
+        Ok(program)
+    }
+
+    /// Queries, keys and values for a step. Each has a mean, as real ones do.
+    pub(super) fn inputs(&self, random: &mut Random, tokens: usize) -> [Vec<f32>; 3] {
+        let key_offset =
+            if self.data == Data::Offset { 600.0 / (self.head_size as f32).sqrt() } else { 0.5 };
+        let shapes =
+            [(self.heads, 1.5, 0.7), (self.kv_heads, 1.0, key_offset), (self.kv_heads, 2.0, 1.0)];
+        let mut inputs = shapes.map(|(heads, deviation, offset)| {
+            let mean =
+                Random::new(heads as u64 + deviation as u64).normal(heads * self.head_size, offset);
+            let noise = random.normal(tokens * mean.len(), deviation);
+            noise
+                .iter()
+                .zip(mean.iter().cycle())
+                .map(|(noise, mean)| noise + mean)
+                .collect::<Vec<_>>()
+        });
+        if self.data == Data::Peaked {
+            // Token 9 scores 5.6 above the others, whose weights are then under half a byte's step.
+            let [queries, keys, values] = &mut inputs;
+            let (width, peak) =
+                (self.kv_heads * self.head_size, 5.6 / (self.head_size as f32).sqrt());
+            queries.fill(1.0);
+            keys.iter_mut()
+                .enumerate()
+                .for_each(|(i, key)| *key = if i / width == 9 { peak } else { *key / 100.0 });
+            let common = Random::new(0).normal(width, 10.0);
+            values
+                .iter_mut()
+                .zip(common.iter().cycle())
+                .for_each(|(value, common)| *value += common);
+        }
+        if self.data == Data::Extreme {
+            if tokens > 2 {
+                inputs[0][3] = f32::NAN;
+            }
+            for values in &mut inputs[1..] {
+                let mut rows = values.chunks_mut(self.kv_heads * self.head_size).step_by(9);
+                for (extreme, row) in
+                    [-125_000.0, f32::NAN, f32::INFINITY].into_iter().zip(&mut rows)
+                {
+                    row[7] = extreme;
+                }
+                rows.for_each(|row| row.fill(0.0));
+            }
+        }
+        inputs
+    }
+}
