@@ -3,7 +3,6 @@
 // A warp runs as far as it can before another gets a turn, so a missing barrier shows. A block whose
 // threads wait for each other for ever fails the launch.
 #pragma once
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdlib>
@@ -26,8 +25,11 @@ struct Copy {
     const void* from;
 };
 
+// For the compiler's own jumps, which take a fraction of the time of the C library's.
+using Place = void* [5];
+
 struct Fibre {
-    jmp_buf registers;
+    Place place;
     bool exists, has_waited_for_inputs;
     // Copies land only when they are waited for, so a missing wait shows too.
     std::deque<std::vector<Copy>> copy_groups;
@@ -51,7 +53,7 @@ Meeting barriers[BARRIERS];
 std::vector<unsigned> ready;  // the last runs next
 unsigned live_threads;
 bool barrier_result;
-jmp_buf launcher;
+Place launcher;
 const Launch* current;
 unsigned launch_count;
 const char* failure;
@@ -60,12 +62,12 @@ void (*body)(const void*);
 void run_fibre();
 
 // Leaves the running fibre for good, or until someone makes it ready again.
-[[noreturn]] void run_next() {
-    if (ready.empty()) _longjmp(launcher, 1);
+[[noreturn]] __attribute__((noipa)) void run_next() {
+    if (ready.empty()) __builtin_longjmp(launcher, 1);
     threadIdx.x = ready.back();
     ready.pop_back();
     Fibre& fibre = fibres[threadIdx.x];
-    if (fibre.exists) _longjmp(fibre.registers, 1);
+    if (fibre.exists) __builtin_longjmp(fibre.place, 1);
     fibre.exists = true;
     static ucontext_t start;
     getcontext(&start);
@@ -75,8 +77,8 @@ void run_fibre();
     abort();
 }
 
-__attribute__((noinline)) void pause() {
-    if (!_setjmp(fibres[threadIdx.x].registers)) run_next();
+__attribute__((noipa)) void pause() {
+    if (!__builtin_setjmp(fibres[threadIdx.x].place)) run_next();
 }
 
 // Lets all other threads run first, unless that has stopped helping.
@@ -135,7 +137,7 @@ const char* run_grid(const Launch& launch, void (*kernel)(const void*)) {
         // Neighbouring blocks take their warps in opposite orders.
         for (unsigned thread = 0; thread < live_threads; thread++)
             ready.push_back(block % 2 ? thread : live_threads - 1 - thread);
-        if (!_setjmp(launcher)) run_next();
+        if (!__builtin_setjmp(launcher)) run_next();
         if (live_threads != 0) return "its threads wait for each other for ever";
         for (const Meeting& barrier : barriers) {
             if (barrier.arrived != 0) return "a barrier was left half full";
