@@ -7,7 +7,7 @@ use std::io::Write;
 
 use kvern_cuda::CudaBackend;
 use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
-use kvern_ops::conformance::{Outcome, assert_all_pass, cases, vector_cases};
+use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
 use kvern_ops::{
     Append, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Limits, Program,
     Project, Region, Result, Rows,
@@ -25,11 +25,33 @@ fn cards() -> Vec<CudaBackend> {
     cards
 }
 
+/// Every case for a real card. An emulated one is slow, so it takes the essential cases and a few
+/// at which these kernels change their method, unless `KVERN_ALL_CASES` is set.
+fn affordable_cases() -> impl Iterator<Item = Case> {
+    const ALSO: [&str; 7] = [
+        "k=kv4,v=kv4,heads=2,kv_heads=1,head_size=512,",
+        "k=kv4,v=kv4,heads=2,kv_heads=1,head_size=64,",
+        "k=f16,v=f16,heads=2,kv_heads=1,head_size=64,",
+        "k=f16,v=f16,heads=8,kv_heads=2,head_size=128,",
+        "k=q8_0,v=q8_0,heads=4,kv_heads=2,head_size=256,",
+        "k=tbq4_0,v=tbq4_0,heads=2,kv_heads=2,head_size=96,",
+        "type=BF16,",
+    ];
+    let is_set = |name| std::env::var_os(name).is_some();
+    let (all, takes_all) = (cases(), !is_set("KVERN_EMULATOR") || is_set("KVERN_ALL_CASES"));
+    for start in ALSO {
+        assert!(all.iter().any(|case| case.name.starts_with(start)), "no case is {start}");
+    }
+    all.into_iter().filter(move |case| {
+        takes_all || case.is_essential() || ALSO.iter().any(|start| case.name.starts_with(start))
+    })
+}
+
 #[test]
-fn every_case_passes() {
+fn the_cases_pass() {
     for card in cards() {
         let (widest, rest): (Vec<_>, Vec<_>) =
-            cases().into_iter().partition(|case| case.name.contains("head_size=512"));
+            affordable_cases().partition(|case| case.name.contains("head_size=512"));
         assert_all_pass(&card, rest);
         for case in &widest {
             match case.run(&card) {

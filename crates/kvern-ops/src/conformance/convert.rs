@@ -133,6 +133,12 @@ pub fn cases() -> Vec<Case> {
             [(37, 352), (33, 101)]
         };
         for (float, (rows, width)) in [CacheType::F32, CacheType::F16].into_iter().zip(shapes) {
+            let is_essential = float == CacheType::F32
+                || matches!(
+                    ty,
+                    CacheType::F16 | CacheType::Kv4 | CacheType::Tbq3_0 | CacheType::Tbq4K
+                );
+            let mut add = |case: Case| cases.push(case.essential_if(is_essential));
             let encoding = Conversion { from: float, to: ty, rows, width, qjl: false };
             let decoding = Conversion { from: ty, to: float, ..encoding };
             let mut conversions = vec![encoding];
@@ -144,16 +150,14 @@ pub fn cases() -> Vec<Case> {
             }
             for conversion @ Conversion { from, to, qjl, .. } in conversions {
                 let name = format!("from={from},to={to},rows={rows},width={width},qjl={qjl}");
-                cases.push(Case::new(OpKind::Cpy, name, move |backend| {
-                    conversion.check(backend, None)
-                }));
+                add(Case::new(OpKind::Cpy, name, move |backend| conversion.check(backend, None)));
             }
             let name = format!("from={float},to={ty},data=extreme");
-            cases.push(Case::new(OpKind::Cpy, name, move |backend| encoding.check_finite(backend)));
+            add(Case::new(OpKind::Cpy, name, move |backend| encoding.check_finite(backend)));
             if !ty.is_sealed() {
                 let name = format!("from={float},to={ty},rows={rows},width={width}");
                 let indices: Vec<u32> = (0..rows as u32 - 1).map(|i| (i * 7 + 42) % 43).collect();
-                cases.push(Case::new(OpKind::SetRows, name, move |backend| {
+                add(Case::new(OpKind::SetRows, name, move |backend| {
                     encoding.check(backend, Some((&indices, 43)))
                 }));
             }

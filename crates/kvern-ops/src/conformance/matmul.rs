@@ -62,15 +62,20 @@ pub fn cases() -> Vec<Case> {
         cases.push(Case::new(OpKind::Embed, format!("type={ty}"), move |backend| {
             embed(backend, ty, wide, 1.0)
         }));
-        let mut products = vec![
-            (1, 67, narrow, Form::Plain),
+        // These reach a type's own code in each sort of kernel. The rest is the same for a family.
+        let own = [
             (1, 256, wide, Form::Accumulate),
             (3, 33, wide, Form::Plain),
             (37, 131, narrow, Form::Accumulate),
+        ];
+        let stands_for_family = matches!(ty, WeightType::F16 | WeightType::Q4K);
+        let mut products = own.to_vec();
+        products.extend([
+            (1, 67, narrow, Form::Plain),
             (130, 64, wide, Form::Plain),
             (1, 100, wide, Form::Gated),
             (41, 100, narrow, Form::Gated),
-        ];
+        ]);
         if matches!(ty, WeightType::F16 | WeightType::Q8_0 | WeightType::Q4K) {
             cases.push(Case::new(OpKind::Embed, format!("type={ty},scale=50.6"), move |backend| {
                 embed(backend, ty, wide, 50.6)
@@ -90,13 +95,14 @@ pub fn cases() -> Vec<Case> {
                 (256, 384, 256, Form::Plain),
             ]);
         }
-        cases.extend(products.into_iter().map(|(tokens, rows, cols, form)| {
+        cases.extend(products.into_iter().map(|shape @ (tokens, rows, cols, form)| {
             let is_gated = matches!(form, Form::Gated | Form::GatedGelu | Form::GatedMixed);
             let op = if is_gated { OpKind::GatedMatmul } else { OpKind::Matmul };
             let name = format!("type={ty},tokens={tokens},rows={rows},cols={cols},form={form:?}");
             Case::new(op, name, move |backend| {
                 product(backend, Product { ty, tokens, rows, cols, form })
             })
+            .essential_if(stands_for_family || own.contains(&shape))
         }));
     }
     cases

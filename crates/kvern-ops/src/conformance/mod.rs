@@ -52,6 +52,7 @@ pub struct Case {
     pub op: OpKind,
     /// Its parameters, as `key=value` pairs with commas between.
     pub name: String,
+    is_essential: bool,
     body: Box<Body>,
 }
 
@@ -61,7 +62,18 @@ impl Case {
         name: String,
         body: impl Fn(&dyn Backend) -> Check + Send + Sync + 'static,
     ) -> Self {
-        Self { op, name, body: Box::new(body) }
+        Self { op, name, is_essential: true, body: Box::new(body) }
+    }
+
+    fn essential_if(self, is_essential: bool) -> Self {
+        Self { is_essential, ..self }
+    }
+
+    /// Whether even a device that the processor emulates should run it. The essential cases reach
+    /// every op, every type and every sort of shape and data. The others combine those anew.
+    #[doc(hidden)]
+    pub fn is_essential(&self) -> bool {
+        self.is_essential
     }
 
     /// Runs the case on a backend.

@@ -100,7 +100,14 @@ fn case((layer, steps): (Layer, Steps)) -> Case {
     };
     let (sequences, tokens) = (steps[0].len(), steps.iter().flatten().sum::<usize>());
     let name = format!("{shape},sequences={sequences},tokens={tokens},steps={}", steps.len());
-    Case::new(op, name, move |backend| check(backend, layer, &steps))
+    // The largest cases meet no edge that the small ones miss.
+    let is_essential = match layer {
+        Layer::Convolve { .. } => true,
+        Layer::Linear { heads, size, .. } | Layer::Delta { heads, size, .. } => {
+            tokens * heads * size <= 1 << 18
+        }
+    };
+    Case::new(op, name, move |backend| check(backend, layer, &steps)).essential_if(is_essential)
 }
 
 /// What goes into a program of one recurrent op, whose buffers are its inputs and then its output.

@@ -155,8 +155,15 @@ impl Step<'_> {
     }
 }
 
+/// Over the length of `a`. Several running sums, so that no addition waits for the one before it.
 fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum()
+    let product = |(&x, &y): (&f32, &f32)| f64::from(x) * f64::from(y);
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b[..a.len()].as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (a, b) in a.iter().zip(b) {
+        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, pair)| *sum += product(pair));
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(product)).sum()
 }
 
 fn matrix_row(matrix: &Matrix, index: usize) -> Vec<f32> {

@@ -3,7 +3,6 @@
 use std::process::Command;
 use std::sync::Mutex;
 
-use kvern_formats::CacheType;
 use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
 use kvern_ops::{Backend, DeviceKind, Result};
 use kvern_wgpu::WgpuBackend;
@@ -33,37 +32,14 @@ fn assert_all_pass_in_parallel(backend: &dyn Backend, cases: Vec<Case>) {
     assert!(failures.is_empty(), "on {}:\n{}", backend.info().name, failures.join("\n"));
 }
 
-/// A software adapter takes seconds to compile attention for each pair of cache types and each shape
-/// of head. So it takes every type at one shape, and a sample of the other pairs and shapes.
-fn sampled(mut cases: Vec<Case>) -> Vec<Case> {
-    const SAMPLE: [&str; 9] = [
-        "k=kv4,v=kv4,heads=8,kv_heads=2,head_size=128,",
-        "k=kv4,v=kv4,heads=2,kv_heads=1,head_size=256,",
-        "k=kv4,v=kv4,heads=7,kv_heads=1,head_size=100,",
-        "k=tbq4_k,v=tbq4_k,heads=4,kv_heads=2,head_size=96,",
-        "k=tbq3_0,v=tbq3_0,heads=40,kv_heads=2,head_size=16,",
-        "k=q8_0,v=q8_0,heads=6,kv_heads=3,head_size=80,",
-        "k=f16,v=f16,heads=2,kv_heads=1,head_size=512,",
-        "k=kv4,v=tbq4_0,",
-        "k=f32,v=kv2,",
-    ];
-    let usual = CacheType::ALL.iter().map(|ty| format!("k={ty},v={ty},heads=9,kv_heads=3,"));
-    let kept: Vec<_> = usual.chain(SAMPLE.map(String::from)).collect();
-    for start in &kept {
-        assert!(cases.iter().any(|case| case.name.starts_with(start)), "no case is {start}");
-    }
-    cases.retain(|case| {
-        !case.name.contains(",v=") || kept.iter().any(|start| case.name.starts_with(start))
-    });
-    cases
-}
-
+/// A software adapter takes seconds to compile the kernels for each new type or shape.
 #[test]
 fn the_cases_pass() {
     for backend in backends() {
         let takes_all = backend.info().kind != DeviceKind::SoftwareGpu
             || std::env::var_os("KVERN_ALL_CASES").is_some();
-        assert_all_pass_in_parallel(&backend, if takes_all { cases() } else { sampled(cases()) });
+        let cases = cases().into_iter().filter(|case| takes_all || case.is_essential());
+        assert_all_pass_in_parallel(&backend, cases.collect());
     }
 }
 

@@ -55,7 +55,8 @@ fn any_run_of_feeds_and_rollbacks_leaves_no_trace_and_stays_within_the_plan() {
 #[test]
 fn a_prompt_sent_again_costs_only_its_last_page_and_goes_on_alike() {
     for device in devices() {
-        for family in FORGETFUL.map(Family::new) {
+        for name in affordable(device, &FORGETFUL, &["gemma3", "rwkv6qwen2"]) {
+            let family = Family::new(name);
             let (mut session, sequence) = start(&family.model(), device, &options(Kv4, Kv4));
             let first = session.feed(sequence, &family.tokens[..300]).unwrap().to_vec();
             // An answer long enough for the window and the rolling checkpoint to move on.

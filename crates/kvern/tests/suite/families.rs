@@ -33,7 +33,7 @@ fn check(
 fn check_every_cache_type(device: &Device) {
     for (name, gain) in GAINS {
         let family = Family::new(name);
-        let sample: &[_] = if name == "gemma3" { &[Kv4, Tbq4K] } else { &[Kv4] };
+        let sample: &[_] = if name == "gemma3" { &[F32, Kv4] } else { &[F32] };
         for &ty in affordable(device, CacheType::ALL, sample) {
             let bound = EXACT_ERROR.max(gain * bound(ty));
             assert_eq!(check(&family, &family.model(), device, &options(ty, ty), bound), []);
@@ -53,11 +53,10 @@ fn each_gguf_agrees_with_transformers_for_every_cache_type_on_a_gpu() {
 
 #[test]
 fn each_familys_safetensors_agree_with_transformers_as_does_mistrals_gguf() {
-    let folders = GAINS.map(|(name, _)| (name, "hf"));
+    let mut files = vec![("mistral", "model.gguf"), ("mistral", "hf")];
+    files.extend(GAINS.map(|(name, _)| (name, "hf")));
     for device in devices() {
-        for (name, file) in
-            folders.into_iter().chain([("mistral", "hf"), ("mistral", "model.gguf")])
-        {
+        for &(name, file) in affordable(device, &files, &files[..1]) {
             let family = Family::new(name);
             assert_eq!(
                 check(&family, &family.load(file), device, &options(F32, F32), EXACT_ERROR),
@@ -85,7 +84,8 @@ fn a_key_bias_as_large_as_qwens_costs_kverns_own_formats_nothing() {
             relative_error(&found, &exact)
         };
         let cases = [(Kv4, 0.0..1.1), (Q4_0, 3.0..f32::MAX), (Kv3, 0.0..1.1), (Kv2, 0.0..1.1)];
-        for &(ty, ref ratios) in affordable(device, &cases, &cases[..1]) {
+        // A software adapter meets such keys in the conformance cases.
+        for &(ty, ref ratios) in affordable(device, &cases, &[]) {
             let ratio = loss(&biased, ty) / loss(&plain, ty);
             assert!(ratios.contains(&ratio), "{ty} loses {ratio} times as much with the bias");
         }

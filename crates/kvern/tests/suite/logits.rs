@@ -51,7 +51,7 @@ fn safetensors_agree_with_transformers_for_every_cache_type_on_the_cpu() {
 #[test]
 fn safetensors_agree_with_transformers_for_every_cache_type_on_the_gpu() {
     let Some(gpu) = gpu() else { return };
-    let types = affordable(gpu, CacheType::ALL, &[F16, Q8_0, Kv4, Tbq4_0]);
+    let types = affordable(gpu, CacheType::ALL, &[F16, Kv4]);
     types.iter().for_each(|&ty| check(&tiny_model(), gpu, ty, ty));
 }
 

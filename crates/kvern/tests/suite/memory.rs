@@ -85,7 +85,7 @@ fn scratch_does_not_grow_with_the_prompt() {
         let (mut session, sequence) = start(&model, device, &options);
         session.feed(sequence, &[5; 128]).unwrap();
         let early = session.memory();
-        session.feed(sequence, &[5; 8000]).unwrap();
+        session.feed(sequence, affordable(device, &[5; 8000], &[5; 1000])).unwrap();
         let late = session.memory();
         // Page tables do grow, by four bytes a page.
         assert!(late.scratch <= early.scratch + 4096, "{early:?}, then {late:?}");

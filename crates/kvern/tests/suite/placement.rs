@@ -59,7 +59,7 @@ fn the_gpu_attends_from_a_host_buffer_that_the_cpu_encodes_into() {
     }
     // The text crosses a page boundary, so the cache grows and a page is sealed on the way.
     let prompt = &expected().0[..120];
-    for ty in [Kv4, Q8_0, Tbq4_0] {
+    for &ty in affordable(gpu, &[Kv4, Q8_0, Tbq4_0], &[Kv4]) {
         let on_device = session(with_placement(ty, CachePlacement::Device, &[])).unwrap();
         let on_host = session(with_placement(ty, CachePlacement::Host, &[])).unwrap();
         let mixed = session(with_placement(ty, CachePlacement::Auto, &[OpKind::SetRows])).unwrap();

@@ -15,7 +15,7 @@ const TYPES: [(CacheType, f32); 3] = [(F16, 0.003), (Q8_0, 0.01), (Kv4, 0.02)];
 fn for_each_setup(test: impl Fn(&mut Session, SequenceId, &[u32], &dyn Fn(&[f32], usize))) {
     let (model, (tokens, _)) = (tiny_model(), expected());
     for device in devices() {
-        for (ty, bound) in TYPES {
+        for &(ty, bound) in affordable(device, &TYPES, &TYPES[2..]) {
             let (mut session, sequence) = start(&model, device, &options(ty, ty));
             let whole = all_logits(&mut session, sequence, &tokens, 512);
             let check = |found: &[f32], position: usize| {

@@ -53,87 +53,83 @@ struct Scenario {
     has_head_norms: bool,
 }
 
+const BASE: Scenario = Scenario {
+    types: [CacheType::F16; 2],
+    heads: 9,
+    kv_heads: 3,
+    head_size: 64,
+    steps: STEPS,
+    run: Run::Both,
+    data: Data::Normal,
+    window: None,
+    has_head_norms: false,
+};
+const SHORT: Scenario = Scenario { steps: SHORT_STEPS, ..BASE };
+
 pub fn cases() -> Vec<Case> {
-    let mut scenarios = Vec::new();
-    let base = Scenario {
-        types: [CacheType::F16; 2],
-        heads: 9,
-        kv_heads: 3,
-        head_size: 64,
-        steps: STEPS,
-        run: Run::Both,
-        data: Data::Normal,
-        window: None,
-        has_head_norms: false,
+    use CacheType::{F16, F32, Kv3, Kv4, Q4_0, Q8_0, Tbq3_0, Tbq4K};
+    let mut cases = Vec::new();
+    let mut add = |is_essential, scenario: Scenario| {
+        cases.push(scenario.case().essential_if(is_essential));
     };
-    let short = Scenario { steps: SHORT_STEPS, ..base };
     for (index, &ty) in CacheType::ALL.iter().enumerate() {
         let types = [ty; 2];
-        scenarios.extend([Run::Append, Run::Attend].map(|run| Scenario { types, run, ..base }));
-        for (heads, kv_heads, head_size) in
-            [(6, 3, 80), (2, 2, 96), (8, 2, 128), (4, 2, 256), (2, 1, 512)]
-        {
-            scenarios.push(Scenario { types, heads, kv_heads, head_size, ..short });
+        let (base, short) = (Scenario { types, ..BASE }, Scenario { types, ..SHORT });
+        let stands_for_family = matches!(ty, F16 | Kv4 | Tbq4K);
+        add(true, Scenario { run: Run::Append, ..base });
+        add(true, Scenario { run: Run::Attend, ..base });
+        for (heads, kv_heads, head_size, essential_type) in [
+            (6, 3, 80, Some(Q8_0)),
+            (2, 2, 96, None),
+            (8, 2, 128, Some(Kv4)),
+            (4, 2, 256, None),
+            (2, 1, 512, Some(F16)),
+        ] {
+            add(essential_type == Some(ty), Scenario { heads, kv_heads, head_size, ..short });
         }
-        scenarios.extend([Data::Peaked, Data::Extreme].map(|data| Scenario {
-            types,
-            data,
-            ..short
-        }));
+        add(stands_for_family, Scenario { data: Data::Peaked, ..short });
+        add(true, Scenario { data: Data::Extreme, ..short });
         // Each type meets one of another family on either side.
         let other = CacheType::ALL[(index + 5) % CacheType::ALL.len()];
-        scenarios.push(Scenario { types: [ty, other], ..short });
-        scenarios.push(Scenario { types, window: Some(100), ..base });
-        if matches!(ty, CacheType::F16 | CacheType::Kv4 | CacheType::Tbq4K) {
+        add(matches!(ty, F32 | Kv4), Scenario { types: [ty, other], ..short });
+        add(stands_for_family, Scenario { window: Some(100), ..base });
+        if stands_for_family {
             // Windows that hide some of the sinks, lie inside a page, and span several.
             for window in [1, 128, 130, 258] {
-                scenarios.push(Scenario { types, window: Some(window), ..base });
+                add(ty == Kv4, Scenario { window: Some(window), ..base });
             }
-            let gemma = Scenario {
-                types,
-                heads: 4,
-                kv_heads: 2,
-                head_size: 256,
-                has_head_norms: true,
-                ..short
-            };
-            scenarios.push(Scenario {
-                window: Some(1100),
-                steps: DEEP_STEPS,
-                heads: 2,
-                kv_heads: 1,
-                ..gemma
-            });
-            scenarios.push(Scenario { run: Run::Append, ..gemma });
-            scenarios.push(Scenario { run: Run::Append, head_size: 96, ..gemma });
+            let gemma =
+                Scenario { heads: 4, kv_heads: 2, head_size: 256, has_head_norms: true, ..short };
+            let deep = Scenario { heads: 2, kv_heads: 1, steps: DEEP_STEPS, ..gemma };
+            add(ty == Kv4, Scenario { window: Some(1100), ..deep });
+            add(false, Scenario { run: Run::Append, ..gemma });
+            add(ty == Tbq4K, Scenario { run: Run::Append, head_size: 96, ..gemma });
         }
         if ty.is_sealed() {
-            scenarios.push(Scenario { types, data: Data::Offset, ..short });
+            add(ty == Kv4, Scenario { data: Data::Offset, ..short });
         }
-        if matches!(ty, CacheType::F16 | CacheType::Kv4 | CacheType::Tbq3_0) {
-            scenarios.push(Scenario { types, heads: 2, kv_heads: 1, steps: DEEP_STEPS, ..base });
-            scenarios.push(Scenario { types, heads: 7, kv_heads: 1, head_size: 100, ..short });
-            scenarios.push(Scenario { types, heads: 40, kv_heads: 2, head_size: 16, ..short });
+        if matches!(ty, F16 | Kv4 | Tbq3_0) {
+            add(false, Scenario { heads: 2, kv_heads: 1, steps: DEEP_STEPS, ..base });
+            add(ty == Kv4, Scenario { heads: 7, kv_heads: 1, head_size: 100, ..short });
+            add(ty == Tbq3_0, Scenario { heads: 40, kv_heads: 2, head_size: 16, ..short });
         }
     }
-    let pairs = [
-        [CacheType::Kv4, CacheType::Kv3],
-        [CacheType::Kv4, CacheType::F16],
-        [CacheType::Q8_0, CacheType::Q4_0],
-    ];
-    scenarios.extend(pairs.map(|types| Scenario { types, ..short }));
+    for types in [[Kv4, Kv3], [Kv4, F16], [Q8_0, Q4_0]] {
+        add(false, Scenario { types, ..SHORT });
+    }
+    cases
+}
 
-    let case = |scenario: Scenario| {
-        let Scenario { types: [key, value], heads, kv_heads, head_size, steps, run, data, .. } =
-            scenario;
+impl Scenario {
+    fn case(self) -> Case {
+        let Self { types: [key, value], heads, kv_heads, head_size, steps, run, data, .. } = self;
         let depth: usize = steps.iter().map(|step| step[0]).sum();
         let mut name = format!(
             "k={key},v={value},heads={heads},kv_heads={kv_heads},head_size={head_size},depth={depth},run={run:?},data={data:?}"
         );
-        name.extend(scenario.window.map(|window| format!(",window={window}")));
-        name.extend(scenario.has_head_norms.then_some(",head_norms=true"));
+        name.extend(self.window.map(|window| format!(",window={window}")));
+        name.extend(self.has_head_norms.then_some(",head_norms=true"));
         let op = if run == Run::Append { OpKind::SetRows } else { OpKind::Attention };
-        Case::new(op, name, move |backend| scenario.check(backend))
-    };
-    scenarios.into_iter().map(case).collect()
+        Case::new(op, name, move |backend| self.check(backend))
+    }
 }
