@@ -23,6 +23,10 @@ fn decode(bytes: Vec<u8>) -> Result<String, String> {
         [0xff, 0xfe, units @ ..] => decode_utf16(units, u16::from_le_bytes),
         [0xfe, 0xff, units @ ..] => decode_utf16(units, u16::from_be_bytes),
         _ => {
+            // ASCII in UTF-16 is valid UTF-8 too, and would reach the model as nonsense.
+            if let Some(index) = bytes.iter().position(|&byte| byte == 0) {
+                return Err(format!("byte {index} is zero, as in UTF-16 with no byte-order mark"));
+            }
             let mut text = String::from_utf8(bytes).map_err(|error| {
                 format!("byte {} is not UTF-8", error.utf8_error().valid_up_to())
             })?;
