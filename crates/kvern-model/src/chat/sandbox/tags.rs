@@ -1,7 +1,5 @@
 //! Finds a template's tags and their words, by minijinja's rules.
 
-use std::sync::LazyLock;
-
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};
 
@@ -17,13 +15,13 @@ const MAX_NAME_BYTES: usize = 256;
 const RESERVED: &str = "__kvern";
 
 /// A comment or a raw block, or else (as the second pattern) the start of a tag.
-static MARKER: LazyLock<Regex> = LazyLock::new(|| {
+fn marker_pattern() -> Regex {
     let tag = |name| format!(r"\{{%[-+]?[ \t\n\f\r]*{name}[ \t\n\f\r]*[-+]?%\}}");
     let inert = format!(r"(?s)\{{#.*?(?:#\}}|\z)|{}.*?(?:{}|\z)", tag("raw"), tag("endraw"));
     Regex::new_many(&[inert.as_str(), r"\{[{%][-+]?"]).expect("the patterns are valid")
-});
+}
 
-static WORD: LazyLock<Regex> = LazyLock::new(|| {
+fn word_pattern() -> Regex {
     let kinds = [
         r#"'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*""#,
         r"0[bBoOxX][0-9a-fA-F_]+|[0-9][0-9_]*(?:\.[0-9][0-9_]*)?(?:[eE][-+]?[0-9]+)?",
@@ -31,7 +29,7 @@ static WORD: LazyLock<Regex> = LazyLock::new(|| {
         r"//|\*\*|[=!<>]=|[-+*/%.,:~|=<>()\[\]{}]",
     ];
     Regex::new(&format!("(?s){}", kinds.join("|"))).expect("the pattern is valid")
-});
+}
 
 /// Replaces the inside of each tag with `rewrite(is_statement, words)`. Lines keep their numbers.
 pub(super) fn rewrite_each(
@@ -41,8 +39,9 @@ pub(super) fn rewrite_each(
     if source.len() > MAX_SOURCE_BYTES {
         return Err(format!("it is longer than {MAX_SOURCE_BYTES} bytes"));
     }
+    let (markers, word_pattern) = (marker_pattern(), word_pattern());
     let (mut output, mut rest, mut elifs) = (String::new(), source, 0);
-    while let Some(marker) = MARKER.find(rest) {
+    while let Some(marker) = markers.find(rest) {
         let is_statement = rest[marker.start()..].starts_with("{%");
         output.push_str(&rest[..marker.end()]);
         rest = &rest[marker.end()..];
@@ -51,7 +50,8 @@ pub(super) fn rewrite_each(
         }
         let before = &source[..source.len() - rest.len()];
         let locate = |reason| format!("{reason} (in line {})", newlines(before) + 1);
-        let (words, after) = words(rest, if is_statement { "%}" } else { "}}" }).map_err(locate)?;
+        let end = if is_statement { "%}" } else { "}}" };
+        let (words, after) = words(&word_pattern, rest, end).map_err(locate)?;
         elifs += usize::from(words.first() == Some(&"elif"));
         if elifs > MAX_ELIFS {
             return Err(locate(format!("it has more than {MAX_ELIFS} elif tags")));
@@ -65,14 +65,18 @@ pub(super) fn rewrite_each(
 }
 
 /// The words of a tag, and the text from its `end` on.
-fn words<'a>(mut rest: &'a str, end: &str) -> Result<(Vec<&'a str>, &'a str), String> {
+fn words<'a>(
+    pattern: &Regex,
+    mut rest: &'a str,
+    end: &str,
+) -> Result<(Vec<&'a str>, &'a str), String> {
     let (mut words, mut brackets) = (Vec::new(), 0usize);
     loop {
         rest = rest.trim_ascii_start();
         if brackets == 0 && rest.strip_prefix(['-', '+']).unwrap_or(rest).starts_with(end) {
             return Ok((words, rest));
         }
-        let found = WORD.search(&Input::new(rest).anchored(Anchored::Yes));
+        let found = pattern.search(&Input::new(rest).anchored(Anchored::Yes));
         let mut len = found.ok_or_else(|| unexpected(rest.matches(|_| true).next()))?.end();
         // `pairs.0.1` has two indices, and no fraction.
         if words.last() == Some(&".") {
