@@ -5,6 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Tools and downloads, kept between runs.
 tools="${XDG_CACHE_HOME:-$HOME/.cache}/kvern-ci"
 python="$tools/venv/bin/python"
+mkdir -p "$tools"
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
 
@@ -16,8 +17,9 @@ apt_install() {
     done
     ((${#missing[@]})) || return 0
     ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    # Steps can run side by side, and `apt-get update` does not wait for its lock.
+    flock "$tools/apt.lock" "${as_root[@]}" apt-get update -qq
+    flock "$tools/apt.lock" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=600 "${missing[@]}"
 }
 
