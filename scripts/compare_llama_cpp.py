@@ -17,7 +17,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -304,9 +304,14 @@ def main() -> int:
     return 0 if all_met else 1
 
 
-if __name__ == "__main__":
+def run_script(main: Callable[[], int]) -> None:
+    """Exits with the status that `main` returns, or with 2 if a run fails."""
     try:
         sys.exit(main())
     except (RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -32,6 +32,7 @@ from compare_llama_cpp import (
     in_turn,
     positive,
     print_table,
+    run_script,
 )
 from servers import Server, filler, serve
 
@@ -183,8 +184,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_script(main)

@@ -14,14 +14,13 @@ import argparse
 import json
 import random
 import re
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from compare_llama_cpp import RunError, positive, print_table
+from compare_llama_cpp import RunError, positive, print_table, run_script
 from servers import Server, filler, serve
 
 PARTS = 10
@@ -184,8 +183,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_script(main)
