@@ -1,0 +1,617 @@
+"""Writes a GGUF with a real model's shape and random weights, for speed runs.
+
+    python scripts/random_gguf.py llama-3.1-8b OUT.gguf [LAYERS] [--type IQ3_S]
+
+llama.cpp loads it too, so both engines can be timed on one file where the real weights
+cannot be had. Its vocabulary is made up, and it says nothing about quality. It needs
+only numpy.
+
+Gemma needs 6 layers or more, Qwen3.5 and 3.8 need 4 and gpt-oss 2, so that one of them
+attends globally.
+
+A token's experts depend on little but its id, so time a mixture on varied ids, as
+`kvern bench` does. They then spread evenly over the experts, which real text does not.
+
+To add a shape, add a row to SHAPES. A new family also needs a function that lists the
+tensors of one layer.
+"""
+
+import argparse
+import math
+import shutil
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Value = str | int | float | list[int] | list[float] | list[str]
+Metadata = dict[str, Value]
+
+
+@dataclass(frozen=True)
+class WeightType:
+    id: int
+    block_values: int
+    block_bytes: int
+    # The standard deviation of a block of random codes whose scale is 1.
+    unit_deviation: float
+
+
+F32 = WeightType(0, 1, 4, 1)
+Q8_0 = WeightType(8, 32, 34, 74)
+Q4_K = WeightType(12, 256, 144, 100)
+Q6_K = WeightType(14, 256, 210, 1370)
+IQ2_XXS = WeightType(16, 256, 66, 53.5)
+IQ2_XS = WeightType(17, 256, 74, 56)
+IQ3_XXS = WeightType(18, 256, 98, 142)
+IQ3_S = WeightType(21, 256, 110, 140)
+IQ2_S = WeightType(22, 256, 82, 56.5)
+MXFP4 = WeightType(39, 32, 17, 2.93)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The type that each kind of matrix takes."""
+
+    file_type: int
+    main: WeightType
+    # These two alternate from layer to layer where they list more than one type.
+    values: tuple[WeightType, ...]
+    down: tuple[WeightType, ...]
+    output: WeightType = Q6_K
+
+
+def low_bit_mix(file_type: int, main: WeightType) -> Mix:
+    """llama-quantize's IQ3_S mix, with any type in the place of IQ3_S.
+
+    It keeps the values finer only where four or more heads share them: see `mix_for`.
+    """
+    return Mix(file_type, main, values=(Q4_K,), down=(main,))
+
+
+MIXES = {
+    "Q4_K_M": Mix(15, Q4_K, values=(Q4_K, Q6_K), down=(Q4_K, Q6_K)),
+    "IQ3_S": low_bit_mix(26, IQ3_S),
+    "IQ3_XXS": low_bit_mix(23, IQ3_XXS),
+    "IQ2_S": low_bit_mix(28, IQ2_S),
+    "IQ2_XS": low_bit_mix(20, IQ2_XS),
+    "IQ2_XXS": low_bit_mix(19, IQ2_XXS),
+    "MXFP4": low_bit_mix(38, MXFP4),
+}
+# The types of gpt-oss's official file, apart from its experts, which are MXFP4.
+GPT_OSS_MIX = Mix(38, Q8_0, values=(Q8_0,), down=(Q8_0,), output=Q8_0)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    # In GGUF's order, which starts with the length of a row.
+    dimensions: tuple[int, ...]
+    type: WeightType = F32
+    # The value of every element, for a tensor that is not random.
+    constant: float | None = None
+    # The standard deviation, where it is not 1 / sqrt(the length of a row).
+    fixed_deviation: float | None = None
+
+    @property
+    def deviation(self) -> float:
+        return self.fixed_deviation or 1 / math.sqrt(self.dimensions[0])
+
+    @property
+    def size(self) -> int:
+        blocks = math.prod(self.dimensions) // self.type.block_values
+        return blocks * self.type.block_bytes
+
+
+@dataclass(frozen=True)
+class LayerTypes:
+    """The types of one layer's matrices."""
+
+    main: WeightType
+    values: WeightType
+    down: WeightType
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    hidden_size: int
+    # In a mixture, the width of one expert.
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    tied_embeddings: bool = False
+    experts: int = 0
+    experts_used: int = 0
+    shared_expert: int = 0
+    delta_value_heads: int = 0
+    # Keys under the architecture's name, which add to the usual ones or replace them.
+    settings: Metadata = field(default_factory=dict)
+
+
+DELTA_KEY_HEADS = 16
+DELTA_HEAD_SIZE = 128
+DELTA_TAPS = 4
+FULL_ATTENTION_INTERVAL = 4
+
+QWEN3_SETTINGS: Metadata = {
+    "context_length": 262144,
+    "rope.freq_base": 1e7,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+}
+QWEN35_SETTINGS: Metadata = QWEN3_SETTINGS | {
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "full_attention_interval": FULL_ATTENTION_INTERVAL,
+    "ssm.conv_kernel": DELTA_TAPS,
+    "ssm.state_size": DELTA_HEAD_SIZE,
+    "ssm.group_count": DELTA_KEY_HEADS,
+}
+
+SHAPES = {
+    "llama-3.1-8b": Shape(
+        "llama",
+        layers=32,
+        hidden_size=4096,
+        feed_forward=14336,
+        heads=32,
+        kv_heads=8,
+        head_size=128,
+        vocabulary=128256,
+    ),
+    "llama-3.2-1b": Shape(
+        "llama",
+        layers=16,
+        hidden_size=2048,
+        feed_forward=8192,
+        heads=32,
+        kv_heads=8,
+        head_size=64,
+        vocabulary=128256,
+        tied_embeddings=True,
+    ),
+    "gemma-3-4b": Shape(
+        "gemma3",
+        layers=34,
+        hidden_size=2560,
+        feed_forward=10240,
+        heads=8,
+        kv_heads=4,
+        head_size=256,
+        vocabulary=262144,
+        tied_embeddings=True,
+        settings={"attention.sliding_window": 1024},
+    ),
+    "qwen3.8-27b": Shape(
+        "qwen35",
+        layers=64,
+        hidden_size=5120,
+        feed_forward=17408,
+        heads=24,
+        kv_heads=4,
+        head_size=256,
+        vocabulary=248320,
+        delta_value_heads=48,
+        settings=QWEN35_SETTINGS,
+    ),
+    "qwen3-30b-a3b": Shape(
+        "qwen3moe",
+        layers=48,
+        hidden_size=2048,
+        feed_forward=768,
+        heads=32,
+        kv_heads=4,
+        head_size=128,
+        vocabulary=151936,
+        experts=128,
+        experts_used=8,
+        # The real file states this dense width, though no layer has it.
+        settings=QWEN3_SETTINGS | {"feed_forward_length": 6144},
+    ),
+    "qwen3.5-35b-a3b": Shape(
+        "qwen35moe",
+        layers=40,
+        hidden_size=2048,
+        feed_forward=512,
+        heads=16,
+        kv_heads=2,
+        head_size=256,
+        vocabulary=248320,
+        experts=256,
+        experts_used=8,
+        shared_expert=512,
+        delta_value_heads=32,
+        settings=QWEN35_SETTINGS,
+    ),
+    "gpt-oss-20b": Shape(
+        "gpt-oss",
+        layers=24,
+        hidden_size=2880,
+        feed_forward=2880,
+        heads=64,
+        kv_heads=8,
+        head_size=64,
+        vocabulary=201088,
+        experts=32,
+        experts_used=4,
+        settings={
+            "attention.sliding_window": 128,
+            "rope.freq_base": 150000.0,
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 32.0,
+            "rope.scaling.original_context_length": 4096,
+        },
+    ),
+}
+
+
+# The parts that layers are made of.
+
+
+def norms(length: int, *names: str) -> list[Tensor]:
+    return [Tensor(f"{name}.weight", (length,), constant=1) for name in names]
+
+
+def attention(shape: Shape, types: LayerTypes, gated: bool = False) -> list[Tensor]:
+    """A gate doubles the rows of the queries' matrix."""
+    hidden = shape.hidden_size
+    queries = shape.heads * shape.head_size
+    keys = shape.kv_heads * shape.head_size
+    return [
+        Tensor("attn_q.weight", (hidden, queries * (2 if gated else 1)), types.main),
+        Tensor("attn_k.weight", (hidden, keys), types.main),
+        Tensor("attn_v.weight", (hidden, keys), types.values),
+        Tensor("attn_output.weight", (queries, hidden), types.main),
+    ]
+
+
+def delta_net(shape: Shape, types: LayerTypes) -> list[Tensor]:
+    hidden = shape.hidden_size
+    heads = shape.delta_value_heads
+    values = heads * DELTA_HEAD_SIZE
+    channels = 2 * DELTA_KEY_HEADS * DELTA_HEAD_SIZE + values
+    return [
+        *norms(DELTA_HEAD_SIZE, "ssm_norm"),
+        Tensor("ssm_a", (heads,), constant=-0.1),
+        Tensor("ssm_dt.bias", (heads,)),
+        Tensor("attn_qkv.weight", (hidden, channels), types.values),
+        Tensor("attn_gate.weight", (hidden, values), types.main),
+        Tensor("ssm_alpha.weight", (hidden, heads), types.main),
+        Tensor("ssm_beta.weight", (hidden, heads), types.main),
+        Tensor("ssm_conv1d.weight", (DELTA_TAPS, channels)),
+        Tensor("ssm_out.weight", (values, hidden), types.main),
+    ]
+
+
+def gated_matrices(
+    suffix: str, hidden: int, width: int, types: LayerTypes, *experts: int
+) -> list[Tensor]:
+    return [
+        Tensor(f"ffn_gate{suffix}.weight", (hidden, width, *experts), types.main),
+        Tensor(f"ffn_up{suffix}.weight", (hidden, width, *experts), types.main),
+        Tensor(f"ffn_down{suffix}.weight", (width, hidden, *experts), types.down),
+    ]
+
+
+def feed_forward(shape: Shape, types: LayerTypes) -> list[Tensor]:
+    """A dense block, or a router and its experts."""
+    hidden = shape.hidden_size
+    if not shape.experts:
+        return gated_matrices("", hidden, shape.feed_forward, types)
+    tensors = [Tensor("ffn_gate_inp.weight", (hidden, shape.experts))]
+    tensors += gated_matrices("_exps", hidden, shape.feed_forward, types, shape.experts)
+    if shape.shared_expert:
+        tensors.append(Tensor("ffn_gate_inp_shexp.weight", (hidden,)))
+        tensors += gated_matrices("_shexp", hidden, shape.shared_expert, types)
+    return tensors
+
+
+def bias_of(matrix: Tensor) -> Tensor:
+    # A router's bias is zero, so that it favours no expert.
+    constant = 0 if matrix.name == "ffn_gate_inp.weight" else None
+    name = matrix.name.replace(".weight", ".bias")
+    return Tensor(name, matrix.dimensions[1:], constant=constant)
+
+
+# One layer of each family.
+
+
+def llama_layer(shape: Shape, types: LayerTypes, _index: int) -> list[Tensor]:
+    return [
+        *norms(shape.hidden_size, "attn_norm", "ffn_norm"),
+        *attention(shape, types),
+        *feed_forward(shape, types),
+    ]
+
+
+def qwen3_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
+    head_norms = norms(shape.head_size, "attn_q_norm", "attn_k_norm")
+    return head_norms + llama_layer(shape, types, index)
+
+
+def gemma3_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
+    post_norms = norms(shape.hidden_size, "post_attention_norm", "post_ffw_norm")
+    return post_norms + qwen3_layer(shape, types, index)
+
+
+def qwen35_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
+    tensors = norms(shape.hidden_size, "attn_norm", "post_attention_norm")
+    if (index + 1) % FULL_ATTENTION_INTERVAL == 0:
+        tensors += norms(shape.head_size, "attn_q_norm", "attn_k_norm")
+        tensors += attention(shape, types, gated=True)
+    else:
+        tensors += delta_net(shape, types)
+    return tensors + feed_forward(shape, types)
+
+
+def gpt_oss_layer(shape: Shape, types: LayerTypes, _index: int) -> list[Tensor]:
+    expert_types = replace(types, main=MXFP4, down=MXFP4)
+    matrices = attention(shape, types) + feed_forward(shape, expert_types)
+    return [
+        *norms(shape.hidden_size, "attn_norm", "post_attention_norm"),
+        Tensor("attn_sinks.weight", (shape.heads,)),
+        *matrices,
+        *map(bias_of, matrices),
+    ]
+
+
+FAMILIES: dict[str, Callable[[Shape, LayerTypes, int], list[Tensor]]] = {
+    "llama": llama_layer,
+    "gemma3": gemma3_layer,
+    "qwen3moe": qwen3_layer,
+    "qwen35": qwen35_layer,
+    "qwen35moe": qwen35_layer,
+    "gpt-oss": gpt_oss_layer,
+}
+
+
+# The whole model.
+
+
+def mix_for(shape: Shape, name: str) -> Mix:
+    if shape.architecture == "gpt-oss":
+        return GPT_OSS_MIX
+    mix = MIXES[name]
+    if name != "Q4_K_M" and shape.heads < 4 * shape.kv_heads:
+        return replace(mix, values=(mix.main,))
+    return mix
+
+
+def model_tensors(shape: Shape, mix: Mix) -> list[Tensor]:
+    table = (shape.hidden_size, shape.vocabulary)
+    embedding = Tensor(
+        "token_embd.weight",
+        table,
+        mix.output if shape.tied_embeddings else mix.main,
+        # In a mixture the embedding outweighs what the layers add to all tokens alike,
+        # which would favour a few experts.
+        fixed_deviation=16 if shape.experts else None,
+    )
+    tensors = [*norms(shape.hidden_size, "output_norm"), embedding]
+    if not shape.tied_embeddings:
+        tensors.append(Tensor("output.weight", table, mix.output))
+    for index in range(shape.layers):
+        types = LayerTypes(
+            mix.main,
+            values=mix.values[index % len(mix.values)],
+            down=mix.down[index % len(mix.down)],
+        )
+        for tensor in FAMILIES[shape.architecture](shape, types, index):
+            tensors.append(replace(tensor, name=f"blk.{index}.{tensor.name}"))
+    return tensors
+
+
+def model_settings(shape: Shape) -> Metadata:
+    settings: Metadata = {
+        "block_count": shape.layers,
+        "context_length": 131072,
+        "embedding_length": shape.hidden_size,
+        "feed_forward_length": shape.feed_forward,
+        "vocab_size": shape.vocabulary,
+        "rope.freq_base": 500000.0,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    if shape.experts:
+        settings["expert_count"] = shape.experts
+        settings["expert_used_count"] = shape.experts_used
+        settings["expert_feed_forward_length"] = shape.feed_forward
+    if shape.shared_expert:
+        settings["expert_shared_feed_forward_length"] = shape.shared_expert
+    if shape.delta_value_heads:
+        settings["ssm.time_step_rank"] = shape.delta_value_heads
+        settings["ssm.inner_size"] = shape.delta_value_heads * DELTA_HEAD_SIZE
+    settings |= shape.settings
+    return {f"{shape.architecture}.{key}": value for key, value in settings.items()}
+
+
+def vocabulary(size: int) -> Metadata:
+    """SentencePiece's three special tokens, the 256 bytes, and numbered words."""
+    normal, unknown, control, byte = 1, 2, 3, 6
+    tokens = ["<unk>", "<s>", "</s>"] + [f"<0x{value:02X}>" for value in range(256)]
+    kinds = [unknown, control, control] + [byte] * 256
+    tokens += [f"▁w{number}" for number in range(len(tokens), size)]
+    kinds += [normal] * (size - len(kinds))
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [0.0] * size,
+        "tokenizer.ggml.token_type": kinds,
+    }
+
+
+# Random weights.
+
+# Making random bytes is slower than copying them, so quantised tensors are cut from a
+# ring of this many blocks, each from its own start. The number is a prime above any
+# vocabulary's size, so that no two rows of a matrix start at the same block.
+RING_BLOCKS = 262147
+
+
+def f16_bytes(*values: float) -> Bytes:
+    return np.array(values, np.float16).view(np.uint8)
+
+
+def random_ring(kind: WeightType, deviation: float) -> Bytes:
+    """Random codes under fixed scales, with a mean of zero and about this deviation."""
+    generator = np.random.default_rng(kind.id)
+    blocks = generator.integers(
+        256, size=(RING_BLOCKS, kind.block_bytes), dtype=np.uint8
+    )
+    scale = deviation / kind.unit_deviation
+    if kind == Q4_K:
+        blocks[:, :4] = f16_bytes(scale, 7.5 * scale)
+        blocks[:, 4:16] = 0x55  # Every 6-bit scale and minimum is 21.
+    elif kind == Q6_K:
+        blocks[:, -2:] = f16_bytes(scale)
+    elif kind == MXFP4:
+        blocks[:, 0] = 127 + round(math.log2(scale))
+    else:
+        blocks[:, :2] = f16_bytes(scale)
+    return blocks.reshape(-1)
+
+
+def fill_floats(target: Bytes, tensor: Tensor, seed: int) -> None:
+    values = target.view(np.float32)
+    if tensor.constant is not None:
+        values[:] = tensor.constant
+        return
+    # Only the signs are random, so that no row of a router is longer than another.
+    choices = np.array([-tensor.deviation, tensor.deviation], np.float32)
+    values[:] = np.random.default_rng(seed).choice(choices, values.size)
+
+
+def fill_blocks(target: Bytes, tensor: Tensor, seed: int, ring: Bytes) -> None:
+    first_block = int(np.random.default_rng(seed).integers(RING_BLOCKS))
+    source = ring[first_block * tensor.type.block_bytes :]
+    while target.size:
+        count = min(source.size, target.size)
+        target[:count] = source[:count]
+        target = target[count:]
+        source = ring
+
+
+# The GGUF container.
+
+ALIGNMENT = 32
+UINT32, INT32, FLOAT32, STRING, ARRAY = 4, 5, 6, 8, 9
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def encode_string(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<Q", len(encoded)) + encoded
+
+
+def encode_value(value: Value) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + encode_string(value)
+    if isinstance(value, int):
+        return struct.pack("<II", UINT32, value)
+    if isinstance(value, float):
+        return struct.pack("<If", FLOAT32, value)
+    count = len(value)
+    if isinstance(value[0], int):
+        return struct.pack(f"<IIQ{count}i", ARRAY, INT32, count, *value)
+    if isinstance(value[0], float):
+        return struct.pack(f"<IIQ{count}f", ARRAY, FLOAT32, count, *value)
+    items = b"".join(encode_string(str(item)) for item in value)
+    return struct.pack("<IIQ", ARRAY, STRING, count) + items
+
+
+def encode_header(metadata: Metadata, tensors: list[Tensor]) -> bytes:
+    version = 3
+    parts = [b"GGUF", struct.pack("<IQQ", version, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        parts += [encode_string(key), encode_value(value)]
+    offset = 0
+    for tensor in tensors:
+        rank = len(tensor.dimensions)
+        parts.append(encode_string(tensor.name))
+        parts.append(struct.pack(f"<I{rank}Q", rank, *tensor.dimensions))
+        parts.append(struct.pack("<IQ", tensor.type.id, offset))
+        offset += aligned(tensor.size)
+    return b"".join(parts)
+
+
+def create_mapped(path: Path, size: int) -> Bytes:
+    """Threads can fill a mapped file side by side, while calls to write take turns."""
+    path.write_bytes(b"")
+    # Running out of room under a mapping would end the process with no message.
+    free = shutil.disk_usage(path).free
+    if size > free:
+        raise SystemExit(f"{path} needs {size:,} bytes, and only {free:,} are free")
+    return np.memmap(path, np.uint8, "w+", shape=size)
+
+
+def write(path: Path, metadata: Metadata, tensors: list[Tensor]) -> None:
+    header = encode_header(metadata, tensors)
+    offset = aligned(len(header))
+    file = create_mapped(path, offset + sum(aligned(tensor.size) for tensor in tensors))
+    file[: len(header)] = np.frombuffer(header, np.uint8)
+
+    with ThreadPoolExecutor() as pool:
+        kinds = {(each.type, each.deviation) for each in tensors if each.type != F32}
+        rings = {kind: pool.submit(random_ring, *kind) for kind in kinds}
+        jobs = []
+        for seed, tensor in enumerate(tensors):
+            target = file[offset : offset + tensor.size]
+            offset += aligned(tensor.size)
+            if tensor.type == F32:
+                jobs.append(pool.submit(fill_floats, target, tensor, seed))
+            else:
+                ring = rings[tensor.type, tensor.deviation].result()
+                jobs.append(pool.submit(fill_blocks, target, tensor, seed, ring))
+        for job in jobs:
+            job.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("layers", type=int, nargs="?", help="default: the real model's")
+    parser.add_argument(
+        "--type",
+        type=str.upper,
+        choices=MIXES,
+        help="Q4_K_M by default. The others follow llama-quantize's IQ3_S mix, with the "
+        "named type as the main one. gpt-oss always has its official file's types.",
+    )
+    args = parser.parse_args()
+
+    shape = SHAPES[args.shape]
+    if args.layers is not None:
+        if args.layers < 1:
+            parser.error("a model needs at least one layer")
+        shape = replace(shape, layers=args.layers)
+    if shape.architecture == "gpt-oss" and args.type not in (None, "MXFP4"):
+        parser.error(f"gpt-oss's rows do not divide into the blocks of {args.type}")
+    mix = mix_for(shape, args.type or "Q4_K_M")
+    metadata: Metadata = {
+        "general.architecture": shape.architecture,
+        "general.name": f"random {args.shape}",
+        "general.file_type": mix.file_type,
+    }
+    metadata |= vocabulary(shape.vocabulary) | model_settings(shape)
+    write(args.output, metadata, model_tensors(shape, mix))
+
+
+if __name__ == "__main__":
+    main()
