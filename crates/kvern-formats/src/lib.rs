@@ -27,6 +27,7 @@ mod bytes;
 mod cache_type;
 mod dense;
 mod error;
+mod experts;
 mod layout;
 mod metric;
 mod page;
@@ -43,6 +44,7 @@ pub use bytes::SharedBytes;
 pub use cache_type::CacheType;
 pub use dense::{MAX_MAGNITUDE, finite};
 pub use error::Error;
+pub use experts::{Gating, MatrixStack, Mixture, Router, RoutingRule, SharedExpert};
 pub use layout::{
     CacheLayout, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, SINK_TOKENS, STRIP_COLUMNS, Side,
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvern_formats::{Activation, HeadSharing, Matrix, Norm, Rope};
+use kvern_formats::{Activation, HeadSharing, Matrix, Mixture, Norm, Rope};
 
 use crate::model::Inventory;
 
@@ -53,6 +53,10 @@ pub struct Attention {
     pub is_gated: bool,
     /// `[width, heads * head_size]`
     pub output: Matrix,
+    /// `[width]`, added to the product with `output`.
+    pub output_bias: Option<Arc<[f32]>>,
+    /// `[heads]`: a logit that joins the sum of each head's softmax, and has no value.
+    pub learned_logits: Option<Arc<[f32]>>,
     /// Applied to the block's result.
     pub post_norm: Option<Norm>,
     /// Query heads: a multiple of `kv_heads`.
@@ -133,7 +137,7 @@ pub struct TimeMix {
     pub head_size: usize,
 }
 
-/// `down · (activation(gate · x) * (up · x))`
+/// `down · (activation(gate · x) * (up · x))`, or a mixture of such blocks.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FeedForward {
@@ -149,6 +153,9 @@ pub struct FeedForward {
     pub down: Matrix,
     /// Applied to the block's result.
     pub post_norm: Option<Norm>,
+    /// Takes the place of the three matrices and the activation. The matrices are then those of
+    /// its first expert.
+    pub experts: Option<Mixture>,
 }
 
 impl Mixer {
@@ -158,6 +165,8 @@ impl Mixer {
                 all.add_norms(block.head_norms.iter().flatten().chain(&block.post_norm));
                 all.add_norms([&block.norm]);
                 all.matrices.push(&block.output);
+                all.vectors.extend(block.output_bias.as_deref());
+                all.vectors.extend(block.learned_logits.as_deref());
                 vec![&block.query, &block.key, &block.value]
             }
             Self::DeltaNet(block) => {
@@ -184,6 +193,12 @@ impl Mixer {
 impl FeedForward {
     pub(crate) fn list<'a>(&'a self, all: &mut Inventory<'a>) {
         all.add_norms(self.post_norm.iter().chain([&self.norm]));
-        all.matrices.extend([&self.gate, &self.up, &self.down]);
+        match &self.experts {
+            Some(mixture) => {
+                all.matrices.extend(mixture.matrices());
+                all.vectors.extend(mixture.biases().map(|bias| &**bias));
+            }
+            None => all.matrices.extend([&self.gate, &self.up, &self.down]),
+        }
     }
 }

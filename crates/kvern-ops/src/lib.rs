@@ -30,9 +30,12 @@ pub use host::{HostBuffer, HostCache, HostRegions};
 #[doc(hidden)]
 pub use host_executor::{HostExecutor, HostKernels, HostState};
 pub use op::{
-    Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, Embed,
+    Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, Embed, Experts,
     GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Target,
 };
+// What kvern's own backends match on. It is not for other crates.
+#[doc(hidden)]
+pub use op::{Cpy, OpView, SelectRows, SetRows};
 pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};
 pub use reference::Reference;
 pub use routing::{CachePlacement, Fallback, Routing, RoutingOptions};

@@ -1,11 +1,14 @@
 //! Which ops and types each backend says that it runs.
 
-use kvern_formats::{Activation, CacheLayout, CacheType, Rope, RopePairing, WeightType};
+use kvern_formats::{
+    Activation, CacheLayout, CacheType, MatrixStack, Mixture, Rope, RopePairing, Router, WeightType,
+};
 
 use crate::random::Random;
 use crate::{
-    Append, Attend, Attention, Convolve, Elementwise, Embed, GatedDeltaNet, GatedLinearAttn,
-    GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rows, Target,
+    Append, Attend, Attention, Convolve, Elementwise, Embed, Experts, GatedDeltaNet,
+    GatedLinearAttn, GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rows,
+    Target,
 };
 
 /// One op on one type.
@@ -58,6 +61,10 @@ fn weight_ops(ty: WeightType) -> Result<Program> {
     program.push(Embed::new(matrix.clone(), output).with_scale(2.0))?;
     let target = Target::new(matrix.clone(), output).with_bias(Some([1.0; WIDTH].into()));
     program.push(Project::new(input, [target]))?;
+    let stack = MatrixStack::new(vec![matrix.clone(); 2])?;
+    let router = Router::new(Random::new(0).matrix(WeightType::F32, 2, WIDTH)?, 1);
+    let mixture = Mixture::new(router, [stack.clone(), stack.clone(), stack]);
+    program.push(Experts::new(input, Random::new(0).norm(WIDTH), mixture))?;
     let gated = GatedProject::new(input, matrix.clone(), matrix, output);
     program.push(gated.clone())?;
     program.push(gated.with_activation(Activation::Gelu))?;
@@ -74,7 +81,8 @@ fn cache_ops(ty: CacheType) -> Result<Program> {
         let rope = Rope::new(RopePairing::Adjacent, vec![1.0; WIDTH / 4]);
         let norm = Random::new(0).norm(WIDTH / 2);
         program.push(Append::new(attention.clone(), rope).with_head_norms([norm.clone(), norm]))?;
-        program.push(Attend::new(attention, 1.0, output))?;
+        program
+            .push(Attend::new(attention, 1.0, output).with_learned_logits(Some([0.0; 2].into())))?;
     }
     if ty == CacheType::F32 {
         push_f32_ops(&mut program)?;

@@ -175,6 +175,8 @@ impl Loader {
             head_norms: head_norms.transpose()?,
             is_gated: extras.gate,
             output: self.matrix(["attn_output", "self_attn.o_proj"], width, heads * head_size)?,
+            output_bias: None,
+            learned_logits: None,
             post_norm: None,
             heads,
             kv_heads,
@@ -194,6 +196,7 @@ impl Loader {
             activation: Activation::Silu,
             down: self.matrix(["ffn_down", "mlp.down_proj"], width, hidden)?,
             post_norm: None,
+            experts: None,
         })
     }
 }

@@ -45,7 +45,19 @@ impl Batch {
                     let rows = program.buffer(*target)?.max_rows;
                     ("row index", rows, first_beyond(&self.row_indices, rows))
                 }
-                _ => continue,
+                // No other op takes an index from the batch's tokens or row indices.
+                Op::Project(_)
+                | Op::GatedProject(_)
+                | Op::Experts(_)
+                | Op::Append(_)
+                | Op::Attend(_)
+                | Op::Normalize(_)
+                | Op::Elementwise(_)
+                | Op::Convolve(_)
+                | Op::GatedLinearAttn(_)
+                | Op::GatedDeltaNet(_)
+                | Op::SelectRows { .. }
+                | Op::Cpy { .. } => continue,
             };
             require!(
                 beyond.is_none(),

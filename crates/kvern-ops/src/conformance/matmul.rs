@@ -12,9 +12,9 @@ use crate::{
 /// Expanding weights is exact, apart from the order of two multiplications.
 const DECODE_ERROR: f64 = 1e-6;
 /// Kernels may round both factors of each product to f16, and keep short sums in it.
-const DENSE_ERROR: f64 = 3e-3;
+pub(super) const DENSE_ERROR: f64 = 3e-3;
 /// Rounding activations to 8 bits in blocks of 32 costs 0.55% on normal values.
-const QUANTISED_ERROR: f64 = 1.2e-2;
+pub(super) const QUANTISED_ERROR: f64 = 1.2e-2;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 enum Form {

@@ -6,6 +6,7 @@
 mod cache;
 mod check;
 mod convert;
+mod experts;
 mod feedback;
 mod matmul;
 mod recurrent;
@@ -92,6 +93,7 @@ impl fmt::Display for Case {
 pub fn cases() -> Vec<Case> {
     let groups = [
         matmul::cases,
+        experts::cases,
         cache::cases,
         convert::cases,
         feedback::cases,

@@ -1,8 +1,12 @@
 //! The ops on a paged cache.
 
-use kvern_formats::{Norm, Rope};
+use std::sync::Arc;
 
-use crate::{BufferId, CacheId};
+use kvern_formats::{Matrix, Norm, Rope};
+
+use super::definition::{Definition, check_distinct, used_features};
+use crate::error::require;
+use crate::{BufferId, CacheId, Error, Feature, OpKind, Program, Result, Rows};
 
 /// What [`Append`] and [`Attend`] share. All three buffers have a row for each token.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,6 +28,32 @@ impl Attention {
     /// Names the buffers and the cache of one layer.
     pub fn new([query, key, value]: [BufferId; 3], cache: CacheId, heads: usize) -> Self {
         Self { query, key, value, cache, heads }
+    }
+
+    fn buffers(&self) -> [BufferId; 3] {
+        [self.query, self.key, self.value]
+    }
+
+    fn has_window(&self, program: &Program) -> bool {
+        program.cache(self.cache).is_ok_and(|cache| cache.shape.window().is_some())
+    }
+
+    /// Returns the head size.
+    fn check(&self, program: &Program) -> Result<usize> {
+        let shape = &program.cache(self.cache)?.shape;
+        let no_pages = || Error::Invalid(format!("cache {} has no pages", self.cache.0));
+        let layout = shape.layout().ok_or_else(no_pages)?;
+        let window = shape.window().unwrap_or(1);
+        require!((1..1 << 31).contains(&window), "a window cannot hold {window} positions");
+        let (heads, kv_heads, head_size) = (self.heads, layout.kv_heads(), layout.head_size());
+        require!(
+            heads > 0 && heads.is_multiple_of(kv_heads),
+            "{heads} heads cannot share {kv_heads} KV heads"
+        );
+        program.check_f32(self.query, Rows::Tokens, heads.saturating_mul(head_size))?;
+        program.check_f32(self.key, Rows::Tokens, kv_heads * head_size)?;
+        program.check_f32(self.value, Rows::Tokens, kv_heads * head_size)?;
+        Ok(head_size)
     }
 }
 
@@ -56,6 +86,46 @@ impl Append {
     }
 }
 
+impl<'a> Definition<'a> for &'a Append {
+    fn kind(self) -> OpKind {
+        OpKind::SetRows
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        self.attention.buffers().into()
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.attention.query, self.attention.key]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        Some(self.attention.cache)
+    }
+
+    fn features(self, program: &Program) -> Vec<Feature> {
+        used_features([
+            (Feature::HeadNorms, self.head_norms.is_some()),
+            (Feature::Window, self.attention.has_window(program)),
+        ])
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct(self.attention.buffers())?;
+        let head_size = self.attention.check(program)?;
+        for len in self.head_norms.iter().flatten().map(|norm| norm.weight.len()) {
+            require!(len == head_size, "a norm over {len} features meets heads of {head_size}");
+        }
+        let pairs = self.rope.pairs();
+        require!(2 * pairs <= head_size, "RoPE turns {pairs} pairs, in a head of {head_size}");
+        Ok(())
+    }
+}
+
 /// Causal attention of each token over its sequence, after [`Append`] of the same batch. In a
 /// cache with a window, a token sees itself and the `window - 1` positions before it.
 ///
@@ -72,6 +142,9 @@ pub struct Attend {
     pub attention: Attention,
     /// The factor on each score.
     pub scale: f32,
+    /// `[heads]`, all finite: a score that joins the sum of each head's softmax as it is, and has no
+    /// value. gpt-oss calls these its sinks.
+    pub learned_logits: Option<Arc<[f32]>>,
     /// `[tokens, heads * head_size]`
     pub output: BufferId,
 }
@@ -79,6 +152,52 @@ pub struct Attend {
 impl Attend {
     /// Names the operands.
     pub fn new(attention: Attention, scale: f32, output: BufferId) -> Self {
-        Self { attention, scale, output }
+        Self { attention, scale, learned_logits: None, output }
+    }
+
+    /// The same, with a learned logit for each head.
+    pub fn with_learned_logits(self, logits: impl Into<Option<Arc<[f32]>>>) -> Self {
+        Self { learned_logits: logits.into(), ..self }
+    }
+}
+
+impl<'a> Definition<'a> for &'a Attend {
+    fn kind(self) -> OpKind {
+        OpKind::Attention
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        self.attention.buffers().into()
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        Some(self.attention.cache)
+    }
+
+    fn features(self, program: &Program) -> Vec<Feature> {
+        used_features([
+            (Feature::Window, self.attention.has_window(program)),
+            (Feature::LearnedLogits, self.learned_logits.is_some()),
+        ])
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct(self.attention.buffers().into_iter().chain([self.output]))?;
+        let head_size = self.attention.check(program)?;
+        let heads = self.attention.heads;
+        require!(self.scale.is_finite(), "the scale is {}", self.scale);
+        if let Some(logits) = &self.learned_logits {
+            require!(logits.len() == heads, "{} learned logits meet {heads} heads", logits.len());
+            require!(logits.iter().all(|logit| logit.is_finite()), "a learned logit is not finite");
+        }
+        program.check_f32(self.output, Rows::Tokens, heads * head_size)
     }
 }

@@ -35,6 +35,8 @@ pub enum OpKind {
     GatedLinearAttn,
     /// [`Op::GatedDeltaNet`]
     GatedDeltaNet,
+    /// [`Op::Experts`]
+    Experts,
 }
 
 impl OpKind {
@@ -52,6 +54,7 @@ impl OpKind {
         Self::Convolve,
         Self::GatedLinearAttn,
         Self::GatedDeltaNet,
+        Self::Experts,
     ];
 
     /// The name that flags take.
@@ -69,6 +72,7 @@ impl OpKind {
             Self::Convolve => "convolve",
             Self::GatedLinearAttn => "gated_linear_attn",
             Self::GatedDeltaNet => "gated_delta_net",
+            Self::Experts => "experts",
         }
     }
 }

@@ -1,6 +1,9 @@
 //! The ops. Each is as coarse as a fused kernel; [`crate::Reference`] holds their definitions.
 
 mod attention;
+mod convert;
+mod definition;
+mod experts;
 mod kind;
 mod recurrent;
 mod rows;
@@ -9,10 +12,14 @@ mod weights;
 use kvern_formats::Matrix;
 
 pub use self::attention::{Append, Attend, Attention};
+pub use self::convert::{Cpy, SetRows};
+use self::definition::Definition;
+pub use self::experts::Experts;
 pub use self::kind::OpKind;
 pub use self::recurrent::{Convolve, GatedDeltaNet, GatedLinearAttn};
-pub use self::rows::{Columns, Elementwise, Normalize};
+pub use self::rows::{Columns, Elementwise, Normalize, SelectRows};
 pub use self::weights::{Embed, GatedProject, Project, Target};
+use crate::{Feature, Program, Result};
 
 /// A buffer of a program, by its index in [`crate::Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -70,104 +77,87 @@ pub enum Op {
         /// Whether decoding `q4_polar` applies its residual bit.
         qjl: bool,
     },
+    /// A norm and a mixture of experts, added to its input.
+    Experts(Experts),
 }
 
-macro_rules! into_op {
-    ($($name:ident),+) => {$(
-        impl From<$name> for Op {
+/// Makes [`OpView`], and what goes through all the ops. Those in the first list hold a struct of
+/// their own name. Those in the second hold its fields, and so are viewed as a copy.
+macro_rules! ops {
+    ($($name:ident),+; $($inline:ident { $($field:ident),+ }),+) => {
+        /// An [`Op`] that kvern's own backends can match with no wildcard arm, so that none of them
+        /// compiles until it has met a new op. It changes with them, and is not for other crates.
+        #[derive(Debug, Clone, Copy)]
+        #[allow(missing_docs, reason = "`Op` documents them")]
+        pub enum OpView<'a> {
+            $($name(&'a $name),)+
+            $($inline($inline),)+
+        }
+
+        impl Op {
+            #[doc(hidden)]
+            pub fn view(&self) -> OpView<'_> {
+                match self {
+                    $(Self::$name(op) => OpView::$name(op),)+
+                    $(&Self::$inline { $($field),+ } => OpView::$inline($inline { $($field),+ }),)+
+                }
+            }
+        }
+
+        $(impl From<$name> for Op {
             fn from(op: $name) -> Self {
                 Self::$name(op)
             }
+        })+
+
+        /// Evaluates an expression with `$op` as the [`Definition`] of whichever op `$any` is.
+        macro_rules! with_definition {
+            ($any:expr, $op:ident => $body:expr) => {
+                match $any.view() {
+                    $(OpView::$name($op) => $body,)+
+                    $(OpView::$inline($op) => $body,)+
+                }
+            };
         }
-    )+};
+    };
 }
-into_op!(Embed, Project, GatedProject, Append, Attend, Normalize, Elementwise);
-into_op!(Convolve, GatedLinearAttn, GatedDeltaNet);
+ops! {
+    Embed, Project, GatedProject, Experts, Append, Attend, Normalize, Elementwise, Convolve,
+    GatedLinearAttn, GatedDeltaNet;
+    SelectRows { input, output }, SetRows { source, target }, Cpy { source, target, qjl }
+}
 
 impl Op {
     /// The name under which users select, route and test this op.
     pub fn kind(&self) -> OpKind {
-        match self {
-            Self::Embed(_) => OpKind::Embed,
-            Self::Project(_) => OpKind::Matmul,
-            Self::GatedProject(_) => OpKind::GatedMatmul,
-            Self::Append(_) | Self::SetRows { .. } => OpKind::SetRows,
-            Self::Attend(_) => OpKind::Attention,
-            Self::Normalize(_) => OpKind::Norm,
-            Self::Elementwise(_) => OpKind::Elementwise,
-            Self::Convolve(_) => OpKind::Convolve,
-            Self::GatedLinearAttn(_) => OpKind::GatedLinearAttn,
-            Self::GatedDeltaNet(_) => OpKind::GatedDeltaNet,
-            Self::SelectRows { .. } => OpKind::SelectRows,
-            Self::Cpy { .. } => OpKind::Cpy,
-        }
+        with_definition!(self, op => op.kind())
     }
 
     /// The buffers whose contents the op depends on.
     pub fn reads(&self) -> Vec<BufferId> {
-        match self {
-            Self::Embed(_) => Vec::new(),
-            Self::Project(Project { input, accumulate: true, .. })
-            | Self::Normalize(Normalize { input, accumulate: true, .. }) => {
-                [vec![*input], self.writes()].concat()
-            }
-            Self::Project(Project { input, .. })
-            | Self::GatedProject(GatedProject { input, .. })
-            | Self::Normalize(Normalize { input, .. })
-            | Self::Convolve(Convolve { input, .. })
-            | Self::SelectRows { input, .. }
-            | Self::Cpy { source: input, .. } => vec![*input],
-            Self::Append(Append { attention, .. }) | Self::Attend(Attend { attention, .. }) => {
-                vec![attention.query, attention.key, attention.value]
-            }
-            Self::Elementwise(op) => {
-                [Some(op.input), op.factor, op.addend].into_iter().flatten().collect()
-            }
-            Self::GatedLinearAttn(op) => vec![op.query, op.key, op.value, op.gate],
-            Self::GatedDeltaNet(op) => vec![op.input, op.alpha, op.beta],
-            Self::SetRows { source, target } => vec![*source, *target],
-        }
+        with_definition!(self, op => op.reads())
     }
 
     /// The buffers that the op changes.
     pub fn writes(&self) -> Vec<BufferId> {
-        match self {
-            Self::Project(op) => op.targets.iter().map(|target| target.output).collect(),
-            Self::Append(op) => vec![op.attention.query, op.attention.key],
-            Self::Embed(Embed { output, .. })
-            | Self::GatedProject(GatedProject { output, .. })
-            | Self::Attend(Attend { output, .. })
-            | Self::Normalize(Normalize { output, .. })
-            | Self::Elementwise(Elementwise { output, .. })
-            | Self::Convolve(Convolve { output, .. })
-            | Self::GatedLinearAttn(GatedLinearAttn { output, .. })
-            | Self::GatedDeltaNet(GatedDeltaNet { output, .. })
-            | Self::SelectRows { output, .. }
-            | Self::SetRows { target: output, .. }
-            | Self::Cpy { target: output, .. } => vec![*output],
-        }
+        with_definition!(self, op => op.writes())
     }
 
     /// The cache that the op reads or writes, of pages or of recurrent states.
     pub fn cache(&self) -> Option<CacheId> {
-        match self {
-            Self::Append(Append { attention, .. }) | Self::Attend(Attend { attention, .. }) => {
-                Some(attention.cache)
-            }
-            Self::Convolve(Convolve { state, .. })
-            | Self::GatedLinearAttn(GatedLinearAttn { state, .. })
-            | Self::GatedDeltaNet(GatedDeltaNet { state, .. }) => Some(*state),
-            _ => None,
-        }
+        with_definition!(self, op => op.cache())
     }
 
     /// The weight matrices that the op reads.
     pub fn matrices(&self) -> Vec<&Matrix> {
-        match self {
-            Self::Embed(op) => vec![&op.table],
-            Self::Project(op) => op.targets.iter().map(|target| &target.matrix).collect(),
-            Self::GatedProject(op) => vec![&op.gate, &op.up],
-            _ => Vec::new(),
-        }
+        with_definition!(self, op => op.matrices())
+    }
+
+    pub(crate) fn features(&self, program: &Program) -> Vec<Feature> {
+        with_definition!(self, op => op.features(program))
+    }
+
+    pub(crate) fn check(&self, program: &Program) -> Result<()> {
+        with_definition!(self, op => op.check(program))
     }
 }

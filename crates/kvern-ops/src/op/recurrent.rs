@@ -5,9 +5,11 @@
 
 use std::sync::Arc;
 
-use kvern_formats::{Activation, HeadSharing};
+use kvern_formats::{Activation, HeadSharing, MAX_HEAD_SIZE, Matrix};
 
-use crate::{BufferId, CacheId};
+use super::definition::{Definition, check_activation, check_distinct};
+use crate::error::require;
+use crate::{BufferId, CacheId, CacheShape, Feature, OpKind, Program, Result, Rows};
 
 /// A short causal convolution of each column, or with two taps a token shift:
 /// `output[t] = activation(Σₖ taps[k] * input[t + 1 + k - n])` for `n` taps.
@@ -38,6 +40,46 @@ impl Convolve {
     /// The same, with an activation.
     pub fn with_activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+}
+
+impl<'a> Definition<'a> for &'a Convolve {
+    fn kind(self) -> OpKind {
+        OpKind::Convolve
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        vec![self.input]
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        Some(self.state)
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        Vec::new()
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct([self.input, self.output])?;
+        check_activation(self.activation, [Activation::Identity, Activation::Silu])?;
+        let width = program.buffer(self.input)?.width;
+        let (len, most) = (self.taps.len(), Convolve::MAX_TAPS);
+        require!(
+            len.is_multiple_of(width) && (2..=most).contains(&(len / width)),
+            "{len} values are not 2 to {most} taps for each of {width} columns"
+        );
+        program.check_f32(self.input, Rows::Tokens, width)?;
+        program.check_f32(self.output, Rows::Tokens, width)?;
+        check_state(program, self.state, len - width)
     }
 }
 
@@ -85,6 +127,40 @@ impl GatedLinearAttn {
     /// The same, with another scale.
     pub fn with_scale(self, scale: f32) -> Self {
         Self { scale, ..self }
+    }
+}
+
+impl<'a> Definition<'a> for &'a GatedLinearAttn {
+    fn kind(self) -> OpKind {
+        OpKind::GatedLinearAttn
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        vec![self.query, self.key, self.value, self.gate]
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        Some(self.state)
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        Vec::new()
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        let operands = [self.query, self.key, self.value, self.gate, self.output];
+        check_distinct(operands)?;
+        let width = check_square_states(program, self.state, self.heads, self.head_size)?;
+        require!(self.scale.is_finite(), "the scale is {}", self.scale);
+        operands.into_iter().try_for_each(|id| program.check_f32(id, Rows::Tokens, width))
     }
 }
 
@@ -154,4 +230,67 @@ impl GatedDeltaNet {
             HeadSharing::Tiled => head % self.key_heads,
         }
     }
+}
+
+impl<'a> Definition<'a> for &'a GatedDeltaNet {
+    fn kind(self) -> OpKind {
+        OpKind::GatedDeltaNet
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        vec![self.input, self.alpha, self.beta]
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        Some(self.state)
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        Vec::new()
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct([self.input, self.alpha, self.beta, self.output])?;
+        let (heads, key_heads) = (self.heads(), self.key_heads);
+        let width = check_square_states(program, self.state, heads, self.head_size)?;
+        require!(
+            heads > 0 && heads.is_multiple_of(key_heads),
+            "{heads} heads cannot share {key_heads} key heads"
+        );
+        for rate in self.rates.iter() {
+            require!((f32::MIN..=0.0).contains(rate), "a rate of {rate} is not a decay");
+        }
+        program.check_f32(self.input, Rows::Tokens, 2 * key_heads * self.head_size + width)?;
+        program.check_f32(self.alpha, Rows::Tokens, heads)?;
+        program.check_f32(self.beta, Rows::Tokens, heads)?;
+        program.check_f32(self.output, Rows::Tokens, width)
+    }
+}
+
+/// Returns the width of all the heads.
+fn check_square_states(program: &Program, id: CacheId, heads: usize, size: usize) -> Result<usize> {
+    require!(
+        (1..=MAX_HEAD_SIZE).contains(&size),
+        "a head takes 1 to {MAX_HEAD_SIZE} values, not {size}"
+    );
+    check_state(program, id, heads.saturating_mul(size * size))?;
+    Ok(heads.saturating_mul(size))
+}
+
+fn check_state(program: &Program, id: CacheId, values: usize) -> Result<()> {
+    require!(
+        program.cache(id)?.shape == CacheShape::State(values),
+        "cache {} must hold states of {values} values",
+        id.0
+    );
+    require!(!program.uses_cache(id), "another op has the states of cache {}", id.0);
+    Ok(())
 }

@@ -1,8 +1,10 @@
 //! The small ops between products, in which each row stands alone.
 
-use kvern_formats::{Activation, Norm};
+use kvern_formats::{Activation, Matrix, Norm};
 
-use crate::BufferId;
+use super::definition::{Definition, check_distinct};
+use crate::error::require;
+use crate::{BufferId, BufferSpec, CacheId, Feature, OpKind, Program, Result, Rows};
 
 /// RMS normalisation of each run of `norm.weight.len()` columns: a whole row, or a head.
 #[derive(Debug, Clone)]
@@ -27,6 +29,41 @@ impl Normalize {
     /// The same, added to what the output holds.
     pub fn accumulating(self) -> Self {
         Self { accumulate: true, ..self }
+    }
+}
+
+impl<'a> Definition<'a> for &'a Normalize {
+    fn kind(self) -> OpKind {
+        OpKind::Norm
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        [self.input].into_iter().chain(self.accumulate.then_some(self.output)).collect()
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        None
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        Vec::new()
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct([self.input, self.output])?;
+        let BufferSpec { rows, width, .. } = *program.buffer(self.input)?;
+        let run = self.norm.weight.len();
+        require!(width.is_multiple_of(run), "a norm over {run} features does not divide {width}");
+        program.check_f32(self.input, rows, width)?;
+        program.check_f32(self.output, rows, width)
     }
 }
 
@@ -105,5 +142,90 @@ impl Elementwise {
     /// The same, plus a buffer.
     pub fn with_addend(self, addend: BufferId) -> Self {
         Self { addend: Some(addend), ..self }
+    }
+}
+
+impl<'a> Definition<'a> for &'a Elementwise {
+    fn kind(self) -> OpKind {
+        OpKind::Elementwise
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        [Some(self.input), self.factor, self.addend].into_iter().flatten().collect()
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        None
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        Vec::new()
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct(self.reads().into_iter().chain([self.output]))?;
+        let BufferSpec { rows, width, .. } = *program.buffer(self.output)?;
+        for id in [Some(self.output), self.factor, self.addend].into_iter().flatten() {
+            program.check_f32(id, rows, width)?;
+        }
+        let Some(columns @ Columns { offset, run, step, repeats }) = self.columns else {
+            return program.check_f32(self.input, rows, width);
+        };
+        let available = program.buffer(self.input)?.width;
+        let fits = width.is_multiple_of(run.saturating_mul(repeats)) && {
+            let last = (width / run / repeats - 1).saturating_mul(step).saturating_add(offset);
+            last.saturating_add(run).max(step) <= available
+        };
+        require!(fits, "{columns:?} does not take {width} columns from {available}");
+        program.check_f32(self.input, rows, available)
+    }
+}
+
+/// The fields of [`crate::Op::SelectRows`].
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs, reason = "the variant documents them")]
+pub struct SelectRows {
+    pub input: BufferId,
+    pub output: BufferId,
+}
+
+impl<'a> Definition<'a> for SelectRows {
+    fn kind(self) -> OpKind {
+        OpKind::SelectRows
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        vec![self.input]
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        Vec::new()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        None
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        Vec::new()
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct([self.input, self.output])?;
+        let width = program.buffer(self.input)?.width;
+        program.check_f32(self.input, Rows::Tokens, width)?;
+        program.check_f32(self.output, Rows::Outputs, width)
     }
 }

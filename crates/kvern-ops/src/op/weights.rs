@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use kvern_formats::{Activation, Matrix, Norm};
 
-use crate::BufferId;
+use super::definition::{Definition, check_activation, check_distinct, used_features};
+use crate::error::require;
+use crate::{BufferId, CacheId, Feature, OpKind, Program, Result, Rows};
 
 /// Looks up the batch's tokens.
 #[derive(Debug, Clone)]
@@ -27,6 +29,37 @@ impl Embed {
     /// The same, with a factor on each value.
     pub fn with_scale(self, scale: f32) -> Self {
         Self { scale, ..self }
+    }
+}
+
+impl<'a> Definition<'a> for &'a Embed {
+    fn kind(self) -> OpKind {
+        OpKind::Embed
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        Vec::new()
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        vec![&self.table]
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        None
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        used_features([(Feature::EmbedScale, self.scale != 1.0)])
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        require!(self.scale.is_finite(), "the scale is {}", self.scale);
+        program.check_f32(self.output, Rows::Tokens, self.table.cols())
     }
 }
 
@@ -92,6 +125,45 @@ impl Project {
     }
 }
 
+impl<'a> Definition<'a> for &'a Project {
+    fn kind(self) -> OpKind {
+        OpKind::Matmul
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        let outputs = self.writes().into_iter().filter(|_| self.accumulate);
+        [self.input].into_iter().chain(outputs).collect()
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        self.targets.iter().map(|target| target.output).collect()
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        self.targets.iter().map(|target| &target.matrix).collect()
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        None
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        used_features([(Feature::Bias, self.targets.iter().any(|target| target.bias.is_some()))])
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct([self.input].into_iter().chain(self.writes()))?;
+        require!(!self.targets.is_empty(), "there is no matrix");
+        for Target { matrix, bias, output } in &self.targets {
+            let rows = matrix.rows();
+            let len = bias.as_ref().map_or(rows, |bias| bias.len());
+            require!(len == rows, "a bias of {len} values follows a matrix of {rows} rows");
+            check_product(program, self.input, &self.norm, matrix, *output)?;
+        }
+        Ok(())
+    }
+}
+
 /// `activation(gate·x) * (up·x)` of the normalised input `x`.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -125,4 +197,52 @@ impl GatedProject {
     pub fn with_activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
     }
+}
+
+impl<'a> Definition<'a> for &'a GatedProject {
+    fn kind(self) -> OpKind {
+        OpKind::GatedMatmul
+    }
+
+    fn reads(self) -> Vec<BufferId> {
+        vec![self.input]
+    }
+
+    fn writes(self) -> Vec<BufferId> {
+        vec![self.output]
+    }
+
+    fn matrices(self) -> Vec<&'a Matrix> {
+        vec![&self.gate, &self.up]
+    }
+
+    fn cache(self) -> Option<CacheId> {
+        None
+    }
+
+    fn features(self, _: &Program) -> Vec<Feature> {
+        used_features([(Feature::Gelu, self.activation == Activation::Gelu)])
+    }
+
+    fn check(self, program: &Program) -> Result<()> {
+        check_distinct([self.input, self.output])?;
+        check_activation(self.activation, [Activation::Silu, Activation::Gelu])?;
+        check_product(program, self.input, &self.norm, &self.gate, self.output)?;
+        check_product(program, self.input, &self.norm, &self.up, self.output)
+    }
+}
+
+fn check_product(
+    program: &Program,
+    input: BufferId,
+    norm: &Option<Norm>,
+    matrix: &Matrix,
+    output: BufferId,
+) -> Result<()> {
+    let rows = program.buffer(input)?.rows;
+    let cols = matrix.cols();
+    let len = norm.as_ref().map_or(cols, |norm| norm.weight.len());
+    require!(len == cols, "a norm over {len} features feeds a matrix over {cols}");
+    program.check_f32(input, rows, cols)?;
+    program.check_f32(output, rows, matrix.rows())
 }

@@ -5,7 +5,7 @@ use kvern_formats::{
 };
 
 use super::{Step, Table, dot, normalised};
-use crate::{Append, Attention, BufferId, PagePool, Segment};
+use crate::{Append, Attend, Attention, PagePool, Segment};
 
 const F16: DenseType = DenseType::F16;
 
@@ -48,7 +48,7 @@ impl Step<'_> {
         }
     }
 
-    pub(super) fn attend(&mut self, attention: &Attention, scale: f32, output: BufferId) {
+    pub(super) fn attend(&mut self, Attend { attention, scale, learned_logits, output }: &Attend) {
         let layout = self.program.layout(attention);
         let (head_size, group) = (layout.head_size(), attention.heads / layout.kv_heads());
         let queries = self.load(attention.query);
@@ -61,10 +61,12 @@ impl Step<'_> {
                 let first = (position + 1).saturating_sub(window);
                 let heads = query.chunks(head_size).enumerate().flat_map(|(head, query)| {
                     let start = head / group * head_size;
-                    let score = |key: &Vec<f32>| dot(query, &key[start..]) * f64::from(scale);
+                    let score = |key: &Vec<f32>| dot(query, &key[start..]) * f64::from(*scale);
                     let scores: Vec<f64> = keys[first..=position].iter().map(score).collect();
-                    let highest = scores.iter().copied().fold(f64::MIN, f64::max);
-                    let (mut sums, mut total) = (vec![0.0; head_size], 0.0);
+                    let learned = learned_logits.as_ref().map(|logits| f64::from(logits[head]));
+                    let highest = scores.iter().copied().chain(learned).fold(f64::MIN, f64::max);
+                    let mut sums = vec![0.0; head_size];
+                    let mut total = learned.map_or(0.0, |logit| (logit - highest).exp());
                     for (score, value) in scores.iter().zip(&values[first..]) {
                         let weight = (score - highest).exp();
                         sums.iter_mut()
@@ -77,7 +79,7 @@ impl Step<'_> {
                 outputs.push(heads.collect());
             }
         }
-        self.store(output, outputs);
+        self.store(*output, outputs);
     }
 
     /// The `[kv_heads, head_size]` row of each position, as the queries of a segment see it.

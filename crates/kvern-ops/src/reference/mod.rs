@@ -2,16 +2,18 @@
 
 mod cache;
 mod convert;
+mod experts;
 mod recurrent;
 
 use std::ops::{Add, Mul, Range};
 
 use kvern_formats::{Matrix, Norm};
 
+pub(crate) use self::experts::router_logits;
 use crate::{
-    Attend, Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed,
-    Executor, GatedProject, HostExecutor, HostKernels, HostState, Normalize, Op, Program, Project,
-    Result, Target,
+    Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed, Executor,
+    GatedProject, HostExecutor, HostKernels, HostState, Normalize, Op, Program, Project, Result,
+    Target,
 };
 
 /// The backend that all others are tested against. It sums in `f64`.
@@ -74,6 +76,8 @@ struct Step<'a> {
 
 /// `[rows][width]`
 type Table = Vec<Vec<f32>>;
+/// A matrix, with any bias.
+type Linear<'a> = (&'a Matrix, Option<&'a [f32]>);
 
 impl Step<'_> {
     fn run(&mut self, op: &Op) -> Result<()> {
@@ -87,10 +91,7 @@ impl Step<'_> {
             Op::Project(Project { input, norm, targets, accumulate }) => {
                 let input = normalised(self.load(*input), norm.as_ref());
                 for Target { matrix, bias, output } in targets {
-                    let mut rows = product(matrix, &input);
-                    if let Some(bias) = bias {
-                        rows = combine(rows, vec![bias.to_vec(); input.len()], f32::add);
-                    }
+                    let rows = biased_product((matrix, bias.as_deref()), &input);
                     self.store_or_add(*output, rows, *accumulate);
                 }
             }
@@ -99,10 +100,9 @@ impl Step<'_> {
                 let gated = |gate: f32, up: f32| activation.apply(gate) * up;
                 self.store(*output, combine(product(gate, &input), product(up, &input), gated));
             }
+            Op::Experts(op) => self.experts(op),
             Op::Append(op) => self.append(op),
-            Op::Attend(Attend { attention, scale, output }) => {
-                self.attend(attention, *scale, *output)
-            }
+            Op::Attend(op) => self.attend(op),
             Op::Normalize(Normalize { input, norm, output, accumulate }) => {
                 self.store_or_add(*output, normalised(self.load(*input), Some(norm)), *accumulate);
             }
@@ -196,6 +196,14 @@ fn product(matrix: &Matrix, input: &Table) -> Table {
             .for_each(|(output, row)| output.push(dot(&weights, row) as f32));
     }
     output
+}
+
+fn biased_product((matrix, bias): Linear, inputs: &Table) -> Table {
+    let products = product(matrix, inputs);
+    match bias {
+        Some(bias) => combine(products, vec![bias.to_vec(); inputs.len()], f32::add),
+        None => products,
+    }
 }
 
 fn combine(mut a: Table, b: Table, f: impl Fn(f32, f32) -> f32) -> Table {

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use kvern_formats::{Matrix, Norm};
+use kvern_formats::Norm;
 use kvern_model::{FeedForward, Linear};
-use kvern_ops::{BufferId, GatedProject, Normalize, Op, Program, Project, Rows, Target};
+use kvern_ops::{BufferId, Experts, GatedProject, Normalize, Op, Program, Project, Rows, Target};
 
 use crate::Result;
+use crate::error::require;
 
 /// What a buffer is for. Layers take turns with the same buffers, wherever the shapes agree.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -72,27 +73,31 @@ impl Builder {
         })
     }
 
-    /// Ends a block: adds `matrix · input` to the stream, after any norm.
+    /// Ends a block: adds the product of `linear` and `input` to the stream, after any norm.
     pub fn add_to_stream(
         &mut self,
-        matrix: &Matrix,
+        linear: &Linear,
         input: BufferId,
         norm: Option<&Norm>,
         stream: BufferId,
     ) -> Result<()> {
         let Some(norm) = norm else {
-            return self.push(Project::new(input, [(matrix.clone(), stream)]).accumulating());
+            return self.push(Project::new(input, [target(linear, stream)]).accumulating());
         };
-        let result = self.project(Role::Passing(0), &matrix.clone().into(), input)?;
+        let result = self.project(Role::Passing(0), linear, input)?;
         self.push(Normalize::new(result, norm.clone(), stream).accumulating())
     }
 
     pub fn feed_forward(&mut self, block: &FeedForward, stream: BufferId) -> Result<()> {
+        if let Some(mixture) = &block.experts {
+            require!(block.post_norm.is_none(), "a mixture of experts cannot end in a norm");
+            return self.push(Experts::new(stream, block.norm.clone(), mixture.clone()));
+        }
         let hidden = self.emit(Role::Hidden, block.gate.rows(), |output| {
             GatedProject::new(stream, block.gate.clone(), block.up.clone(), output)
                 .with_norm(block.norm.clone())
                 .with_activation(block.activation)
         })?;
-        self.add_to_stream(&block.down, hidden, block.post_norm.as_ref(), stream)
+        self.add_to_stream(&block.down.clone().into(), hidden, block.post_norm.as_ref(), stream)
     }
 }

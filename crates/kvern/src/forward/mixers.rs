@@ -41,8 +41,10 @@ impl Builder {
         let attention = Attention::new([query, key, value], cache, block.heads);
         let append = Append::new(attention.clone(), block.rope.clone());
         self.push(append.with_head_norms(block.head_norms.clone()))?;
-        let mut result =
-            self.emit(Role::Gathered, inner, |output| Attend::new(attention, block.scale, output))?;
+        let mut result = self.emit(Role::Gathered, inner, |output| {
+            Attend::new(attention, block.scale, output)
+                .with_learned_logits(block.learned_logits.clone())
+        })?;
         if block.is_gated {
             result = self.emit(Role::Query, inner, |output| {
                 Elementwise::new(projected, Sigmoid, output)
@@ -50,7 +52,9 @@ impl Builder {
                     .with_factor(result)
             })?;
         }
-        self.add_to_stream(&block.output, result, block.post_norm.as_ref(), stream)?;
+        let mut output = Linear::from(block.output.clone());
+        output.bias = block.output_bias.clone();
+        self.add_to_stream(&output, result, block.post_norm.as_ref(), stream)?;
         Ok(cache)
     }
 
@@ -85,7 +89,7 @@ impl Builder {
         let gated = self.emit(Role::Gathered, inner, |output| {
             Elementwise::new(gate, Silu, output).with_factor(normed)
         })?;
-        self.add_to_stream(&block.output, gated, None, stream)?;
+        self.add_to_stream(&block.output.clone().into(), gated, None, stream)?;
         Ok(state)
     }
 
@@ -125,7 +129,7 @@ impl Builder {
         let gated = self.emit(Role::Query, width, |output| {
             Elementwise::new(gate, Sigmoid, output).with_factor(recalled)
         })?;
-        self.add_to_stream(&block.output, gated, None, stream)?;
+        self.add_to_stream(&block.output.clone().into(), gated, None, stream)?;
         Ok(state)
     }
 

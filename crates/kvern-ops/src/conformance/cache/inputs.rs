@@ -31,7 +31,11 @@ impl Scenario {
         let norms = [1, 2].map(|seed| Random::new(seed).norm(self.head_size));
         let append = Append::new(attention.clone(), Rope::new(pairing, frequencies));
         program.push(append.with_head_norms(self.has_head_norms.then_some(norms)))?;
-        program.push(Attend::new(attention, (self.head_size as f32).sqrt().recip(), output))?;
+        // The first head's takes about half the weight at the greatest depth, and the others less.
+        let logits = (0..self.heads).map(|head| 9.0 - 3.0 * (head % 5) as f32);
+        let attend = Attend::new(attention, (self.head_size as f32).sqrt().recip(), output);
+        program
+            .push(attend.with_learned_logits(self.has_learned_logits.then(|| logits.collect())))?;
         Ok(program)
     }
 

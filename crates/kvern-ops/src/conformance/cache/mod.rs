@@ -51,6 +51,7 @@ struct Scenario {
     data: Data,
     window: Option<usize>,
     has_head_norms: bool,
+    has_learned_logits: bool,
 }
 
 const BASE: Scenario = Scenario {
@@ -63,6 +64,7 @@ const BASE: Scenario = Scenario {
     data: Data::Normal,
     window: None,
     has_head_norms: false,
+    has_learned_logits: false,
 };
 const SHORT: Scenario = Scenario { steps: SHORT_STEPS, ..BASE };
 
@@ -104,6 +106,10 @@ pub fn cases() -> Vec<Case> {
             add(ty == Kv4, Scenario { window: Some(1100), ..deep });
             add(false, Scenario { run: Run::Append, ..gemma });
             add(ty == Tbq4K, Scenario { run: Run::Append, head_size: 96, ..gemma });
+            // A learned logit counts once, also where the positions are split.
+            let learned = Scenario { has_learned_logits: true, ..base };
+            add(ty == F16, Scenario { heads: 16, kv_heads: 2, window: Some(128), ..learned });
+            add(ty == Kv4, Scenario { heads: 2, kv_heads: 1, steps: DEEP_STEPS, ..learned });
         }
         if ty.is_sealed() {
             add(ty == Kv4, Scenario { data: Data::Offset, ..short });
@@ -129,6 +135,7 @@ impl Scenario {
         );
         name.extend(self.window.map(|window| format!(",window={window}")));
         name.extend(self.has_head_norms.then_some(",head_norms=true"));
+        name.extend(self.has_learned_logits.then_some(",learned_logits=true"));
         let op = if run == Run::Append { OpKind::SetRows } else { OpKind::Attention };
         Case::new(op, name, move |backend| self.check(backend))
     }

@@ -1,8 +1,6 @@
 //! A list of ops with its buffers and caches. Shapes are checked as it is built, so kernels can
 //! rely on them.
 
-mod check;
-
 use std::collections::HashSet;
 
 use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, PageLayout, Side};
@@ -183,7 +181,7 @@ impl Program {
     /// Appends an op, once its operands are known to fit.
     pub fn push(&mut self, op: impl Into<Op>) -> Result<()> {
         let op = op.into();
-        self.check(&op).map_err(|error| Error::Invalid(format!("{}: {error}", op.kind())))?;
+        op.check(self).map_err(|error| Error::Invalid(format!("{}: {error}", op.kind())))?;
         self.ops.push(op);
         Ok(())
     }
@@ -242,6 +240,20 @@ impl Program {
         Ok(())
     }
 
+    /// Checks that a buffer exists, and holds f32 rows of this shape.
+    pub(crate) fn check_f32(&self, id: BufferId, rows: Rows, width: usize) -> Result<()> {
+        let found = self.buffer(id)?;
+        require!(
+            (found.ty, found.rows, found.width) == (CacheType::F32, rows, width),
+            "buffer {} must be f32 [{rows:?}, {width}], but is {} [{:?}, {}]",
+            id.0,
+            found.ty,
+            found.rows,
+            found.width
+        );
+        Ok(())
+    }
+
     /// A buffer, or an error for an id of another program.
     pub fn buffer(&self, id: BufferId) -> Result<&BufferSpec> {
         self.buffers.get(id.0).ok_or_else(|| Error::Invalid(format!("there is no buffer {}", id.0)))
@@ -266,7 +278,7 @@ impl Program {
     pub fn state_len(&self, cache: CacheId) -> usize {
         match self.caches[cache.0].shape {
             CacheShape::State(values) => values,
-            _ => 0,
+            CacheShape::Full(_) | CacheShape::Window(..) => 0,
         }
     }
 }
