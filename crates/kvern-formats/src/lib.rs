@@ -62,5 +62,5 @@ pub use {
     rotation::{HOUSEHOLDER_SIZE, Rotation, householder_both_ways, householder_matrix},
     seal::{SCALE_TRIALS, SealedFormat},
     split_mix::SplitMix64,
-    weights::IQ4_LEVELS,
+    weights::{FP4_LEVELS, Grid, IQ1_DELTA, IQ4_LEVELS, mxfp4_scale, nvfp4_scale},
 };

@@ -12,6 +12,7 @@ pub struct Matrix {
     rows: usize,
     cols: usize,
     data: SharedBytes,
+    scale: f32,
 }
 
 impl Matrix {
@@ -27,7 +28,28 @@ impl Matrix {
                 "{bytes} bytes are not a {rows} x {cols} {ty} matrix"
             )));
         }
-        Ok(Self { ty, rows, cols, data })
+        Ok(Self { ty, rows, cols, data, scale: 1.0 })
+    }
+
+    /// Gives an `NVFP4` matrix its second scale, which must be finite. No other type has one.
+    pub fn with_scale(self, scale: f32) -> Result<Self, Error> {
+        if self.ty != WeightType::Nvfp4 {
+            let ty = self.ty;
+            return Err(Error::Shape(format!(
+                "only NVFP4 has a scale for a whole matrix, not {ty}"
+            )));
+        }
+        if !scale.is_finite() {
+            return Err(Error::Shape(format!("a matrix cannot have a scale of {scale}")));
+        }
+        Ok(Self { scale, ..self })
+    }
+
+    /// The factor of every value that [`WeightType::decode`] gives: 1 unless [`Self::with_scale`]
+    /// set another.
+    #[inline]
+    pub fn scale(&self) -> f32 {
+        self.scale
     }
 
     /// How the values are stored.

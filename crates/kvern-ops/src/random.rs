@@ -1,9 +1,12 @@
 //! Seeded inputs for conformance and speed cases.
 
 use half::f16;
-use kvern_formats::{Matrix, Norm, SharedBytes, WeightType};
+use kvern_formats::{Matrix, Norm, SharedBytes, WeightType, nvfp4_scale};
 
 use crate::Result;
+
+/// The root mean square of `FP4_LEVELS`.
+const FP4_SPREAD: f32 = 5.85;
 
 pub(crate) struct Random(fastrand::Rng);
 
@@ -28,10 +31,14 @@ impl Random {
 
     /// Rows with every code and sub-scale random, and a spread of about `1 / sqrt(cols)`.
     pub fn weights(&mut self, ty: WeightType, rows: usize, cols: usize) -> Vec<u8> {
-        let spread = (cols as f32).sqrt().recip();
-        let mut bytes = vec![0; rows * cols / ty.block_values() * ty.block_bytes()];
+        self.blocks(ty, rows * cols, (cols as f32).sqrt().recip())
+    }
+
+    /// The blocks of `values` weights with about this spread.
+    fn blocks(&mut self, ty: WeightType, values: usize, spread: f32) -> Vec<u8> {
+        let mut bytes = vec![0; values / ty.block_values() * ty.block_bytes()];
         if let Some(dense) = ty.dense() {
-            dense.encode(&self.normal(rows * cols, spread), &mut bytes);
+            dense.encode(&self.normal(values, spread), &mut bytes);
             return bytes;
         }
         // The offset of each f16 in a block, with the factor that keeps values in range.
@@ -48,6 +55,14 @@ impl Random {
             WeightType::Q3K => &[(108, 1.0 / 43.0)],
             WeightType::Iq4Nl => &[(0, 1.0 / 68.0)],
             WeightType::Iq4Xs => &[(0, 1.0 / 1260.0)],
+            WeightType::Iq3S | WeightType::Iq3Xxs => &[(0, 1.0 / 150.0)],
+            WeightType::Iq2S | WeightType::Iq2Xs | WeightType::Iq2Xxs => &[(0, 1.0 / 55.0)],
+            WeightType::Iq1S => &[(0, 1.0 / 7.4)],
+            WeightType::Q2_0 => &[(0, 1.0 / 1.2)],
+            WeightType::Q1_0 => &[(0, 1.0)],
+            WeightType::Iq1M => return self.iq1_m_blocks(bytes, spread),
+            WeightType::Mxfp4 => return self.mxfp4_blocks(bytes, spread),
+            WeightType::Nvfp4 => return self.nvfp4_blocks(bytes, spread),
             _ => unreachable!("{ty} needs its scales listed here"),
         };
         self.0.fill(&mut bytes);
@@ -61,7 +76,47 @@ impl Random {
         bytes
     }
 
+    /// `d` is spread over the top nibbles of a block's last four half-words.
+    fn iq1_m_blocks(&mut self, mut bytes: Vec<u8>, spread: f32) -> Vec<u8> {
+        self.0.fill(&mut bytes);
+        for block in bytes.chunks_mut(WeightType::Iq1M.block_bytes()) {
+            let d = f16::from_f32(spread / 7.4 * (0.75 + self.0.f32() / 2.0)).to_bits();
+            for part in 0..4 {
+                let byte = &mut block[49 + 2 * part];
+                *byte = (*byte & 15) | ((d >> (4 * part)) as u8) << 4;
+            }
+        }
+        bytes
+    }
+
+    /// The blocks have three different exponents.
+    fn mxfp4_blocks(&mut self, mut bytes: Vec<u8>, spread: f32) -> Vec<u8> {
+        self.0.fill(&mut bytes);
+        let middle = (128.0 + (spread / FP4_SPREAD).log2()) as u8;
+        for block in bytes.chunks_mut(WeightType::Mxfp4.block_bytes()) {
+            block[0] = self.0.u8(middle - 1..=middle + 1);
+        }
+        bytes
+    }
+
+    /// The scales lie within a factor of two or so of the one that gives `spread`.
+    fn nvfp4_blocks(&mut self, mut bytes: Vec<u8>, spread: f32) -> Vec<u8> {
+        self.0.fill(&mut bytes);
+        let middle = (8..118).find(|&byte| nvfp4_scale(byte) >= spread / FP4_SPREAD).unwrap_or(118);
+        for block in bytes.chunks_mut(WeightType::Nvfp4.block_bytes()) {
+            block[..4].fill_with(|| self.0.u8(middle - 8..=middle + 8));
+        }
+        bytes
+    }
+
+    /// A matrix with the spread of [`Self::weights`]. One in `NVFP4` has a second scale, and its
+    /// blocks' scales make up for that.
     pub fn matrix(&mut self, ty: WeightType, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(Matrix::new(ty, rows, cols, SharedBytes::from(self.weights(ty, rows, cols)))?)
+        if ty != WeightType::Nvfp4 {
+            return Ok(Matrix::new(ty, rows, cols, self.weights(ty, rows, cols).into())?);
+        }
+        let scale = (-1.0 - 10.0 * self.0.f32()).exp2();
+        let bytes = self.blocks(ty, rows * cols, (cols as f32).sqrt().recip() / scale);
+        Ok(Matrix::new(ty, rows, cols, SharedBytes::from(bytes))?.with_scale(scale)?)
     }
 }

@@ -169,6 +169,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 fn matrix_row(matrix: &Matrix, index: usize) -> Vec<f32> {
     let mut values = vec![0.0; matrix.cols()];
     matrix.ty().decode(matrix.row(index), &mut values);
+    values.iter_mut().for_each(|value| *value *= matrix.scale());
     values
 }
 

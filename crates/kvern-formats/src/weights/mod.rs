@@ -1,8 +1,13 @@
 //! The GGUF weight types, and what their bytes stand for.
 
+mod decode;
+mod grid;
+
 use std::fmt;
 
-use crate::dense::{DenseType, read_f16};
+pub use self::decode::{FP4_LEVELS, IQ1_DELTA, IQ4_LEVELS, mxfp4_scale, nvfp4_scale};
+pub use self::grid::Grid;
+use crate::dense::DenseType;
 
 /// How a weight matrix stores its values. The layouts are ggml's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,11 +43,37 @@ pub enum WeightType {
     Iq4Nl,
     /// 256 values: `d`, 6 bytes of six-bit scales, 128 bytes of nibbles as in [`Self::Iq4Nl`].
     Iq4Xs,
+    /// 256 values: `d`, 64 indices into a grid of 512 × 4, 8 bytes of their ninth bits, 32 bytes
+    /// of signs, 8 four-bit scales.
+    Iq3S,
+    /// 256 values: `d`, 64 indices into a grid of 256 × 4, and for each 32 values a word with four
+    /// sets of seven signs and a four-bit scale.
+    Iq3Xxs,
+    /// 256 values: `d`, 32 indices into a grid of 1,024 × 8, 32 bytes of signs, 8 bytes of the
+    /// indices' upper bit pairs, 16 four-bit scales.
+    Iq2S,
+    /// 256 values: `d`, 32 half-words with an index into a grid of 512 × 8 and seven signs, 16
+    /// four-bit scales.
+    Iq2Xs,
+    /// 256 values: `d`, and for each 32 values 4 indices into a grid of 256 × 8 and a word as in
+    /// [`Self::Iq3Xxs`].
+    Iq2Xxs,
+    /// 256 values: `d`, 32 indices into a grid of 2,048 × 8, and for each 32 values a half-word
+    /// with the indices' upper three bits, a three-bit scale and the sign of an offset.
+    Iq1S,
+    /// 256 values: 32 indices into the grid of [`Self::Iq1S`], a nibble for each with its upper
+    /// three bits and the sign of an offset, and 4 half-words with 16 three-bit scales and `d`.
+    Iq1M,
+    /// 32 values: a power of two (E8M0), 16 bytes of four-bit floats (E2M1).
+    Mxfp4,
+    /// 64 values: 4 eight-bit floats (E4M3) that each scale 16 values, 32 bytes of four-bit floats.
+    /// The whole matrix can have a second scale: see [`Matrix::scale`](crate::Matrix::scale).
+    Nvfp4,
+    /// 64 values: `d`, 16 bytes of bit pairs that stand for -1 to 2.
+    Q2_0,
+    /// 128 values: `d`, 16 bytes of bits that stand for -1 and 1.
+    Q1_0,
 }
-
-/// What the nibbles of `IQ4_NL` and `IQ4_XS` stand for.
-pub const IQ4_LEVELS: [i8; 16] =
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 impl WeightType {
     /// Every supported type.
@@ -62,6 +93,17 @@ impl WeightType {
         Self::Q6K,
         Self::Iq4Nl,
         Self::Iq4Xs,
+        Self::Iq3S,
+        Self::Iq3Xxs,
+        Self::Iq2S,
+        Self::Iq2Xs,
+        Self::Iq2Xxs,
+        Self::Iq1S,
+        Self::Iq1M,
+        Self::Mxfp4,
+        Self::Nvfp4,
+        Self::Q2_0,
+        Self::Q1_0,
     ];
 
     /// Name, ggml type id, values in a block, bytes in a block.
@@ -83,6 +125,17 @@ impl WeightType {
             Self::Q3K => ("Q3_K", 11, 256, 110),
             Self::Iq4Nl => ("IQ4_NL", 20, 32, 18),
             Self::Iq4Xs => ("IQ4_XS", 23, 256, 136),
+            Self::Iq3S => ("IQ3_S", 21, 256, 110),
+            Self::Iq3Xxs => ("IQ3_XXS", 18, 256, 98),
+            Self::Iq2S => ("IQ2_S", 22, 256, 82),
+            Self::Iq2Xs => ("IQ2_XS", 17, 256, 74),
+            Self::Iq2Xxs => ("IQ2_XXS", 16, 256, 66),
+            Self::Iq1S => ("IQ1_S", 19, 256, 50),
+            Self::Iq1M => ("IQ1_M", 29, 256, 56),
+            Self::Mxfp4 => ("MXFP4", 39, 32, 17),
+            Self::Nvfp4 => ("NVFP4", 40, 64, 36),
+            Self::Q2_0 => ("Q2_0", 42, 64, 18),
+            Self::Q1_0 => ("Q1_0", 41, 128, 18),
         }
     }
 
@@ -133,6 +186,21 @@ impl WeightType {
         }
     }
 
+    /// The codebook, for the types whose codes each stand for several values.
+    #[inline]
+    #[doc(hidden)]
+    pub const fn grid(self) -> Option<&'static Grid> {
+        match self {
+            Self::Iq3S => Some(&grid::IQ3_S),
+            Self::Iq3Xxs => Some(&grid::IQ3_XXS),
+            Self::Iq2S => Some(&grid::IQ2_S),
+            Self::Iq2Xs => Some(&grid::IQ2_XS),
+            Self::Iq2Xxs => Some(&grid::IQ2_XXS),
+            Self::Iq1S | Self::Iq1M => Some(&grid::IQ1),
+            _ => None,
+        }
+    }
+
     /// Expands whole blocks. Panics unless `bytes` holds exactly `values.len()` values.
     pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         assert_eq!(self.row_bytes(values.len()), Some(bytes.len()));
@@ -145,76 +213,6 @@ impl WeightType {
                 *value = self.value(block, index);
             }
         }
-    }
-
-    /// Value `i` of one block.
-    fn value(self, block: &[u8], i: usize) -> f32 {
-        let half = |offset: usize| read_f16(&block[offset..]);
-        // The 32-value types keep value i and value i + 16 in one byte.
-        let nibble = |offset: usize| (block[offset + i % 16] >> (i / 16 * 4)) & 15;
-        let fifth_bit = |offset: usize| ((block[offset + i / 8] >> (i % 8)) & 1) << 4;
-        // Q4_K and Q5_K keep two runs of 32 values in each 32 bytes.
-        let k_nibble =
-            |offset: usize| (block[offset + i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4)) & 15;
-        let k_value = |code: u8| {
-            let (scale, minimum) = k_scale_and_minimum(&block[4..16], i / 32);
-            half(0) * f32::from(scale) * f32::from(code) - half(2) * f32::from(minimum)
-        };
-        // Q2_K and Q3_K keep four runs of 32 values in each 32 bytes.
-        let bit_pair =
-            |offset: usize| (block[offset + i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2)) & 3;
-        let level = |code: u8| f32::from(IQ4_LEVELS[usize::from(code)]);
-        match self {
-            Self::F32 | Self::F16 | Self::BF16 => unreachable!("{self} has no blocks"),
-            Self::Q8_0 => half(0) * f32::from(block[2 + i] as i8),
-            Self::Q4_0 => half(0) * (f32::from(nibble(2)) - 8.0),
-            Self::Q4_1 => half(0) * f32::from(nibble(4)) + half(2),
-            Self::Q5_0 => half(0) * (f32::from(nibble(6) | fifth_bit(2)) - 16.0),
-            Self::Q5_1 => half(0) * f32::from(nibble(8) | fifth_bit(4)) + half(2),
-            Self::Q4K => k_value(k_nibble(16)),
-            Self::Q5K => k_value(k_nibble(48) | ((block[16 + i % 32] >> (i / 32)) & 1) << 4),
-            Self::Q6K => {
-                // Each half of the block has 64 bytes of nibbles and 32 of bit pairs.
-                let (part, j) = (i / 128, i % 128);
-                let low = (block[part * 64 + j % 64] >> (j / 64 * 4)) & 15;
-                let high = (block[128 + part * 32 + j % 32] >> (j / 32 * 2)) & 3;
-                let scale = f32::from(block[192 + i / 16] as i8);
-                half(208) * scale * (f32::from(low | high << 4) - 32.0)
-            }
-            Self::Q2K => {
-                let (scale, minimum) = (block[i / 16] & 15, block[i / 16] >> 4);
-                half(80) * f32::from(scale) * f32::from(bit_pair(16))
-                    - half(82) * f32::from(minimum)
-            }
-            Self::Q3K => {
-                // Each 16 values have a scale: a nibble of 8 bytes, and a bit pair of the next 4.
-                let group = i / 16;
-                let low = (block[96 + group % 8] >> (group / 8 * 4)) & 15;
-                let high = (block[104 + group % 4] >> (group / 4 * 2)) & 3;
-                let code = bit_pair(32) | ((block[i % 32] >> (i / 32)) & 1) << 2;
-                half(108) * (f32::from(low | high << 4) - 32.0) * (f32::from(code) - 4.0)
-            }
-            Self::Iq4Nl => half(0) * level(nibble(2)),
-            Self::Iq4Xs => {
-                // Each 32 values have a scale: a bit pair of 2 bytes, and a nibble of the next 4.
-                let run = i / 32;
-                let low = (block[4 + run / 2] >> (run % 2 * 4)) & 15;
-                let high = (block[2 + run / 4] >> (run % 4 * 2)) & 3;
-                let code = (block[8 + run * 16 + i % 16] >> (i / 16 % 2 * 4)) & 15;
-                half(0) * (f32::from(low | high << 4) - 32.0) * level(code)
-            }
-        }
-    }
-}
-
-/// The six-bit scale and minimum of one run of 32. The first four runs have a byte each; the last
-/// four take a nibble from bytes 8 to 11, and their top two bits from those earlier bytes.
-fn k_scale_and_minimum(packed: &[u8], run: usize) -> (u8, u8) {
-    if run < 4 {
-        (packed[run] & 63, packed[run + 4] & 63)
-    } else {
-        let nibbles = packed[run + 4];
-        ((nibbles & 15) | (packed[run - 4] >> 6) << 4, (nibbles >> 4) | (packed[run] >> 6) << 4)
     }
 }
 
