@@ -6,6 +6,28 @@ use bytemuck::Pod;
 
 const LINE: usize = 64;
 
+/// Bytes of working memory.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// What the threads of an op share.
+    pub shared: usize,
+    pub each_thread: usize,
+}
+
+impl Needs {
+    /// Enough for either.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            shared: self.shared.max(other.shared),
+            each_thread: self.each_thread.max(other.each_thread),
+        }
+    }
+
+    pub fn bytes(self, threads: usize) -> u64 {
+        (self.shared + threads * self.each_thread) as u64
+    }
+}
+
 /// Hands out aligned slices of one buffer. They hold whatever the last kernel left there.
 pub struct Arena<'a> {
     /// `None` while measuring.

@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use kvern_ops::{
-    Backend, DeviceInfo, DeviceKind, Error, Executor, Feature, HostExecutor, Op, Program, Result,
+    Backend, DeviceInfo, DeviceKind, Error, Executor, HostExecutor, Op, Program, Result,
 };
 
 use crate::isa::Isa;
 use crate::level::{Level, Token};
 use crate::machine;
 use crate::pool::Pool;
-use crate::step::{Kernels, Needs};
+use crate::step::{self, Kernels};
 
 /// One thread for each physical core that this process may use. Two threads of one core would
 /// only compete for its vector units.
@@ -68,12 +68,11 @@ impl Backend for CpuBackend {
     }
 
     fn supports(&self, program: &Program, op: &Op) -> Result<()> {
-        use Feature::*;
-        program.check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, Window])
+        step::check_support(program, op)
     }
 
     fn scratch_bytes(&self, program: &Program) -> u64 {
-        program.buffer_bytes() + Needs::of(program, self.threads).bytes(self.threads)
+        program.buffer_bytes() + step::needs(program, self.threads).bytes(self.threads)
     }
 
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>> {

@@ -3,11 +3,10 @@
 use kvern_formats::{BlockFormat, DenseType, Encoding, PAGE_TOKENS, Rotation};
 use kvern_ops::{BufferId, BufferSpec, Program};
 
-use crate::arena::{Arena, Disjoint};
+use crate::arena::{Arena, Disjoint, Needs};
 use crate::cache::{Sealer, copy_finite};
 use crate::isa::{Isa, vectorized};
 use crate::rotate::Rotator;
-use crate::step::Needs;
 use crate::team::Team;
 use crate::vector::{decode_dense, encode_dense, for_dense_type};
 

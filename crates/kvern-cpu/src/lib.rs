@@ -11,6 +11,7 @@ mod arena;
 mod backend;
 mod cache;
 mod convert;
+mod experts;
 mod isa;
 mod level;
 mod machine;

@@ -1,59 +1,90 @@
 //! Running a program's ops in order, each spread over the pool.
 
+use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use kvern_formats::{Activation, Gating};
 use kvern_ops::{
-    Append, Attend, Batch, BufferId, Embed, Error, GatedProject, HostBuffer, HostKernels,
-    HostRegions, HostState, Normalize, Op, Program, Project, Result,
+    Append, Attend, Batch, BufferId, Cpy, Embed, Error, Feature, GatedProject, HostBuffer,
+    HostKernels, HostRegions, HostState, Normalize, Op, OpView, Program, Project, Result,
+    SelectRows, SetRows,
 };
 
-use crate::arena::Disjoint;
+use crate::activation::supports_gating;
+use crate::arena::{Arena, Disjoint, Needs};
 use crate::cache::{self, CacheOps};
 use crate::convert::Conversion;
+use crate::experts;
 use crate::isa::{Isa, vectorized};
-use crate::matmul::{self, Activations};
+use crate::matmul::{self, ActivationBuffers, Activations, Linear};
 use crate::pool::Pool;
 use crate::recurrent::{self, Rule};
 use crate::rows;
 use crate::team::{Team, Worker};
 use crate::vector::decode_dense;
 
-/// Bytes of working memory.
-#[derive(Clone, Copy, Default)]
-pub struct Needs {
-    /// What the threads of an op share.
-    pub shared: usize,
-    pub each_thread: usize,
+/// The most working memory that any op of a program needs.
+pub fn needs(program: &Program, threads: usize) -> Needs {
+    let max_rows = |id: &BufferId| program.buffers()[id.0].max_rows;
+    let needs = program.ops().iter().map(|op| match op.view() {
+        OpView::Project(Project { input, norm, .. })
+        | OpView::GatedProject(GatedProject { input, norm, .. }) => {
+            matmul::needs(&op.matrices(), max_rows(input), norm.is_some())
+        }
+        OpView::Experts(op) => experts::needs(&op.mixture, max_rows(&op.stream)),
+        OpView::Append(op) => cache::append_needs(program, &op.attention),
+        OpView::Attend(op) => cache::attend_needs(program, &op.attention, threads),
+        OpView::SetRows(SetRows { source, target }) | OpView::Cpy(Cpy { source, target, .. }) => {
+            Conversion::new(program, source, target).needs()
+        }
+        OpView::GatedLinearAttn(op) => recurrent::needs(op.head_size),
+        OpView::GatedDeltaNet(op) => recurrent::needs(op.head_size),
+        OpView::Embed(_)
+        | OpView::Normalize(_)
+        | OpView::Elementwise(_)
+        | OpView::Convolve(_)
+        | OpView::SelectRows(_) => Needs::default(),
+    });
+    needs.fold(Needs::default(), Needs::max)
 }
 
-impl Needs {
-    /// The most that any op of a program needs.
-    pub fn of(program: &Program, threads: usize) -> Self {
-        let needs = program.ops().iter().map(|op| match op {
-            Op::Project(Project { input, norm, .. })
-            | Op::GatedProject(GatedProject { input, norm, .. }) => {
-                matmul::needs(&op.matrices(), program.buffers()[input.0].max_rows, norm.is_some())
-            }
-            Op::Append(Append { attention, .. }) => cache::append_needs(program, attention),
-            Op::Attend(Attend { attention, .. }) => {
-                cache::attend_needs(program, attention, threads)
-            }
-            Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
-                Conversion::new(program, *source, *target).needs()
-            }
-            Op::GatedLinearAttn(op) => recurrent::needs(op.head_size),
-            Op::GatedDeltaNet(op) => recurrent::needs(op.head_size),
-            _ => Self::default(),
-        });
-        needs.fold(Self::default(), |a, b| Self {
-            shared: a.shared.max(b.shared),
-            each_thread: a.each_thread.max(b.each_thread),
-        })
+/// Gives [`Error::Unsupported`] for an op that [`Kernels`] could not run.
+pub fn check_support(program: &Program, op: &Op) -> Result<()> {
+    use Feature::*;
+    program.check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, Window, LearnedLogits])?;
+    let refuse = |what: &dyn Debug| {
+        Err(Error::Unsupported(format!("the CPU has no kernel for {} with {what:?}", op.kind())))
+    };
+    if let Some(matrix) = op.matrices().into_iter().find(|matrix| !matmul::supports(matrix.ty())) {
+        return refuse(&format_args!("{} weights", matrix.ty()));
     }
+    match op.view() {
+        OpView::Experts(op) if !supports_gating(op.mixture.gating) => refuse(&op.mixture.gating),
+        OpView::GatedProject(op) if gating_of(op).is_none() => refuse(&op.activation),
+        OpView::Embed(_)
+        | OpView::Project(_)
+        | OpView::GatedProject(_)
+        | OpView::Experts(_)
+        | OpView::Append(_)
+        | OpView::Attend(_)
+        | OpView::Normalize(_)
+        | OpView::Elementwise(_)
+        | OpView::Convolve(_)
+        | OpView::GatedLinearAttn(_)
+        | OpView::GatedDeltaNet(_)
+        | OpView::SelectRows(_)
+        | OpView::SetRows(_)
+        | OpView::Cpy(_) => Ok(()),
+    }
+}
 
-    pub fn bytes(self, threads: usize) -> u64 {
-        (self.shared + threads * self.each_thread) as u64
+/// A gated product joins its two halves as an expert does.
+fn gating_of(op: &GatedProject) -> Option<Gating> {
+    match op.activation {
+        Activation::Silu => Some(Gating::Silu),
+        Activation::Gelu => Some(Gating::Gelu),
+        _ => None,
     }
 }
 
@@ -69,7 +100,7 @@ pub struct Kernels<S> {
 
 impl<S: Isa> Kernels<S> {
     pub fn new(simd: S, pool: Arc<Mutex<Pool>>, threads: usize, program: &Program) -> Result<Self> {
-        let needs = Needs::of(program, threads);
+        let needs = needs(program, threads);
         let worker = |_| Worker::new(needs.each_thread);
         Ok(Self {
             simd,
@@ -142,13 +173,14 @@ impl<S: Isa> HostKernels for Kernels<S> {
         self.cache_ops.begin_batch();
         for index in ops {
             let (op, shared) = (&program.ops()[index], self.shared.as_mut_slice());
-            match op {
-                Op::Project(Project { input, .. })
-                | Op::GatedProject(GatedProject { input, .. })
+            match op.view() {
+                OpView::Project(Project { input, .. })
+                | OpView::GatedProject(GatedProject { input, .. })
                     if batch.rows(program.buffers()[input.0].rows) == 0 => {}
-                Op::Embed(Embed { table, scale, output, .. }) => {
+                OpView::Embed(Embed { table, scale, output, .. }) => {
                     let [output] = buffers.floats([*output]);
                     let (simd, output) = (team.simd, Disjoint::new(output));
+                    let scale = scale * table.scale();
                     team.for_each(batch.tokens().len(), |_, index| {
                         let row = table.row(batch.tokens()[index] as usize);
                         // SAFETY: each item takes its own token's row.
@@ -160,27 +192,45 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         output.iter_mut().for_each(|value| *value *= scale);
                     });
                 }
-                Op::Project(Project { input, norm, targets, accumulate, .. }) => {
+                OpView::Project(Project { input, norm, targets, accumulate, .. }) => {
+                    let tokens = batch.rows(program.buffers()[input.0].rows);
                     let matrices = targets.iter().map(|target| &target.matrix);
+                    let room = ActivationBuffers::new(
+                        &mut Arena::new(shared),
+                        tokens,
+                        norm.is_some(),
+                        matrices,
+                    );
                     let prepared = Activations::prepare(
                         team,
-                        shared,
+                        room,
                         buffers.floats([*input])[0],
                         norm.as_ref(),
-                        matrices,
                     );
                     for target in targets {
                         let [input, output] = buffers.floats([*input, target.output]);
-                        prepared.over(input).project(team, target, output, *accumulate);
+                        let linear =
+                            Linear { matrix: &target.matrix, bias: target.bias.as_deref() };
+                        prepared.over(input).project(team, linear, output, *accumulate);
                     }
                 }
-                Op::GatedProject(op @ GatedProject { input, norm, gate, up, output, .. }) => {
+                OpView::GatedProject(op @ GatedProject { input, norm, gate, up, output, .. }) => {
+                    let tokens = batch.rows(program.buffers()[input.0].rows);
+                    let room = ActivationBuffers::new(
+                        &mut Arena::new(shared),
+                        tokens,
+                        norm.is_some(),
+                        [gate, up],
+                    );
                     let [input, output] = buffers.floats([*input, *output]);
-                    let prepared =
-                        Activations::prepare(team, shared, input, norm.as_ref(), [gate, up]);
-                    prepared.over(input).project_gated(team, op, output);
+                    let prepared = Activations::prepare(team, room, input, norm.as_ref());
+                    let gating = gating_of(op).expect("the backend supports the activation");
+                    prepared.over(input).project_gated(team, [gate, up], gating, output);
                 }
-                Op::Append(Append { attention, head_norms, .. }) => {
+                OpView::Experts(op) => {
+                    experts::run(team, shared, op, buffers.floats([op.stream])[0])
+                }
+                OpView::Append(Append { attention, head_norms, .. }) => {
                     let operands =
                         buffers.floats([attention.query, attention.key, attention.value]);
                     let mut cache = state.caches[attention.cache.0].lock();
@@ -192,69 +242,63 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         cache.regions_mut(),
                     );
                 }
-                Op::Attend(Attend { attention, scale, output, .. }) => {
+                OpView::Attend(op @ Attend { attention, output, .. }) => {
                     let operands =
                         buffers.floats([attention.query, attention.key, attention.value, *output]);
                     let mut cache = state.caches[attention.cache.0].lock();
                     self.cache_ops.attend(
                         team,
                         shared,
-                        (index, *scale),
+                        (index, op),
                         batch,
                         operands,
                         cache.regions_mut(),
                     );
                 }
-                Op::Normalize(Normalize { input, norm, output, accumulate, .. }) => {
+                OpView::Normalize(Normalize { input, norm, output, accumulate, .. }) => {
                     let [input, output] = buffers.floats([*input, *output]);
                     rows::normalize(team, norm, input, output, *accumulate);
                 }
-                Op::Elementwise(op) => {
+                OpView::Elementwise(op) => {
                     let widths = [op.input, op.output].map(|id| program.buffers()[id.0].width);
                     let (output, read) = buffers.output_and_inputs(op.output);
                     let operands = [op.factor, op.addend].map(|id| id.map(&read));
                     rows::elementwise(team, op, widths, read(op.input), operands, output);
                 }
-                Op::Convolve(op) => {
+                OpView::Convolve(op) => {
                     let (operands, mut cache) =
                         (buffers.floats([op.input, op.output]), state.caches[op.state.0].lock());
                     recurrent::convolve(team, op, batch, operands, states(&mut cache));
                 }
-                Op::GatedLinearAttn(op) => {
+                OpView::GatedLinearAttn(op) => {
                     let (output, read) = buffers.output_and_inputs(op.output);
                     let rule = Rule::Linear(op, [op.query, op.key, op.value, op.gate].map(read));
                     rule.run(team, batch, states(&mut state.caches[op.state.0].lock()), output);
                 }
-                Op::GatedDeltaNet(op) => {
+                OpView::GatedDeltaNet(op) => {
                     let (output, read) = buffers.output_and_inputs(op.output);
                     let rule = Rule::Delta(op, [op.input, op.alpha, op.beta].map(read));
                     rule.run(team, batch, states(&mut state.caches[op.state.0].lock()), output);
                 }
-                Op::SelectRows { input, output } => {
+                OpView::SelectRows(SelectRows { input, output }) => {
                     let width = program.buffers()[input.0].width;
-                    let [input, output] = buffers.floats([*input, *output]);
+                    let [input, output] = buffers.floats([input, output]);
                     for (output, &token) in output.chunks_exact_mut(width).zip(batch.outputs()) {
                         output.copy_from_slice(&input[token as usize * width..][..width]);
                     }
                 }
-                Op::SetRows { source, target } => {
-                    let [from, to] = buffers.bytes([*source, *target]);
-                    Conversion::new(program, *source, *target).scatter(
+                OpView::SetRows(SetRows { source, target }) => {
+                    let [from, to] = buffers.bytes([source, target]);
+                    Conversion::new(program, source, target).scatter(
                         team,
                         from,
                         batch.row_indices(),
                         to,
                     );
                 }
-                Op::Cpy { source, target, qjl } => {
-                    let [from, to] = buffers.bytes([*source, *target]);
-                    Conversion::new(program, *source, *target).copy(team, from, *qjl, to);
-                }
-                _ => {
-                    return Err(Error::Unsupported(format!(
-                        "the CPU has no kernel for {}",
-                        op.kind()
-                    )));
+                OpView::Cpy(Cpy { source, target, qjl }) => {
+                    let [from, to] = buffers.bytes([source, target]);
+                    Conversion::new(program, source, target).copy(team, from, qjl, to);
                 }
             }
         }

@@ -90,7 +90,7 @@ macro_rules! for_row_blocks {
 pub(crate) use for_row_blocks;
 
 /// `sums += left · right`, for `left` of `[rows, depth]` and `right` of `[depth, columns]`.
-#[inline(never)]
+#[inline(always)]
 pub fn add_float_product<S: Isa>(
     simd: S,
     left: Table<'_, f32>,
@@ -99,21 +99,38 @@ pub fn add_float_product<S: Isa>(
     sums: Sums<'_>,
     ahead: Ahead,
 ) {
-    assert!(left.holds(sums.rows, depth) && right.holds(depth, sums.columns));
+    add_product_of_rows(simd, left, |row| row, right, depth, sums, ahead);
+}
+
+/// As [`add_float_product`], where row `i` of the sums comes from row `left_row(i)` of `left`.
+#[inline(never)]
+pub fn add_product_of_rows<S: Isa>(
+    simd: S,
+    left: Table<'_, f32>,
+    left_row: impl Fn(usize) -> usize,
+    right: Table<'_, f32>,
+    depth: usize,
+    sums: Sums<'_>,
+    ahead: Ahead,
+) {
+    assert!(right.holds(depth, sums.columns));
     assert!(sums.is_whole::<S>());
     vectorized!(simd, {
         let (left, right, depth, mut sums, mut ahead) = (left, right, depth, sums, ahead);
         for column in (0..sums.columns).step_by(2 * S::LANES) {
             for_row_blocks!(S, sums.rows, |first, ROWS| {
                 let mut block = [[splat(simd, 0.0); 2]; ROWS];
+                let mut factors = [left.values; ROWS];
+                for row in 0..ROWS {
+                    factors[row] = &left.values[left_row(first + row) * left.stride..][..depth];
+                }
                 for k in 0..depth {
                     ahead.advance(simd, first, 2 * S::LANES);
                     // SAFETY: the assertions above cover these rows and columns.
                     let pair = unsafe { right.at(k, column, 2 * S::LANES) };
                     let pair = [load(simd, pair), load(simd, &pair[S::LANES..])];
                     for row in 0..ROWS {
-                        // SAFETY: likewise.
-                        let factor = splat(simd, unsafe { left.at(first + row, k, 1) }[0]);
+                        let factor = splat(simd, factors[row][k]);
                         for half in 0..2 {
                             block[row][half] = pair[half].mul_add(factor, block[row][half]);
                         }

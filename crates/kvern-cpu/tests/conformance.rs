@@ -36,7 +36,7 @@ fn parameters<'a>(case: &'a Case, keys: &'a [&str]) -> impl Iterator<Item = &'a 
 
 /// A rough measure of a case's time. Products with weights are fast, so their columns do not count.
 fn work(case: &Case) -> usize {
-    let linear = parameters(case, &["tokens", "rows", "width", "heads"]);
+    let linear = parameters(case, &["tokens", "rows", "width", "heads", "used", "hidden"]);
     // Attention pairs each token with each other, and a recurrent state is square.
     let is_paged = case.name.contains("depth=");
     let squared = parameters(case, if is_paged { &["depth"] } else { &["head_size"] });
@@ -65,6 +65,11 @@ fn ops_over_weights() {
     check_each_level(|| {
         cases_of(&[OpKind::Embed, OpKind::Matmul, OpKind::GatedMatmul, OpKind::SelectRows])
     });
+}
+
+#[test]
+fn experts() {
+    check_each_level(|| cases_of(&[OpKind::Experts]));
 }
 
 #[test]

@@ -7,10 +7,9 @@ use kvern_formats::{
 use kvern_ops::{Attention, Batch, Program, Segment};
 
 use super::{CacheOps, LayerPlan, RopePlan, Sealer, codes, copy_finite};
-use crate::arena::{Arena, Disjoint};
+use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, vectorized};
 use crate::rows::norm_factor;
-use crate::step::Needs;
 use crate::team::{Team, Worker};
 use crate::vector::{decode_dense, encode_dense, for_dense_type};
 

@@ -7,14 +7,13 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use kvern_formats::{DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
-use kvern_ops::{Attention, Batch, Program, Segment};
+use kvern_ops::{Attend, Attention, Batch, Program, Segment};
 
 use super::page::{CodedPage, DensePage, PageView};
 use super::queries::QueryBlock;
 use super::{CacheOps, LayerPlan};
-use crate::arena::{Arena, Disjoint};
+use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, vectorized};
-use crate::step::Needs;
 use crate::team::Team;
 use crate::tile::Ahead;
 use crate::vector::encode_dense;
@@ -108,7 +107,7 @@ impl CacheOps {
         &mut self,
         team: &mut Team<'_, S>,
         shared: &mut [u8],
-        (index, scale): (usize, f32),
+        (index, op): (usize, &Attend),
         batch: &Batch,
         [queries, keys, values, output]: [&mut [f32]; 4],
         [key_pages, value_pages, slots]: [&mut [u8]; 3],
@@ -128,6 +127,10 @@ impl CacheOps {
         let group_start = |item: &Item, token: usize| {
             ((item.segment.first_token + token) * layer.heads + item.head * group) * head_size
         };
+        // The learned logits of an item's group of heads.
+        let learned = |item: &Item| {
+            op.learned_logits.as_ref().map(|logits| &logits[item.head * group..][..group])
+        };
 
         let partials: &mut [f32] = bytemuck::cast_slice_mut(shared);
         let (outputs, partial_outputs) = (Disjoint::new(output), Disjoint::new(partials));
@@ -138,7 +141,7 @@ impl CacheOps {
             let heads = item.tokens.clone().flat_map(|token| {
                 queries[group_start(item, token)..].chunks_exact(head_size).take(group)
             });
-            block.begin(simd, heads, scale * LOG2_E);
+            block.begin(simd, heads, op.scale * LOG2_E);
             for page in item.pages.clone() {
                 let first_row = item.segment.position + item.tokens.start - page * PAGE_TOKENS;
                 let rows = (first_row + item.tokens.len()).min(PAGE_TOKENS);
@@ -161,7 +164,8 @@ impl CacheOps {
                         + query % group * head_size;
                     // SAFETY: only this item has these tokens' heads of this group.
                     let output = unsafe { outputs.part(start, head_size) };
-                    let factor = total.recip();
+                    let learned = learned(item).map(|logits| logits[query % group]);
+                    let factor = (total + learned_weight(learned, highest)).recip();
                     output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum * factor);
                 }
             });
@@ -174,6 +178,7 @@ impl CacheOps {
                 merge(
                     partials,
                     head_size,
+                    learned(&splits[0]),
                     &mut output[group_start(&splits[0], 0)..][..group * head_size],
                 );
             }
@@ -181,14 +186,22 @@ impl CacheOps {
     }
 }
 
-/// Puts `[splits, group, head_size + 2]` partial results under one softmax.
-fn merge(partials: &[f32], head_size: usize, output: &mut [f32]) {
+/// What a learned logit adds to a softmax's sum, whose weights are relative to `highest` in base 2.
+/// If that overflows, the output rightly becomes 0.
+fn learned_weight(logit: Option<f32>, highest: f32) -> f32 {
+    logit.map_or(0.0, |logit| (logit * LOG2_E - highest).exp2())
+}
+
+/// Puts `[splits, group, head_size + 2]` partial results under one softmax. None of them has
+/// counted the `[group]` learned logits.
+fn merge(partials: &[f32], head_size: usize, learned: Option<&[f32]>, output: &mut [f32]) {
     let group = output.len() / head_size;
     for (head, output) in output.chunks_exact_mut(head_size).enumerate() {
         let splits = partials.chunks_exact(head_size + 2).skip(head).step_by(group);
         let highest = splits.clone().map(|split| split[head_size]).fold(f32::MIN, f32::max);
         let factor = |split: &[f32]| (split[head_size] - highest).exp2();
         let total: f32 = splits.clone().map(|split| factor(split) * split[head_size + 1]).sum();
+        let total = total + learned_weight(learned.map(|logits| logits[head]), highest);
         output.fill(0.0);
         for split in splits {
             let factor = factor(split) / total;

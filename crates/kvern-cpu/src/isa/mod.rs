@@ -61,6 +61,16 @@ pub trait Isa: Simd {
     /// The f16 in the low half of each lane.
     fn low_halves(self, words: Self::u32s) -> Self::f32s;
 
+    /// `table[index % N]` for the index in each lane. `N` must be a power of two.
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::u32s) -> Self::u32s {
+        let mut entries = indices;
+        for lane in 0..Self::LANES {
+            entries[lane] = table[indices[lane] as usize % N];
+        }
+        entries
+    }
+
     /// Transposes 16 bytes of each of `LANES` rows: lane `r` of vector `i` is word `i` of row `r`.
     ///
     /// # Safety

@@ -51,6 +51,14 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::u32s) -> Self::u32s {
+        let indices = indices & const { N as u32 - 1 };
+        // SAFETY: the token proves AVX-512, and the mask keeps every index inside the table.
+        unsafe { _mm512_i32gather_epi32::<4>(indices.into(), table.as_ptr().cast()) }
+            .simd_into(self)
+    }
+
+    #[inline(always)]
     unsafe fn transposed_words(self, first: *const u8, stride: usize) -> [Self::u32s; 4] {
         let stride = opaque(stride);
         // SAFETY: the token proves AVX-512, and the caller that rows 0 to 15 are readable.
@@ -185,6 +193,14 @@ impl Isa for Avx2 {
                 _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
             _mm256_cvtph_ps(halves).simd_into(self)
         }
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::u32s) -> Self::u32s {
+        let indices = indices & const { N as u32 - 1 };
+        // SAFETY: the token proves AVX2, and the mask keeps every index inside the table.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices.into()) }
+            .simd_into(self)
     }
 
     #[inline(always)]

@@ -3,9 +3,9 @@
 use fearless_simd::prelude::*;
 use kvern_formats::DenseType;
 
-use super::{PANEL_DEPTH, WeightTile};
+use super::operands::{PANEL_DEPTH, Tokens, WeightTile};
 use crate::isa::{Isa, LaneRows, vectorized};
-use crate::tile::{Ahead, Sums, Table, add_float_product};
+use crate::tile::{Ahead, Sums, Table, add_product_of_rows};
 use crate::vector::{for_dense_type, load, load_dense, prefetch, splat, transpose_dense};
 
 /// Floats take four times the room of bytes, so their panels are shallower.
@@ -13,7 +13,7 @@ pub const DENSE_PANEL_DEPTH: usize = PANEL_DEPTH / 2;
 const PREFETCH_BYTES: usize = 4096;
 const CHAINS: usize = 4;
 
-/// The products of a tile and one token, into `sums[2 * LANES]`.
+/// The products of a tile and one token, into `sums[2 * LANES]`. This tile may lack rows.
 pub fn matvec<S: Isa>(
     simd: S,
     ty: DenseType,
@@ -61,12 +61,13 @@ fn value(ty: DenseType, bytes: &[u8]) -> f32 {
     value[0]
 }
 
-/// Adds the products of a tile and `[tokens, cols]` activations to `sums[tokens, 2 * LANES]`.
+/// Adds the products of a tile and some rows of `activations[_, cols]` to `sums[tokens, 2 * LANES]`.
 pub fn matmul<S: Isa>(
     simd: S,
     ty: DenseType,
     tile: WeightTile<'_>,
     activations: &[f32],
+    tokens: Tokens<'_>,
     panel: &mut [f32],
     sums: &mut [f32],
 ) {
@@ -103,6 +104,7 @@ pub fn matmul<S: Isa>(
         let left = Table { values: &activations[first..], stride: cols };
         let next_tile = tile.bytes.as_ptr().wrapping_add(tile.bytes.len() + start * width);
         let ahead = Ahead::new(next_tile, 8 * ty.bytes());
-        add_float_product(simd, left, Table { values: panel, stride: width }, depth, sums, ahead);
+        let right = Table { values: panel, stride: width };
+        add_product_of_rows(simd, left, move |index| tokens.row(index), right, depth, sums, ahead);
     }
 }

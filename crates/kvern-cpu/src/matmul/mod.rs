@@ -3,37 +3,58 @@
 //! A *tile* is `2 * LANES` rows of a matrix. One item of work multiplies it by a chunk of tokens.
 
 mod dense;
+mod operands;
 mod quantised;
 mod unpack;
 
 use std::ops::Range;
 
-use kvern_formats::{Matrix, Norm, WeightType};
-use kvern_ops::{GatedProject, Target};
+use fearless_simd::Fallback;
+use kvern_formats::{Gating, Matrix, Norm, WeightType};
 
-use self::quantised::{ActivationRun, RUN_VECTORS, quantise};
-use self::unpack::{
-    Iq4Nl, Iq4Xs, KQuant, Q2K, Q3K, Q4_0, Q4_1, Q5_0, Q5_1, Q6K, Q8_0, RUN, Unpack,
-};
-use crate::activation::activate;
-use crate::arena::{Arena, Disjoint};
+pub use self::operands::Tokens;
+use self::operands::{PANEL_DEPTH, WeightTile};
+use self::quantised::RUN_VECTORS;
+pub use self::quantised::{ActivationRun, quantise};
+pub use self::unpack::RUN;
+use crate::activation::gated;
+use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, MAX_LANES, vectorized};
 use crate::rows::norm_factor;
-use crate::step::Needs;
 use crate::team::Team;
-use crate::vector::{load, splat, store};
+use crate::vector::{load, scale, splat, store};
 
-/// The columns of a tile that are unpacked at once: what fits the nearest cache.
-const PANEL_DEPTH: usize = 512;
 /// The tokens whose activations stay in the second cache while the weights stream past.
-const TOKEN_CHUNK: usize = 192;
+pub const TOKEN_CHUNK: usize = 192;
 const MAX_TILE: usize = 2 * MAX_LANES;
 
-/// `2 * LANES` whole rows.
+/// Whether there are kernels for weights of this type.
+pub fn supports(ty: WeightType) -> bool {
+    ty.dense().is_some() || quantised::kernel::<Fallback>(ty).is_some()
+}
+
+/// Whether a matrix takes activations that are rounded to bytes.
+pub fn is_quantised(matrix: &Matrix) -> bool {
+    matrix.ty().dense().is_none()
+}
+
+/// Cuts `len` tokens into equal chunks of whole register blocks, of at most [`TOKEN_CHUNK`].
+pub fn chunk_len(len: usize) -> usize {
+    len.div_ceil(len.div_ceil(TOKEN_CHUNK)).next_multiple_of(12)
+}
+
+/// A matrix, and what is added to its products.
 #[derive(Clone, Copy)]
-struct WeightTile<'a> {
-    bytes: &'a [u8],
-    stride: usize,
+pub struct Linear<'a> {
+    pub matrix: &'a Matrix,
+    /// `[rows]`
+    pub bias: Option<&'a [f32]>,
+}
+
+impl<'a> Linear<'a> {
+    pub fn unbiased(matrix: &'a Matrix) -> Self {
+        Self { matrix, bias: None }
+    }
 }
 
 /// The input of a product, in the forms that its matrices take.
@@ -47,17 +68,44 @@ pub struct Activations<'a> {
     runs: &'a [ActivationRun],
 }
 
+/// Room for [`Activations`]. A form that is not wanted is empty.
+pub struct ActivationBuffers<'a> {
+    cols: usize,
+    floats: &'a mut [f32],
+    runs: &'a mut [ActivationRun],
+}
+
+impl<'a> ActivationBuffers<'a> {
+    /// Room for what [`Activations::prepare`] makes of `tokens` rows for these matrices.
+    pub fn new<'m>(
+        arena: &mut Arena<'a>,
+        tokens: usize,
+        has_norm: bool,
+        matrices: impl IntoIterator<Item = &'m Matrix>,
+    ) -> Self {
+        let (cols, has_runs) = matrices
+            .into_iter()
+            .fold((0, false), |(_, any), matrix| (matrix.cols(), any || is_quantised(matrix)));
+        Self {
+            cols,
+            floats: arena.take(if has_norm { tokens * cols } else { 0 }),
+            runs: arena.take(if has_runs { tokens * cols / RUN } else { 0 }),
+        }
+    }
+}
+
 /// One thread's working memory.
-struct Workspace<'a> {
+pub struct Workspace<'a> {
     panel: &'a mut [u32],
     /// Two of `[TOKEN_CHUNK, tile]`, for a gated product.
-    sums: [&'a mut [f32]; 2],
+    pub sums: [&'a mut [f32]; 2],
     /// A matrix's last rows, padded with zeros to a whole tile.
     ragged: &'a mut [u8],
 }
 
 impl<'a> Workspace<'a> {
-    fn new(arena: &mut Arena<'a>, row_bytes: usize) -> Self {
+    /// For matrices with rows of up to `row_bytes`.
+    pub fn new(arena: &mut Arena<'a>, row_bytes: usize) -> Self {
         let panel_words =
             (PANEL_DEPTH / RUN * RUN_VECTORS).max(dense::DENSE_PANEL_DEPTH) * MAX_TILE;
         Self {
@@ -68,46 +116,36 @@ impl<'a> Workspace<'a> {
     }
 }
 
-fn carve_activations<'a>(
-    arena: &mut Arena<'a>,
-    values: usize,
-    has_norm: bool,
-    is_quantised: bool,
-) -> (&'a mut [f32], &'a mut [ActivationRun]) {
-    (
-        arena.take(if has_norm { values } else { 0 }),
-        arena.take(if is_quantised { values / RUN } else { 0 }),
-    )
-}
-
 /// The working memory of a product of `tokens` rows with these matrices.
 pub fn needs(matrices: &[&Matrix], tokens: usize, has_norm: bool) -> Needs {
-    let is_quantised = matrices.iter().any(|matrix| matrix.ty().dense().is_none());
     let row_bytes = matrices.iter().map(|matrix| matrix.row_bytes()).max().unwrap_or(0);
     Needs {
         shared: Arena::measure(|arena| {
-            carve_activations(arena, tokens * matrices[0].cols(), has_norm, is_quantised)
+            ActivationBuffers::new(arena, tokens, has_norm, matrices.iter().copied())
         }),
         each_thread: Arena::measure(|arena| Workspace::new(arena, row_bytes)),
     }
 }
 
 impl<'a> Activations<'a> {
-    /// Normalises and rounds `input`, as far as `matrices` need it.
-    pub fn prepare<'m, S: Isa>(
+    /// Activations that are ready. A form that no matrix will ask for may be empty.
+    pub fn new(tokens: usize, cols: usize, floats: &'a [f32], runs: &'a [ActivationRun]) -> Self {
+        Self { tokens, cols, floats, runs }
+    }
+
+    /// Normalises and rounds the `[tokens, cols]` of `input`, as far as `buffers` have room.
+    pub fn prepare<S: Isa>(
         team: &mut Team<'_, S>,
-        shared: &'a mut [u8],
+        buffers: ActivationBuffers<'a>,
         input: &[f32],
         norm: Option<&Norm>,
-        matrices: impl IntoIterator<Item = &'m Matrix>,
     ) -> Self {
-        let (cols, is_quantised) = matrices
-            .into_iter()
-            .fold((1, false), |(_, any), m| (m.cols(), any || m.ty().dense().is_none()));
-        let (simd, tokens) = (team.simd, input.len() / cols);
-        let (normalised, runs) =
-            carve_activations(&mut Arena::new(shared), input.len(), norm.is_some(), is_quantised);
-        let (normalised_rows, run_rows) = (Disjoint::new(normalised), Disjoint::new(runs));
+        let simd = team.simd;
+        let cols = buffers.cols;
+        let tokens = input.len() / cols;
+        let has_runs = !buffers.runs.is_empty();
+        let normalised_rows = Disjoint::new(buffers.floats);
+        let run_rows = Disjoint::new(buffers.runs);
         team.for_each(tokens, |_, token| {
             vectorized!(simd, {
                 let mut row = &input[token * cols..][..cols];
@@ -122,13 +160,13 @@ impl<'a> Activations<'a> {
                     }
                     row = normalised;
                 }
-                if is_quantised {
+                if has_runs {
                     // SAFETY: each item takes its own token's row.
                     quantise(simd, row, unsafe { run_rows.part(token * cols / RUN, cols / RUN) });
                 }
             });
         });
-        Self { tokens, cols, floats: normalised, runs }
+        Self::new(tokens, cols, buffers.floats, buffers.runs)
     }
 
     /// Lends the input again, which dense matrices read in place when there is no norm.
@@ -142,170 +180,156 @@ impl<'a> Activations<'a> {
         team: &mut Team<'_, S>,
         features: usize,
         row_bytes: usize,
-        finish: impl Fn(&mut Workspace<'_>, Range<usize>, Range<usize>) + Sync,
+        finish: impl Fn(&mut Workspace<'_>, Tokens<'_>, Range<usize>) + Sync,
     ) {
         let width = 2 * S::LANES;
-        let (tiles, chunks) = (features.div_ceil(width), self.tokens.div_ceil(TOKEN_CHUNK));
-        // Equal chunks of whole register blocks.
-        let chunk_tokens = self.tokens.div_ceil(chunks).next_multiple_of(12);
-        team.for_each(chunks * tiles, |worker, item| {
-            let (token, feature) = (item / tiles * chunk_tokens, item % tiles * width);
-            let tokens = token.min(self.tokens)..(token + chunk_tokens).min(self.tokens);
-            if !tokens.is_empty() {
-                finish(
-                    &mut Workspace::new(&mut worker.arena(), row_bytes),
-                    tokens,
-                    feature..(feature + width).min(features),
-                );
-            }
+        let tiles = features.div_ceil(width);
+        let chunk_len = chunk_len(self.tokens);
+        team.for_each(self.tokens.div_ceil(chunk_len) * tiles, |worker, item| {
+            let first = item / tiles * chunk_len;
+            let feature = item % tiles * width;
+            finish(
+                &mut Workspace::new(&mut worker.arena(), row_bytes),
+                Tokens::Consecutive { first, len: chunk_len.min(self.tokens - first) },
+                feature..(feature + width).min(features),
+            );
         });
     }
 
-    /// Leaves `[tokens, 2 * LANES]` products in `workspace.sums[which]`.
-    fn multiply<S: Isa>(
+    /// Leaves `[tokens, 2 * LANES]` products with a tile of `rows` in `workspace.sums[which]`.
+    pub fn multiply<S: Isa>(
         &self,
         simd: S,
-        matrix: &Matrix,
-        tokens: &Range<usize>,
+        Linear { matrix, bias }: Linear<'_>,
+        tokens: Tokens<'_>,
         rows: &Range<usize>,
         workspace: &mut Workspace<'_>,
         which: usize,
     ) {
-        let (width, stride) = (2 * S::LANES, matrix.row_bytes());
+        let width = 2 * S::LANES;
+        let stride = matrix.row_bytes();
         let mut bytes = &matrix.data()[rows.start * stride..rows.end * stride];
-        if rows.len() < width {
+        let takes_any_rows = tokens.len() == 1 && !is_quantised(matrix);
+        if rows.len() < width && !takes_any_rows {
             let padded = &mut workspace.ragged[..width * stride];
             padded[..bytes.len()].copy_from_slice(bytes);
             padded[bytes.len()..].fill(0);
             bytes = padded;
         }
         let tile = WeightTile { bytes, stride };
-        let (panel, sums) =
-            (&mut *workspace.panel, &mut workspace.sums[which][..tokens.len() * width]);
+        let panel = &mut *workspace.panel;
+        let sums = &mut workspace.sums[which][..tokens.len() * width];
         sums.fill(0.0);
-        let values = tokens.start * self.cols..tokens.end * self.cols;
-        let kernel = match (matrix.ty(), matrix.ty().dense()) {
-            (_, Some(ty)) if tokens.len() == 1 => {
-                return dense::matvec(simd, ty, tile, &self.floats[values], sums);
+        match matrix.ty().dense() {
+            Some(ty) if tokens.len() == 1 => {
+                let row = &self.floats[tokens.row(0) * self.cols..][..self.cols];
+                dense::matvec(simd, ty, tile, row, sums);
             }
-            (_, Some(ty)) => {
-                return dense::matmul(
-                    simd,
-                    ty,
-                    tile,
-                    &self.floats[values],
-                    bytemuck::cast_slice_mut(panel),
-                    sums,
-                );
+            Some(ty) => {
+                let panel = bytemuck::cast_slice_mut(panel);
+                dense::matmul(simd, ty, tile, self.floats, tokens, panel, sums);
             }
-            (WeightType::Q8_0, _) => multiply_quantised::<S, Q8_0>,
-            (WeightType::Q4_0, _) => multiply_quantised::<S, Q4_0>,
-            (WeightType::Q4_1, _) => multiply_quantised::<S, Q4_1>,
-            (WeightType::Q5_0, _) => multiply_quantised::<S, Q5_0>,
-            (WeightType::Q5_1, _) => multiply_quantised::<S, Q5_1>,
-            (WeightType::Q4K, _) => multiply_quantised::<S, KQuant<false>>,
-            (WeightType::Q5K, _) => multiply_quantised::<S, KQuant<true>>,
-            (WeightType::Q6K, _) => multiply_quantised::<S, Q6K>,
-            (WeightType::Q2K, _) => multiply_quantised::<S, Q2K>,
-            (WeightType::Q3K, _) => multiply_quantised::<S, Q3K>,
-            (WeightType::Iq4Nl, _) => multiply_quantised::<S, Iq4Nl>,
-            (WeightType::Iq4Xs, _) => multiply_quantised::<S, Iq4Xs>,
-            (other, _) => unreachable!("{other} has no unpack routine"),
-        };
-        kernel(simd, tile, &self.runs[values.start / RUN..values.end / RUN], panel, sums);
+            None => {
+                let kernel = quantised::kernel(matrix.ty()).expect("the backend supports the type");
+                kernel(simd, tile, self.runs, tokens, panel, sums);
+            }
+        }
+        if matrix.scale() != 1.0 {
+            vectorized!(simd, scale(simd, sums, matrix.scale()));
+        }
+        if let Some(bias) = bias {
+            vectorized!(simd, {
+                let bias = &bias[rows.clone()];
+                for sums in sums.chunks_exact_mut(2 * S::LANES) {
+                    sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+                }
+            });
+        }
+    }
+
+    /// As [`Self::multiply`], for `gating(gate · self, up · self)`, into `workspace.sums[0]`.
+    pub fn multiply_gated<S: Isa>(
+        &self,
+        simd: S,
+        [gate, up]: [Linear<'_>; 2],
+        gating: Gating,
+        tokens: Tokens<'_>,
+        rows: &Range<usize>,
+        workspace: &mut Workspace<'_>,
+    ) {
+        self.multiply(simd, gate, tokens, rows, workspace, 0);
+        self.multiply(simd, up, tokens, rows, workspace, 1);
+        let [gates, ups] = &mut workspace.sums;
+        vectorized!(simd, {
+            let gating = gating;
+            let gates = gates[..tokens.len() * 2 * S::LANES].chunks_exact_mut(S::LANES);
+            for (gates, ups) in gates.zip(ups.chunks_exact(S::LANES)) {
+                store::<S>(gated(simd, gating, load(simd, gates), load(simd, ups)), gates);
+            }
+        });
     }
 
     /// `output = matrix · self + bias`, or `+=`.
     pub fn project<S: Isa>(
         &self,
         team: &mut Team<'_, S>,
-        Target { matrix, bias, .. }: &Target,
+        linear: Linear<'_>,
         output: &mut [f32],
         accumulate: bool,
     ) {
-        let (simd, output) = (team.simd, Disjoint::new(output));
-        self.for_each_tile(
-            team,
-            matrix.rows(),
-            matrix.row_bytes(),
-            |workspace, tokens, features| {
-                self.multiply(simd, matrix, &tokens, &features, workspace, 0);
-                vectorized!(simd, {
-                    for (token, sums) in
-                        tokens.zip(workspace.sums[0].chunks_exact_mut(2 * S::LANES))
-                    {
-                        if let Some(bias) = bias {
-                            sums.iter_mut()
-                                .zip(&bias[features.clone()])
-                                .for_each(|(sum, bias)| *sum += bias);
-                        }
-                        // SAFETY: each item has its own block of tokens and features.
-                        write(
-                            simd,
-                            unsafe {
-                                output.part(token * matrix.rows() + features.start, features.len())
-                            },
-                            sums,
-                            accumulate,
-                        );
-                    }
-                });
-            },
-        );
+        let simd = team.simd;
+        let output = Disjoint::new(output);
+        let rows = linear.matrix.rows();
+        self.for_each_tile(team, rows, linear.matrix.row_bytes(), |workspace, tokens, features| {
+            self.multiply(simd, linear, tokens, &features, workspace, 0);
+            // SAFETY: each item has its own block of tokens and features.
+            unsafe { write_tile(simd, workspace, (&output, rows), tokens, features, accumulate) };
+        });
     }
 
-    /// `output = activation(gate · self) * (up · self)`.
+    /// `output = gating(gate · self, up · self)`.
     pub fn project_gated<S: Isa>(
         &self,
         team: &mut Team<'_, S>,
-        GatedProject { gate, up, activation, .. }: &GatedProject,
+        [gate, up]: [&Matrix; 2],
+        gating: Gating,
         output: &mut [f32],
     ) {
-        let (simd, output) = (team.simd, Disjoint::new(output));
-        self.for_each_tile(
-            team,
-            gate.rows(),
-            gate.row_bytes().max(up.row_bytes()),
-            |workspace, tokens, features| {
-                self.multiply(simd, gate, &tokens, &features, workspace, 0);
-                self.multiply(simd, up, &tokens, &features, workspace, 1);
-                let [gates, ups] = &mut workspace.sums;
-                vectorized!(simd, {
-                    let rows =
-                        gates.chunks_exact_mut(2 * S::LANES).zip(ups.chunks_exact(2 * S::LANES));
-                    for (token, (gates, ups)) in tokens.zip(rows) {
-                        for start in [0, S::LANES] {
-                            let gate = activate(simd, *activation, load(simd, &gates[start..]));
-                            store::<S>(gate * load(simd, &ups[start..]), &mut gates[start..]);
-                        }
-                        // SAFETY: each item has its own block of tokens and features.
-                        write(
-                            simd,
-                            unsafe {
-                                output.part(token * gate.rows() + features.start, features.len())
-                            },
-                            gates,
-                            false,
-                        );
-                    }
-                });
-            },
-        );
+        let simd = team.simd;
+        let output = Disjoint::new(output);
+        let rows = gate.rows();
+        let linears = [gate, up].map(Linear::unbiased);
+        let row_bytes = gate.row_bytes().max(up.row_bytes());
+        self.for_each_tile(team, rows, row_bytes, |workspace, tokens, features| {
+            self.multiply_gated(simd, linears, gating, tokens, &features, workspace);
+            // SAFETY: each item has its own block of tokens and features.
+            unsafe { write_tile(simd, workspace, (&output, rows), tokens, features, false) };
+        });
     }
 }
 
-fn multiply_quantised<S: Isa, U: Unpack>(
+/// Stores or adds `workspace.sums[0]` in an `output` whose rows have `stride` features.
+///
+/// # Safety
+///
+/// No other thread may be using these features of these tokens.
+unsafe fn write_tile<S: Isa>(
     simd: S,
-    tile: WeightTile<'_>,
-    runs: &[ActivationRun],
-    panel: &mut [u32],
-    sums: &mut [f32],
+    workspace: &Workspace<'_>,
+    (output, stride): (&Disjoint<'_, f32>, usize),
+    tokens: Tokens<'_>,
+    features: Range<usize>,
+    accumulate: bool,
 ) {
-    if sums.len() == 2 * S::LANES {
-        quantised::matvec::<S, U>(simd, tile, runs, sums);
-    } else {
-        quantised::matmul::<S, U>(simd, tile, runs, panel, sums);
-    }
+    vectorized!(simd, {
+        let sums = workspace.sums[0].chunks_exact(2 * S::LANES).take(tokens.len());
+        for (index, sums) in sums.enumerate() {
+            // SAFETY: that is what the caller promises.
+            let output =
+                unsafe { output.part(tokens.row(index) * stride + features.start, features.len()) };
+            write(simd, output, sums, accumulate);
+        }
+    });
 }
 
 /// Stores or adds one token's part of a tile.

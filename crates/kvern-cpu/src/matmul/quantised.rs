@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
+use kvern_formats::WeightType;
 
-use super::unpack::{Codes, RUN, Run, Sink, Unpack};
-use super::{PANEL_DEPTH, WeightTile};
+use super::operands::{PANEL_DEPTH, Tokens, WeightTile};
+use super::unpack::{self, Codes, RUN, Run, Sink, Unpack};
 use crate::isa::{Isa, LaneRows, vectorized};
 use crate::rounding::{peak, round_row};
 use crate::tile::for_row_blocks;
@@ -53,10 +54,10 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
     tokens: [&ActivationRun; TOKENS],
     sums: &mut [[S::f32s; WIDE]; TOKENS],
 ) {
-    let parts = if codes == Codes::Halved { 2 } else { 1 };
+    let parts = codes.parts();
     // The quads that are summed in one chain.
     let span = match codes {
-        Codes::Nibbles | Codes::Small | Codes::Halved if S::HAS_SHORT_SUMS => codes.short_quads(),
+        _ if S::HAS_SHORT_SUMS && codes != Codes::Wide => codes.short_quads(),
         // A lone sum would wait on itself, so it is kept as two.
         _ if WIDE * TOKENS == 1 => 4 / parts,
         _ => 8 / parts,
@@ -126,7 +127,7 @@ impl<S: Isa, U: Unpack> Sink<S> for Multiply<'_, S, U> {
 }
 
 /// The products of a tile and one token, into `sums[2 * LANES]`.
-pub fn matvec<S: Isa, U: Unpack>(
+fn matvec<S: Isa, U: Unpack>(
     simd: S,
     tile: WeightTile<'_>,
     activations: &[ActivationRun],
@@ -166,7 +167,7 @@ impl<S: Isa, U: Unpack> Sink<S> for Keep<'_, U> {
         for i in 0..8 {
             run.quads[i].store_slice(&mut kept[i * S::LANES..][..S::LANES]);
         }
-        for part in 0..if U::CODES == Codes::Halved { 2 } else { 1 } {
+        for part in 0..U::CODES.parts() {
             run.scales[part]
                 .to_bits()
                 .store_slice(&mut kept[(8 + 2 * part) * S::LANES..][..S::LANES]);
@@ -191,13 +192,14 @@ fn kept_run<S: Isa>(simd: S, kept: &[u32]) -> Run<S> {
     }
 }
 
-/// Adds the products of a tile and several tokens of `[tokens, runs]` to `sums[tokens, 2 * LANES]`.
+/// Adds the products of a tile and some rows of `activations[_, runs]` to `sums[tokens, 2 * LANES]`.
 ///
 /// A panel of the tile is unpacked once, stays in the nearest cache, and meets every token.
-pub fn matmul<S: Isa, U: Unpack>(
+fn matmul<S: Isa, U: Unpack>(
     simd: S,
     tile: WeightTile<'_>,
     activations: &[ActivationRun],
+    tokens: Tokens<'_>,
     panel: &mut [u32],
     sums: &mut [f32],
 ) {
@@ -219,12 +221,14 @@ pub fn matmul<S: Isa, U: Unpack>(
         });
         let (panel, activations) =
             (&panel[..2 * depth * RUN_VECTORS * S::LANES], &activations[first..]);
-        match U::CODES {
-            Codes::Nibbles => add_panel::<S, 0>(simd, panel, activations, runs, sums),
-            Codes::Small => add_panel::<S, 1>(simd, panel, activations, runs, sums),
-            Codes::Halved => add_panel::<S, 2>(simd, panel, activations, runs, sums),
-            Codes::Wide => add_panel::<S, 3>(simd, panel, activations, runs, sums),
-        }
+        let add_panel = match U::CODES {
+            Codes::Nibbles => add_panel::<S, 0>,
+            Codes::Small => add_panel::<S, 1>,
+            Codes::Halved => add_panel::<S, 2>,
+            Codes::Wide => add_panel::<S, 3>,
+            Codes::LargeHalved => add_panel::<S, 4>,
+        };
+        add_panel(simd, panel, activations, runs, tokens, sums);
     }
 }
 
@@ -235,13 +239,15 @@ fn add_panel<S: Isa, const CODES: usize>(
     panel: &[u32],
     activations: &[ActivationRun],
     stride: usize,
+    tokens: Tokens<'_>,
     sums: &mut [f32],
 ) {
     vectorized!(simd, {
         let (width, run_words) = (2 * S::LANES, RUN_VECTORS * S::LANES);
-        let (tokens, depth) = (sums.len() / width, panel.len() / (2 * run_words));
-        let codes = [Codes::Nibbles, Codes::Small, Codes::Halved, Codes::Wide][CODES];
-        for_row_blocks!(S, tokens, |first, TOKENS| {
+        let depth = panel.len() / (2 * run_words);
+        let codes =
+            [Codes::Nibbles, Codes::Small, Codes::Halved, Codes::Wide, Codes::LargeHalved][CODES];
+        for_row_blocks!(S, tokens.len(), |first, TOKENS| {
             let sums = &mut sums[first * width..][..TOKENS * width];
             let mut block = [[splat(simd, 0.0); 2]; TOKENS];
             let mut rows = [activations; TOKENS];
@@ -250,7 +256,7 @@ fn add_panel<S: Isa, const CODES: usize>(
                     load(simd, &sums[token * width..]),
                     load(simd, &sums[token * width + S::LANES..]),
                 ];
-                rows[token] = &activations[(first + token) * stride..][..depth];
+                rows[token] = &activations[tokens.row(first + token) * stride..][..depth];
             }
             for (run, kept) in (0..depth).zip(panel.chunks_exact(2 * run_words)) {
                 let mut runs = [&rows[0][run]; TOKENS];
@@ -266,4 +272,53 @@ fn add_panel<S: Isa, const CODES: usize>(
             }
         });
     });
+}
+
+/// Leaves the products of a tile and some rows of `activations[_, runs]` in `sums`, which are zero.
+type Kernel<S> = fn(S, WeightTile<'_>, &[ActivationRun], Tokens<'_>, &mut [u32], &mut [f32]);
+
+/// The kernel of a quantised type, if it has one.
+pub fn kernel<S: Isa>(ty: WeightType) -> Option<Kernel<S>> {
+    Some(match ty {
+        WeightType::Q8_0 => multiply::<S, unpack::Q8_0>,
+        WeightType::Q4_0 => multiply::<S, unpack::Q4_0>,
+        WeightType::Q4_1 => multiply::<S, unpack::Q4_1>,
+        WeightType::Q5_0 => multiply::<S, unpack::Q5_0>,
+        WeightType::Q5_1 => multiply::<S, unpack::Q5_1>,
+        WeightType::Q2_0 => multiply::<S, unpack::Q2_0>,
+        WeightType::Q1_0 => multiply::<S, unpack::Q1_0>,
+        WeightType::Q4K => multiply::<S, unpack::KQuant<false>>,
+        WeightType::Q5K => multiply::<S, unpack::KQuant<true>>,
+        WeightType::Q6K => multiply::<S, unpack::Q6K>,
+        WeightType::Q2K => multiply::<S, unpack::Q2K>,
+        WeightType::Q3K => multiply::<S, unpack::Q3K>,
+        WeightType::Iq4Nl => multiply::<S, unpack::Iq4Nl>,
+        WeightType::Iq4Xs => multiply::<S, unpack::Iq4Xs>,
+        WeightType::Mxfp4 => multiply::<S, unpack::Mxfp4>,
+        WeightType::Nvfp4 => multiply::<S, unpack::Nvfp4>,
+        WeightType::Iq3S => multiply::<S, unpack::Iq3S>,
+        WeightType::Iq3Xxs => multiply::<S, unpack::Iq3Xxs>,
+        WeightType::Iq2S => multiply::<S, unpack::Iq2S>,
+        WeightType::Iq2Xs => multiply::<S, unpack::Iq2Xs>,
+        WeightType::Iq2Xxs => multiply::<S, unpack::Iq2Xxs>,
+        WeightType::Iq1S => multiply::<S, unpack::Iq1S>,
+        WeightType::Iq1M => multiply::<S, unpack::Iq1M>,
+        _ => return None,
+    })
+}
+
+fn multiply<S: Isa, U: Unpack>(
+    simd: S,
+    tile: WeightTile<'_>,
+    activations: &[ActivationRun],
+    tokens: Tokens<'_>,
+    panel: &mut [u32],
+    sums: &mut [f32],
+) {
+    if tokens.len() == 1 {
+        let runs = tile.stride / U::BYTES * U::RUNS;
+        matvec::<S, U>(simd, tile, &activations[tokens.row(0) * runs..][..runs], sums);
+    } else {
+        matmul::<S, U>(simd, tile, activations, tokens, panel, sums);
+    }
 }

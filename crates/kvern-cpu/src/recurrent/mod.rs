@@ -11,9 +11,8 @@ use kvern_ops::{Batch, GatedDeltaNet, GatedLinearAttn};
 
 use self::chunk::{CHUNK, Chunk, Token};
 pub use self::convolve::convolve;
-use crate::arena::{Arena, Disjoint};
+use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, vectorized};
-use crate::step::Needs;
 use crate::team::Team;
 use crate::vector::{dot, prefetch};
 
