@@ -77,7 +77,7 @@ impl<E: Into<kvern::Error>> From<E> for Failure {
         let status = match &error {
             Model(error) => match error.kind() {
                 ErrorKind::Unsupported | ErrorKind::NoVocabulary => KVERN_UNSUPPORTED,
-                ErrorKind::ChatRefused => KVERN_INVALID_ARGUMENT,
+                ErrorKind::ChatRefused | ErrorKind::BadOption => KVERN_INVALID_ARGUMENT,
                 _ => KVERN_MODEL_ERROR,
             },
             Invalid(_) | Backend(ops::Error::Invalid(_)) => KVERN_INVALID_ARGUMENT,

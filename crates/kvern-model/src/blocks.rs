@@ -191,11 +191,30 @@ impl Mixer {
 }
 
 impl FeedForward {
+    pub(crate) fn of_experts(norm: Norm, mixture: Mixture) -> Self {
+        Self {
+            norm,
+            gate: mixture.gate.matrices()[0].clone(),
+            up: mixture.up.matrices()[0].clone(),
+            activation: Activation::Silu,
+            down: mixture.down.matrices()[0].clone(),
+            post_norm: None,
+            experts: Some(mixture),
+        }
+    }
+
     pub(crate) fn list<'a>(&'a self, all: &mut Inventory<'a>) {
         all.add_norms(self.post_norm.iter().chain([&self.norm]));
         match &self.experts {
             Some(mixture) => {
-                all.matrices.extend(mixture.matrices());
+                all.matrices.push(&mixture.router.matrix);
+                for stack in [&mixture.gate, &mixture.up, &mixture.down] {
+                    all.experts.extend(stack.matrices());
+                }
+                if let Some(shared) = &mixture.shared {
+                    all.matrices.extend([&shared.gate, &shared.up, &shared.down]);
+                    all.matrices.extend(&shared.router);
+                }
                 all.vectors.extend(mixture.biases().map(|bias| &**bias));
             }
             None => all.matrices.extend([&self.gate, &self.up, &self.down]),

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Template,
     /// The chat template refused these messages.
     ChatRefused,
+    /// An option that the caller gave is out of range, or does not apply to this model.
+    BadOption,
 }
 
 /// Why a model, tokenizer or chat template could not be used. Displays as a single line.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gguf::{self, Gguf};
 use crate::hf::{self, Folder};
-use crate::{ChatTemplate, Model, Tokenizer, disk, families};
+use crate::{ChatTemplate, Model, RopeOptions, Tokenizer, disk, families};
 
 /// A model on disk. Its network, tokenizer and chat template load independently, so a file whose
 /// architecture kvern cannot run still tokenizes, and one with no vocabulary still runs.
@@ -47,10 +47,18 @@ impl ModelFiles {
     }
 
     /// Describes the network. Matrices are views of the files, and their pages are not touched.
+    /// Only the experts in gpt-oss's safetensors are read, since they have to be converted.
     pub fn model(&self) -> Result<Model> {
+        self.model_with_rope(&RopeOptions::default())
+    }
+
+    /// As [`Self::model`], with changes to RoPE, such as YaRN for a longer context.
+    /// [`Model::trained_context`] follows the scaling.
+    pub fn model_with_rope(&self, options: &RopeOptions) -> Result<Model> {
+        options.check(self.path())?;
         match &self.source {
-            Source::Gguf(file) => families::from_gguf(file),
-            Source::HuggingFace(folder) => families::from_hf(folder),
+            Source::Gguf(file) => families::from_gguf(file, options),
+            Source::HuggingFace(folder) => families::from_hf(folder, options),
         }
     }
 

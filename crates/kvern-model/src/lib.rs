@@ -1,8 +1,9 @@
 //! Turns model files into a description of the network, a tokenizer and a chat template.
 //!
 //! [`ModelFiles::open`] takes a GGUF file or a Hugging Face folder. Weights stay in the mapped
-//! files: nothing is copied, converted or permuted. Loading is strict, so a setting or tensor that
-//! kvern would have to ignore is an [`Error`] that names it.
+//! files: nothing is copied, converted or permuted, except the experts in gpt-oss's safetensors.
+//! Loading is strict, so a setting or tensor that kvern would have to ignore is an [`Error`] that
+//! names it.
 //!
 //! ```
 //! use kvern_model::{Message, ModelFiles};
@@ -27,6 +28,7 @@ mod files;
 mod gguf;
 mod hf;
 mod model;
+mod rope_options;
 mod settings;
 mod tensors;
 mod tokenizer;
@@ -36,4 +38,5 @@ pub use chat::{ChatTemplate, Message};
 pub use error::{Error, ErrorKind, Result};
 pub use files::ModelFiles;
 pub use model::{Layer, Model};
+pub use rope_options::{RopeOptions, RopeScaling};
 pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer};

@@ -5,6 +5,14 @@ use std::path::Path;
 
 use crate::error::{Error, Result};
 
+/// The largest size in a model's settings, so that the product of two cannot overflow.
+pub(crate) const MAX_SIZE: usize = 0x7fff_ffff;
+
+/// Whether a number is above zero and finite, also as an `f32`.
+pub(crate) fn is_positive(number: f64) -> bool {
+    number > 0.0 && (number as f32).is_normal()
+}
+
 /// Named values. An absent key is `None`, and a value of the wrong type is an error.
 pub(crate) trait Settings {
     /// The file to blame.
@@ -20,11 +28,11 @@ pub(crate) trait Settings {
         key.to_owned()
     }
 
-    /// A size from 1 to 2³¹ - 1, so that the product of two cannot overflow.
+    /// A size from 1 to [`MAX_SIZE`].
     fn size(&self, key: &str) -> Result<Option<usize>> {
         match self.integer(key)? {
             None => Ok(None),
-            Some(size @ 1..=0x7fff_ffff) => Ok(Some(size as usize)),
+            Some(size) if (1..=MAX_SIZE as u64).contains(&size) => Ok(Some(size as usize)),
             Some(size) => Err(self.bad_value(key, size, "a size from 1 to 2^31 - 1")),
         }
     }
@@ -32,11 +40,21 @@ pub(crate) trait Settings {
     /// A number above zero that is finite as an `f32`.
     fn positive(&self, key: &str) -> Result<Option<f64>> {
         match self.number(key)? {
-            Some(number) if !(number > 0.0 && (number as f32).is_normal()) => {
+            Some(number) if !is_positive(number) => {
                 Err(self.bad_value(key, number, "a positive number"))
             }
             number => Ok(number),
         }
+    }
+
+    /// As [`Settings::size`], for a key in which 0 means "not set".
+    fn size_unless_zero(&self, key: &str) -> Result<Option<usize>> {
+        if self.integer(key)? == Some(0) { Ok(None) } else { self.size(key) }
+    }
+
+    /// As [`Settings::positive`], for a key in which 0 means "not set".
+    fn positive_unless_zero(&self, key: &str) -> Result<Option<f64>> {
+        if self.number(key)? == Some(0.0) { Ok(None) } else { self.positive(key) }
     }
 
     fn required_size(&self, key: &str) -> Result<usize> {

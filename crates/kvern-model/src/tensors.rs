@@ -2,6 +2,7 @@
 //! one that nobody asked for is an error.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,9 +14,22 @@ pub(crate) struct Tensor {
     pub file: Arc<Path>,
     /// Outermost dimension first.
     pub shape: Vec<usize>,
-    pub weight_type: WeightType,
+    /// `None` for plain bytes, whose meaning only a family knows.
+    pub weight_type: Option<WeightType>,
     /// Exactly as long as `shape` and `weight_type` imply.
     pub bytes: SharedBytes,
+}
+
+impl Tensor {
+    fn weight_type(&self, name: &str) -> Result<WeightType> {
+        self.weight_type.ok_or_else(|| unsupported_type(&self.file, name, "U8"))
+    }
+}
+
+/// Refuses a tensor of a safetensors file.
+pub(crate) fn unsupported_type(path: &Path, name: &str, type_name: impl Display) -> Error {
+    let what = format!("tensor {name} with type {type_name}");
+    Error::unsupported(path, what, "safetensors in F32, F16 or BF16, or a GGUF")
 }
 
 pub(crate) struct Tensors {
@@ -61,31 +75,52 @@ impl Tensors {
     }
 
     pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        self.stacked(name, &[rows, cols], rows, cols)
+        Ok(self.matrices(name, [1, rows, cols])?.remove(0))
     }
 
-    /// A tensor of `[N, rows, cols]`.
-    pub fn matrices<const N: usize>(
-        &mut self,
-        name: &str,
-        rows: usize,
-        cols: usize,
-    ) -> Result<[Matrix; N]> {
-        let all = self.stacked(name, &[N, rows, cols], N * rows, cols)?;
-        Ok(std::array::from_fn(|i| all.slice(i * rows..(i + 1) * rows).expect("there are N parts")))
+    /// The slices of a tensor of `[count, rows, cols]`, each with its scale if it has one.
+    pub fn matrices(&mut self, name: &str, [count, rows, cols]: [usize; 3]) -> Result<Vec<Matrix>> {
+        let shape = if count == 1 { &[rows, cols][..] } else { &[count, rows, cols] };
+        let tensor = self.claim(name, shape)?;
+        let all = Matrix::new(tensor.weight_type(name)?, count * rows, cols, tensor.bytes)
+            .map_err(|error| Error::invalid(&tensor.file, format!("tensor {name}: {error}")))?;
+        let slices = (0..count).filter_map(|index| all.slice(index * rows..(index + 1) * rows));
+        self.apply_scales(name, slices.collect())
     }
 
-    fn stacked(&mut self, name: &str, shape: &[usize], rows: usize, cols: usize) -> Result<Matrix> {
+    /// NVFP4 has a second scale for a whole matrix, which GGUF keeps in a tensor beside it.
+    fn apply_scales(&mut self, name: &str, matrices: Vec<Matrix>) -> Result<Vec<Matrix>> {
+        let stem = name.strip_suffix(".weight").unwrap_or(name);
+        // This one is for rounding activations to 4 bits. llama.cpp has no use for it either.
+        self.unclaimed.remove(&format!("{stem}.input_scale"));
+        let scales_name = format!("{stem}.scale");
+        if !self.contains(&scales_name) {
+            return Ok(matrices);
+        }
+        let scales = self.values(&scales_name, &[matrices.len()])?;
+        let scaled =
+            matrices.into_iter().zip(scales).map(|(matrix, scale)| matrix.with_scale(scale));
+        scaled.collect::<Result<_, _>>().map_err(|error| {
+            Error::invalid(&self.model_path, format!("tensor {scales_name}: {error}"))
+        })
+    }
+
+    /// A tensor of plain bytes.
+    pub fn bytes(&mut self, name: &str, shape: &[usize]) -> Result<SharedBytes> {
         let Tensor { file, weight_type, bytes, .. } = self.claim(name, shape)?;
-        Matrix::new(weight_type, rows, cols, bytes)
-            .map_err(|error| Error::invalid(&file, format!("tensor {name}: {error}")))
+        match weight_type {
+            None => Ok(bytes),
+            Some(found) => {
+                Err(Error::invalid(&file, format!("tensor {name} should be U8, but is {found}")))
+            }
+        }
     }
 
     /// A small tensor, expanded.
     pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let tensor = self.claim(name, shape)?;
         let mut values = vec![0.0; shape.iter().product()];
-        tensor.weight_type.decode(&tensor.bytes, &mut values);
+        tensor.weight_type(name)?.decode(&tensor.bytes, &mut values);
         if values.iter().any(|value| !value.is_finite()) {
             return Err(Error::invalid(
                 &tensor.file,

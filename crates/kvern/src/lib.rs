@@ -78,7 +78,8 @@ mod transfer;
 
 pub use kvern_formats::{self as formats, CacheType};
 pub use kvern_model::{
-    self as model, ChatTemplate, EncodeOptions, Message, Model, ModelFiles, Tokenizer,
+    self as model, ChatTemplate, EncodeOptions, Message, Model, ModelFiles, RopeOptions,
+    RopeScaling, Tokenizer,
 };
 pub use kvern_ops::{
     self as ops, CachePlacement, DeviceInfo, DeviceKind, Fallback, MemoryUse, OpKind,

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use kvern::{CacheType, Device, Model, ModelFiles, SequenceId, Session, SessionOptions};
 use serde::Serialize;
 
-use crate::flags::{Count, Format, NO_MODEL, PlacementFlags, cache_type_help};
+use crate::flags::{Count, Format, NO_MODEL, PlacementFlags, RopeFlags, cache_type_help};
 use crate::hub::{self, Repository};
 use crate::output::{Table, parameter_count, print_json};
 use crate::start_up::log_session;
@@ -63,6 +63,8 @@ pub struct Args {
     output: Format,
     #[command(flatten)]
     placement: PlacementFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
 }
 
 /// Either `n_prompt` or `n_gen` is 0.
@@ -112,11 +114,11 @@ pub fn execute(args: &Args) -> Result<()> {
     }
     ensure!(!paths.is_empty(), NO_MODEL);
     // A bad path should not wait for the measurements before it.
-    paths.iter().try_for_each(|path| ModelFiles::open(path)?.model().map(drop))?;
+    paths.iter().try_for_each(|path| args.rope.load(&ModelFiles::open(path)?).map(drop))?;
 
     let (mut table, mut records) = (None, Vec::new());
     for path in &paths {
-        let model = ModelFiles::open(path)?.model()?;
+        let model = args.rope.load(&ModelFiles::open(path)?)?;
         for &threads in &args.threads {
             let device = args.placement.open(threads)?;
             measure_model(args, &tests, path, &model, &device, |record| match args.output {

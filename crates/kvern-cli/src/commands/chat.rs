@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use kvern::{Chat, Message};
 
 use super::run::stream;
-use crate::flags::{ModelFlags, PromptFlags, SamplingFlags, SessionFlags};
+use crate::flags::{ModelFlags, PromptFlags, RopeFlags, SamplingFlags, SessionFlags};
 use crate::output::note;
 use crate::start_up;
 
@@ -20,13 +20,15 @@ pub struct Args {
     sampling: SamplingFlags,
     #[command(flatten)]
     session: SessionFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
     let mut first_turn = args.prompt.prompt()?;
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
     let files = args.model.open()?;
-    let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
     let Some(template) = files.chat_template()? else {
         bail!("the model has no chat template: use an instruct model, or `kvern run -no-cnv`");
     };

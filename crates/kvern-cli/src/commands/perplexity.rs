@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use kvern::{EncodeOptions, Scorer};
 use serde::Serialize;
 
-use crate::flags::{Count, Format, ModelFlags, SessionFlags, read_without_last_newline};
+use crate::flags::{Count, Format, ModelFlags, RopeFlags, SessionFlags, read_without_last_newline};
 use crate::output::{Table, note, print_json};
 use crate::start_up::log_session;
 
@@ -31,6 +31,8 @@ pub struct Args {
     model: ModelFlags,
     #[command(flatten)]
     session: SessionFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
 }
 
 #[derive(Serialize)]
@@ -53,7 +55,7 @@ struct Report {
 pub fn execute(args: &Args) -> Result<()> {
     let text = read_without_last_newline(&args.file)?;
     let files = args.model.open()?;
-    let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
     let options = args.session.options(DEFAULT_CONTEXT);
     let context = options.context.unwrap_or(DEFAULT_CONTEXT);
     ensure!(context >= 3, "a chunk of {context} tokens has none to score: raise -c");

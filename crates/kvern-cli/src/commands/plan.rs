@@ -4,7 +4,7 @@ use anyhow::Result;
 use kvern::CacheType;
 use serde::Serialize;
 
-use crate::flags::{Format, ModelFlags, SessionFlags};
+use crate::flags::{Format, ModelFlags, RopeFlags, SessionFlags};
 use crate::output::{Table, mebibytes, note, print_json};
 
 #[derive(clap::Args)]
@@ -17,6 +17,8 @@ pub struct Args {
     model: ModelFlags,
     #[command(flatten)]
     session: SessionFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
 }
 
 #[derive(Serialize)]
@@ -34,7 +36,7 @@ struct Row {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let model = args.model.open()?.model()?;
+    let model = args.rope.load(&args.model.open()?)?;
     let device = args.session.device()?;
     let mut options = args.session.options(model.trained_context);
     let (keys, values) = (args.session.cache_type_k, args.session.cache_type_v);

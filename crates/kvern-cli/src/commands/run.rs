@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use kvern::{EncodeOptions, Generation, Generator, Message};
 
-use crate::flags::{ModelFlags, PromptFlags, SamplingFlags, SessionFlags};
+use crate::flags::{ModelFlags, PromptFlags, RopeFlags, SamplingFlags, SessionFlags};
 use crate::output::{note, print};
 use crate::start_up;
 
@@ -35,6 +35,8 @@ pub struct Args {
     sampling: SamplingFlags,
     #[command(flatten)]
     session: SessionFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
@@ -43,7 +45,7 @@ pub fn execute(args: &Args) -> Result<()> {
     };
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
     let files = args.model.open()?;
-    let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
     let template = if args.no_conversation { None } else { files.chat_template()? };
     let prompt = if let Some(template) = &template {
         let messages = Vec::from_iter(system.into_iter().chain([Message::new("user", text)]));

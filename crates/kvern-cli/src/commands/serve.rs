@@ -9,7 +9,7 @@ use kvern::{Engine, EngineOptions};
 use kvern_server::{Server, ServerOptions};
 use serde_json::{Map, Value};
 
-use crate::flags::{Count, ModelFlags, SamplingFlags, SessionFlags};
+use crate::flags::{Count, ModelFlags, RopeFlags, SamplingFlags, SessionFlags};
 use crate::output::note;
 use crate::start_up;
 
@@ -23,6 +23,8 @@ pub struct Args {
     sampling: SamplingFlags,
     #[command(flatten)]
     session: SessionFlags,
+    #[command(flatten)]
+    rope: RopeFlags,
     #[command(flatten)]
     _always: AlwaysFlags,
 }
@@ -98,7 +100,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let flags = &args.server;
     let mut options = flags.options()?;
     let files = args.model.open()?;
-    let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
     options.sampler = args.sampling.options(&model, &tokenizer)?;
     options.max_tokens = args.sampling.n_predict.0;
     options.alias = flags.alias.clone().or_else(|| args.model.repository());

@@ -1,5 +1,6 @@
 //! The groups of flags that several commands share.
 
+mod rope;
 mod sampling;
 
 use std::num::NonZeroUsize;
@@ -9,6 +10,7 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use kvern::{CachePlacement, CacheType, Device, DeviceChoice, ModelFiles, OpKind, SessionOptions};
 
+pub use self::rope::RopeFlags;
 pub use self::sampling::SamplingFlags;
 use crate::hub::{self, Repository};
 use crate::output::note;

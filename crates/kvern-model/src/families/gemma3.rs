@@ -1,17 +1,18 @@
 //! The text part of Gemma 3. Most layers see a sliding window, and turn by a RoPE of their own.
-//! Every block's result is normalised too.
+//! Every block's result is normalised too. As in llama.cpp, the caller's RoPE options are for the
+//! layers that see every position.
 
-use kvern_formats::{Activation, Rope, RopePairing};
+use kvern_formats::{Activation, RopePairing};
 use serde_json::json;
 
 use super::loader::{Extras, Loader, POST_ATTENTION_NORM};
-use super::rope;
+use super::rope::{self, RopeSettings, Rotation};
 use super::shape::{Pattern, Shape};
 use crate::error::Result;
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
 use crate::settings::Settings;
-use crate::{Attention, FeedForward, Layer, Mixer, Model};
+use crate::{Attention, FeedForward, Layer, Mixer, Model, RopeOptions};
 
 pub(super) const ARCHITECTURE: &str = "gemma3";
 const USUAL_PATTERN: usize = 6;
@@ -19,26 +20,23 @@ const LOCAL_BASE: f64 = 10_000.0;
 /// GGUF has no key for the 27B model's scale, so its depth has to give it away.
 const LAYERS_OF_27B: usize = 62;
 
-pub(super) fn from_gguf(file: &Gguf, keys: &Section) -> Result<Model> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
-    const WINDOW: &str = "attention.sliding_window";
-    let mut shape = Shape::from_gguf(keys)?;
+pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<Model> {
+    let mut shape = Shape::from_gguf(keys, None)?;
     if shape.layers == LAYERS_OF_27B {
         shape.scale.get_or_insert((shape.heads as f64 / shape.width as f64).sqrt());
     }
-    let pattern = match keys.is_array(PATTERN) {
-        _ if keys.integer(WINDOW)?.unwrap_or(0) == 0 => Pattern::Every(1),
-        true => Pattern::Listed(keys.flags(PATTERN, shape.layers)?.unwrap_or_default()),
-        false => Pattern::Every(keys.size(PATTERN)?.unwrap_or(USUAL_PATTERN)),
-    };
+    let pattern = Pattern::of_windows_in_gguf(keys, &shape, USUAL_PATTERN)?;
     let mut loader = Loader::from_gguf(file, shape)?;
     let global = rope::from_gguf(keys, &mut loader.tensors, shape.head_size, RopePairing::Halves)?;
     let local_base = keys.positive("rope.freq_base_swa")?.unwrap_or(LOCAL_BASE);
-    let local = rope::in_halves(keys, None, local_base, shape.head_size)?;
-    assemble(loader, &pattern, [global, local], shape.window(keys, WINDOW)?)
+    let local = RopeSettings::new(keys.path(), RopePairing::Halves, local_base, shape.head_size)?;
+    let global = loader.rotation(&global, options)?;
+    let local = local.rotation(keys.path(), shape.trained_context)?;
+    let window = loader.shape.window(keys, "attention.sliding_window")?;
+    assemble(loader, &pattern, [global, local], window)
 }
 
-pub(super) fn from_hf(folder: &Folder, config: Json) -> Result<Model> {
+pub(super) fn from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> Result<Model> {
     // Google's own files leave out whatever has transformers' default.
     let config = config.with_defaults(json!({
         "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216,
@@ -54,7 +52,7 @@ pub(super) fn from_hf(folder: &Folder, config: Json) -> Result<Model> {
         other => return Err(config.unsupported("hidden_activation", other, "gelu_pytorch_tanh")),
     }
     let scale = config.required_positive("query_pre_attn_scalar")?.sqrt().recip();
-    let shape = Shape { scale: Some(scale), ..Shape::from_hf(&config)? };
+    let shape = Shape { scale: Some(scale), ..Shape::from_hf(&config, None)? };
     let pattern = Pattern::from_hf(&config, &shape, "sliding_attention", "sliding_window_pattern")?;
 
     // transformers 5 has parameters for each kind of layer, which win over the older bases.
@@ -72,23 +70,26 @@ pub(super) fn from_hf(folder: &Folder, config: Json) -> Result<Model> {
     loader
         .tensors
         .discard(|name| name.contains("vision_tower.") || name.contains("multi_modal_projector."));
-    assemble(loader, &pattern, [global, local], shape.window(&config, "sliding_window")?)
+    let global = loader.rotation(&global, options)?;
+    let local = local.rotation(config.path(), shape.trained_context)?;
+    let window = loader.shape.window(&config, "sliding_window")?;
+    assemble(loader, &pattern, [global, local], window)
 }
 
 fn assemble(
     loader: Loader,
     pattern: &Pattern,
-    [global, local]: [Rope; 2],
+    [global, local]: [Rotation; 2],
     window: Option<usize>,
 ) -> Result<Model> {
     let width = loader.shape.width;
     let model = loader.finish(ARCHITECTURE, |loader, index| {
-        let (rope, window) =
+        let (rotation, window) =
             if pattern.is_full(index) { (&global, None) } else { (&local, window) };
         let attention = Attention {
             window,
             post_norm: Some(loader.norm(POST_ATTENTION_NORM, width)?),
-            ..loader.attention(rope, Extras { head_norms: true, ..Extras::default() })?
+            ..loader.attention(rotation, Extras { head_norms: true, ..Extras::default() })?
         };
         let feed_forward = FeedForward {
             activation: Activation::Gelu,

@@ -1,16 +1,18 @@
 //! The tensors and blocks that families have in common, under the names of either format.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use kvern_formats::{Activation, Matrix, Norm, Rope};
+use kvern_formats::{Activation, Matrix, Norm};
 
+use super::rope::{RopeSettings, Rotation};
 use super::shape::Shape;
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::hf::{Folder, Json};
 use crate::settings::Settings;
 use crate::tensors::Tensors;
-use crate::{Attention, FeedForward, Layer, Linear, Model};
+use crate::{Attention, FeedForward, Layer, Linear, Model, RopeOptions};
 
 /// A tensor's name in GGUF and in safetensors, without its layer or `.weight`.
 pub(super) type Name = [&'static str; 2];
@@ -18,6 +20,12 @@ pub(super) type Name = [&'static str; 2];
 pub(super) const MIXER_NORM: Name = ["attn_norm", "input_layernorm"];
 pub(super) const FEED_FORWARD_NORM: Name = ["ffn_norm", "post_attention_layernorm"];
 pub(super) const POST_ATTENTION_NORM: Name = ["post_attention_norm", "post_attention_layernorm"];
+pub(super) const ATTENTION_OUTPUT: Name = ["attn_output", "self_attn.o_proj"];
+const QUERY: Name = ["attn_q", "self_attn.q_proj"];
+const KEY: Name = ["attn_k", "self_attn.k_proj"];
+const VALUE: Name = ["attn_v", "self_attn.v_proj"];
+/// The rows of the three above, in that order.
+const FUSED_QKV: Name = ["attn_qkv", "self_attn.qkv_proj"];
 const EMBEDDING: Name = ["token_embd", "model.embed_tokens"];
 const OUTPUT: Name = ["output", "lm_head"];
 
@@ -34,8 +42,8 @@ pub(super) struct Loader {
     pub tensors: Tensors,
     /// Added to each norm's weights, for the files that store them less 1.
     pub norm_offset: f32,
+    pub is_gguf: bool,
     name: String,
-    is_gguf: bool,
     vocab_size: usize,
     tied_output: bool,
     /// What precedes a name: that of the layer in hand, or nothing.
@@ -84,6 +92,14 @@ impl Loader {
         })
     }
 
+    /// Applies the caller's options to the file's RoPE. The model's context follows the scaling.
+    pub fn rotation(&mut self, stated: &RopeSettings, options: &RopeOptions) -> Result<Rotation> {
+        let stated_context = self.shape.trained_context;
+        let chosen = stated.overridden(options);
+        self.shape.trained_context = chosen.context(stated, stated_context);
+        chosen.rotation(self.tensors.path(), stated_context)
+    }
+
     /// Takes each layer from `layer`, and then what lies around them. Nothing may be left over.
     pub fn finish(
         mut self,
@@ -126,8 +142,17 @@ impl Loader {
     }
 
     /// The whole name of a tensor of the layer in hand.
+    pub fn in_layer(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// The same, from its names in both formats.
     pub fn full_name(&self, name: Name, suffix: &str) -> String {
-        format!("{}{}{suffix}", self.prefix, self.choose(name))
+        self.in_layer(self.choose(name)) + suffix
+    }
+
+    pub fn contains(&self, name: Name, suffix: &str) -> bool {
+        self.tensors.contains(&self.full_name(name, suffix))
     }
 
     pub fn matrix(&mut self, name: Name, rows: usize, cols: usize) -> Result<Matrix> {
@@ -151,46 +176,90 @@ impl Loader {
         Ok(Norm::new(weight, self.shape.epsilon))
     }
 
-    pub fn attention(&mut self, rope: &Rope, extras: Extras) -> Result<Attention> {
+    pub fn attention(&mut self, rotation: &Rotation, extras: Extras) -> Result<Attention> {
         let Shape { width, heads, kv_heads, head_size, scale, .. } = self.shape;
-        let query_rows = heads * head_size * if extras.gate { 2 } else { 1 };
         let norm = self.norm(MIXER_NORM, width)?;
-        let head_norms = extras.head_norms.then(|| {
+        let mut head_norms = None;
+        if extras.head_norms {
             let query = self.norm(["attn_q_norm", "self_attn.q_norm"], head_size)?;
-            Ok([query, self.norm(["attn_k_norm", "self_attn.k_norm"], head_size)?])
-        });
+            head_norms = Some([query, self.norm(["attn_k_norm", "self_attn.k_norm"], head_size)?]);
+        }
+        let [query, key, value] = self.query_key_value(extras)?;
+
+        // YaRN multiplies the turned values of queries and of keys by its magnitude. A score is the
+        // same if the square of that goes into the scale, or, where only a part of each head turns,
+        // into the weights that the queries' norm has for that part.
+        let mut scale = scale.unwrap_or((head_size as f64).sqrt().recip());
+        let sharpening = rotation.magnitude.powi(2);
+        let turned = 2 * rotation.rope.pairs();
+        if turned == head_size {
+            scale *= sharpening;
+        } else {
+            let [norm, _] = head_norms.as_mut().expect("heads that turn in part have norms");
+            let weights = &mut Arc::make_mut(&mut norm.weight)[..turned];
+            weights.iter_mut().for_each(|weight| *weight *= sharpening as f32);
+        }
         Ok(Attention {
             norm,
-            query: self.linear(["attn_q", "self_attn.q_proj"], query_rows, extras.biases)?,
-            key: self.linear(
-                ["attn_k", "self_attn.k_proj"],
-                kv_heads * head_size,
-                extras.biases,
-            )?,
-            value: self.linear(
-                ["attn_v", "self_attn.v_proj"],
-                kv_heads * head_size,
-                extras.biases,
-            )?,
-            head_norms: head_norms.transpose()?,
+            query,
+            key,
+            value,
+            head_norms,
             is_gated: extras.gate,
-            output: self.matrix(["attn_output", "self_attn.o_proj"], width, heads * head_size)?,
+            output: self.matrix(ATTENTION_OUTPUT, width, heads * head_size)?,
             output_bias: None,
             learned_logits: None,
             post_norm: None,
             heads,
             kv_heads,
             head_size,
-            scale: scale.unwrap_or((head_size as f64).sqrt().recip()) as f32,
-            rope: rope.clone(),
+            scale: scale as f32,
+            rope: rotation.rope.clone(),
             window: None,
         })
     }
 
+    /// The three projections of attention, whose weights and biases may each be fused or not.
+    fn query_key_value(&mut self, extras: Extras) -> Result<[Linear; 3]> {
+        let Shape { width, heads, kv_heads, head_size, .. } = self.shape;
+        let query_rows = heads * head_size * if extras.gate { 2 } else { 1 };
+        let key_rows = kv_heads * head_size;
+        let all_rows = query_rows + 2 * key_rows;
+        let is_fused = self.contains(FUSED_QKV, ".weight");
+        let fused = is_fused.then(|| self.matrix(FUSED_QKV, all_rows, width)).transpose()?;
+        let is_bias_fused = extras.biases && self.contains(FUSED_QKV, ".bias");
+        let fused_bias =
+            is_bias_fused.then(|| self.values(FUSED_QKV, ".bias", &[all_rows])).transpose()?;
+
+        let mut part = |name, rows: Range<usize>| {
+            let matrix = match &fused {
+                Some(fused) => fused.slice(rows.clone()).expect("the shape was checked"),
+                None => self.matrix(name, rows.len(), width)?,
+            };
+            let bias = match &fused_bias {
+                Some(fused) => Some(fused[rows].into()),
+                None => {
+                    extras.biases.then(|| self.values(name, ".bias", &[rows.len()])).transpose()?
+                }
+            };
+            Ok(Linear { matrix, bias })
+        };
+        Ok([
+            part(QUERY, 0..query_rows)?,
+            part(KEY, query_rows..query_rows + key_rows)?,
+            part(VALUE, query_rows + key_rows..all_rows)?,
+        ])
+    }
+
+    /// A dense block with SiLU, or a mixture of such experts if the shape has any.
     pub fn feed_forward(&mut self, norm: Name) -> Result<FeedForward> {
-        let Shape { width, hidden, .. } = self.shape;
+        let Shape { width, hidden, experts, .. } = self.shape;
+        let norm = self.norm(norm, width)?;
+        if let Some(experts) = experts {
+            return Ok(FeedForward::of_experts(norm, self.mixture(experts)?));
+        }
         Ok(FeedForward {
-            norm: self.norm(norm, width)?,
+            norm,
             gate: self.matrix(["ffn_gate", "mlp.gate_proj"], hidden, width)?,
             up: self.matrix(["ffn_up", "mlp.up_proj"], hidden, width)?,
             activation: Activation::Silu,

@@ -1,7 +1,10 @@
 //! The architectures that kvern knows. A family is one file that maps GGUF keys and `config.json`
 //! to a [`Model`], and its rows of [`GGUF`] and [`HF`].
 
+mod experts;
 mod gemma3;
+mod gpt_oss;
+mod granite;
 mod llama;
 mod loader;
 mod qwen;
@@ -10,53 +13,72 @@ mod rope;
 mod rwkv6qwen2;
 mod shape;
 
-use crate::Model;
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
 use crate::settings::Settings;
+use crate::{Model, RopeOptions};
 
-type FromGguf = fn(&Gguf, &Section) -> Result<Model>;
-type FromHf = fn(&Folder, Json) -> Result<Model>;
+type FromGguf = fn(&Gguf, &Section, &RopeOptions) -> Result<Model>;
+type FromHf = fn(&Folder, Json, &RopeOptions) -> Result<Model>;
 
 /// By `general.architecture`, which also names the section of its keys.
 const GGUF: &[(&str, FromGguf)] = &[
     (gemma3::ARCHITECTURE, gemma3::from_gguf),
+    (gpt_oss::ARCHITECTURE, gpt_oss::from_gguf),
+    (granite::DENSE, granite::from_gguf),
+    (granite::MIXTURE, granite::from_gguf),
     (llama::ARCHITECTURE, llama::from_gguf),
-    (qwen::QWEN2, |file, keys| qwen::from_gguf(file, keys, qwen::QWEN2)),
-    (qwen::QWEN3, |file, keys| qwen::from_gguf(file, keys, qwen::QWEN3)),
-    (qwen35::ARCHITECTURE, qwen35::from_gguf),
+    (qwen::QWEN2, qwen::from_gguf),
+    (qwen::QWEN3, qwen::from_gguf),
+    (qwen::QWEN3_MIXTURE, qwen::from_gguf),
+    (qwen35::DENSE, qwen35::from_gguf),
+    (qwen35::MIXTURE, qwen35::from_gguf),
     (rwkv6qwen2::ARCHITECTURE, rwkv6qwen2::from_gguf),
 ];
 
 /// By `model_type` in `config.json`.
 const HF: &[(&str, FromHf)] = &[
-    ("gemma3", |folder, config| gemma3::from_hf(folder, text_part(&config)?)),
+    ("gemma3", |folder, config, rope| gemma3::from_hf(folder, text_part(&config)?, rope)),
     ("gemma3_text", gemma3::from_hf),
+    (gpt_oss::MODEL_TYPE, gpt_oss::from_hf),
+    ("granite", granite::dense_from_hf),
+    ("granitemoe", granite::mixture_from_hf),
+    ("granitemoeshared", granite::mixture_from_hf),
     ("llama", llama::from_hf),
     ("mistral", llama::mistral_from_hf),
-    ("qwen2", |folder, config| qwen::from_hf(folder, config, qwen::QWEN2)),
-    ("qwen3", |folder, config| qwen::from_hf(folder, config, qwen::QWEN3)),
-    ("qwen3_5", |folder, config| qwen35::from_hf(folder, text_part(&config)?)),
-    ("qwen3_5_text", qwen35::from_hf),
+    ("mixtral", llama::mixtral_from_hf),
+    ("qwen2", qwen::qwen2_from_hf),
+    ("qwen3", qwen::qwen3_from_hf),
+    ("qwen3_moe", qwen::mixture_from_hf),
+    ("qwen3_5", |folder, config, rope| qwen35::dense_from_hf(folder, text_part(&config)?, rope)),
+    ("qwen3_5_text", qwen35::dense_from_hf),
+    ("qwen3_5_moe", |folder, config, rope| {
+        qwen35::mixture_from_hf(folder, text_part(&config)?, rope)
+    }),
+    ("qwen3_5_moe_text", qwen35::mixture_from_hf),
 ];
 
-pub(crate) fn from_gguf(file: &Gguf) -> Result<Model> {
+pub(crate) fn from_gguf(file: &Gguf, options: &RopeOptions) -> Result<Model> {
     let (architecture, load) = find(file.metadata(), "general.architecture", GGUF)?;
-    load(file, &file.metadata().section(architecture))
+    load(file, &file.metadata().section(architecture), options)
 }
 
-pub(crate) fn from_hf(folder: &Folder) -> Result<Model> {
+pub(crate) fn from_hf(folder: &Folder, options: &RopeOptions) -> Result<Model> {
     let config = folder.config()?;
-    let (_, load) = find(&config, "model_type", HF)?;
+    let (model_type, load) = find(&config, "model_type", HF)?;
     if let Some(quantization) = config.object("quantization_config")? {
-        let what = format!(
-            "quantization_config ({})",
-            quantization.text("quant_method")?.unwrap_or("unnamed")
-        );
-        return Err(Error::unsupported(config.path(), what, "unquantised safetensors, or a GGUF"));
+        let method = quantization.text("quant_method")?.unwrap_or("unnamed");
+        if (model_type, method) != (gpt_oss::MODEL_TYPE, "mxfp4") {
+            let what = format!("quantization_config ({method})");
+            return Err(Error::unsupported(
+                config.path(),
+                what,
+                "unquantised safetensors, or a GGUF",
+            ));
+        }
     }
-    load(folder, config)
+    load(folder, config, options)
 }
 
 /// The settings of the text part of a model that also sees images.

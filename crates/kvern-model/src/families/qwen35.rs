@@ -1,19 +1,22 @@
-//! The text part of the dense Qwen3.5: gated delta net layers among gated attention ones, whose
-//! RoPE turns part of each head. For text, the three positions of its multimodal RoPE are one.
+//! The text part of Qwen3.5: gated delta net layers among gated attention ones, whose RoPE turns
+//! part of each head. For text, the three positions of its multimodal RoPE are one. Its mixtures
+//! have a shared expert, which a router of its own scales.
 
-use kvern_formats::{HeadSharing, Norm, Rope, RopePairing};
+use kvern_formats::{HeadSharing, Norm, RopePairing};
 use serde_json::json;
 
+use super::experts::{ExpertShape, names};
 use super::loader::{Extras, Loader, MIXER_NORM, POST_ATTENTION_NORM};
-use super::rope;
+use super::rope::{self, Rotation};
 use super::shape::{Pattern, Shape, require_silu, shared_heads};
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
 use crate::settings::Settings;
-use crate::{DeltaNet, Layer, Linear, Mixer, Model};
+use crate::{DeltaNet, Layer, Linear, Mixer, Model, RopeOptions};
 
-pub(super) const ARCHITECTURE: &str = "qwen35";
+pub(super) const DENSE: &str = "qwen35";
+pub(super) const MIXTURE: &str = "qwen35moe";
 const USUAL_INTERVAL: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -39,9 +42,10 @@ impl DeltaShape {
     }
 }
 
-pub(super) fn from_gguf(file: &Gguf, keys: &Section) -> Result<Model> {
+pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<Model> {
     const DRAFTING: &str = "nextn_predict_layers";
-    let mut shape = Shape::from_gguf(keys)?;
+    let experts = (keys.prefix() == MIXTURE).then(|| experts_from_gguf(keys));
+    let mut shape = Shape::from_gguf(keys, experts.transpose()?)?;
     let delta = DeltaShape::read(
         keys,
         ["ssm.time_step_rank", "ssm.group_count", "ssm.state_size", "ssm.conv_kernel"],
@@ -65,19 +69,53 @@ pub(super) fn from_gguf(file: &Gguf, keys: &Section) -> Result<Model> {
 
     let turned = keys.size("rope.dimension_count")?.unwrap_or(shape.head_size).min(shape.head_size);
     let rope = rope::from_gguf(keys, &mut loader.tensors, turned, RopePairing::Halves)?;
-    assemble(loader, &pattern, &rope, delta)
+    let rotation = loader.rotation(&rope, options)?;
+    assemble(loader, &pattern, &rotation, delta)
 }
 
-pub(super) fn from_hf(folder: &Folder, config: Json) -> Result<Model> {
+fn experts_from_gguf(keys: &Section) -> Result<ExpertShape> {
+    let mut experts = ExpertShape::from_gguf(keys)?;
+    if experts.shared_hidden.is_none() {
+        experts.shared_hidden = Some(keys.required_size("feed_forward_length")?);
+    }
+    experts.is_shared_gated = true;
+    Ok(experts)
+}
+
+pub(super) fn dense_from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> Result<Model> {
+    from_hf(folder, config.with_defaults(json!({"num_key_value_heads": 4})), None, options)
+}
+
+pub(super) fn mixture_from_hf(
+    folder: &Folder,
+    config: Json,
+    options: &RopeOptions,
+) -> Result<Model> {
     let config = config.with_defaults(json!({
-        "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32_768,
+        "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    }));
+    let mut experts = ExpertShape::from_hf(&config, "moe_intermediate_size", &names::QWEN)?;
+    experts.shared_hidden = Some(config.required_size("shared_expert_intermediate_size")?);
+    experts.is_shared_gated = true;
+    from_hf(folder, config, Some(experts), options)
+}
+
+fn from_hf(
+    folder: &Folder,
+    config: Json,
+    experts: Option<ExpertShape>,
+    options: &RopeOptions,
+) -> Result<Model> {
+    let config = config.with_defaults(json!({
+        "head_dim": 256, "max_position_embeddings": 32_768,
         "linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_key_head_dim": 128,
         "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
         "full_attention_interval": USUAL_INTERVAL,
     }));
     require_silu(&config)?;
     config.refuse_flag_unless("attn_output_gate", true)?;
-    let shape = Shape::from_hf(&config)?;
+    let shape = Shape::from_hf(&config, experts)?;
     let delta = DeltaShape::read(
         &config,
         [
@@ -95,14 +133,21 @@ pub(super) fn from_hf(folder: &Folder, config: Json) -> Result<Model> {
     let mut loader = Loader::from_hf(folder, &config, shape)?;
     loader.norm_offset = 1.0;
     loader.tensors.discard(|name| name.starts_with("model.visual.") || name.starts_with("mtp."));
-    assemble(loader, &pattern, &rope, delta)
+    let rotation = loader.rotation(&rope, options)?;
+    assemble(loader, &pattern, &rotation, delta)
 }
 
-fn assemble(loader: Loader, pattern: &Pattern, rope: &Rope, delta: DeltaShape) -> Result<Model> {
+fn assemble(
+    loader: Loader,
+    pattern: &Pattern,
+    rotation: &Rotation,
+    delta: DeltaShape,
+) -> Result<Model> {
     let extras = Extras { biases: false, head_norms: true, gate: true };
-    loader.finish(ARCHITECTURE, |loader, index| {
+    let architecture = if loader.shape.experts.is_some() { MIXTURE } else { DENSE };
+    loader.finish(architecture, |loader, index| {
         let mixer = match pattern.is_full(index) {
-            true => Mixer::Attention(loader.attention(rope, extras)?),
+            true => Mixer::Attention(loader.attention(rotation, extras)?),
             false => Mixer::DeltaNet(delta_net(loader, delta)?),
         };
         Ok(Layer { mixer, feed_forward: loader.feed_forward(POST_ATTENTION_NORM)? })

@@ -1,5 +1,6 @@
 //! The settings that all families spell alike.
 
+use super::experts::ExpertShape;
 use crate::error::Result;
 use crate::gguf::Section;
 use crate::hf::Json;
@@ -9,7 +10,9 @@ use crate::settings::Settings;
 pub(super) struct Shape {
     pub layers: usize,
     pub width: usize,
+    /// The hidden size of a feed-forward block, or of one of its experts.
     pub hidden: usize,
+    pub experts: Option<ExpertShape>,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
@@ -20,14 +23,20 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub fn from_gguf(keys: &Section) -> Result<Self> {
-        Self::from_gguf_with_heads(keys, keys.required_size("attention.head_count")?)
+    pub fn from_gguf(keys: &Section, experts: Option<ExpertShape>) -> Result<Self> {
+        Self::from_gguf_with_heads(keys, keys.required_size("attention.head_count")?, experts)
     }
 
     /// For a family whose files do not state their number of heads.
-    pub fn from_gguf_with_heads(keys: &Section, heads: usize) -> Result<Self> {
+    pub fn from_gguf_with_heads(
+        keys: &Section,
+        heads: usize,
+        experts: Option<ExpertShape>,
+    ) -> Result<Self> {
+        if experts.is_none() {
+            keys.refuse_unless("expert_count", 0.0)?;
+        }
         for key in [
-            "expert_count",
             "attention.clamp_kqv",
             "attention.max_alibi_bias",
             "attn_logit_softcapping",
@@ -42,7 +51,8 @@ impl Shape {
         Ok(Self {
             layers: keys.required_size("block_count")?,
             width,
-            hidden: keys.required_size("feed_forward_length")?,
+            hidden: hidden_size(keys, "feed_forward_length", experts)?,
+            experts,
             heads,
             kv_heads: shared_heads(keys, "attention.head_count_kv", heads)?,
             head_size,
@@ -54,7 +64,7 @@ impl Shape {
 
     /// Where a family's defaults differ from those of transformers' `LlamaConfig`, it puts them in
     /// `config` first.
-    pub fn from_hf(config: &Json) -> Result<Self> {
+    pub fn from_hf(config: &Json, experts: Option<ExpertShape>) -> Result<Self> {
         config.refuse_flag_unless("attention_bias", false)?;
         config.refuse_flag_unless("mlp_bias", false)?;
         config.refuse_unless("attn_logit_softcapping", 0.0)?;
@@ -64,7 +74,8 @@ impl Shape {
         Ok(Self {
             layers: config.required_size("num_hidden_layers")?,
             width,
-            hidden: config.required_size("intermediate_size")?,
+            hidden: hidden_size(config, "intermediate_size", experts)?,
+            experts,
             heads,
             kv_heads: shared_heads(config, "num_key_value_heads", heads)?,
             head_size: config.size("head_dim")?.unwrap_or(width / heads),
@@ -79,6 +90,11 @@ impl Shape {
         let limits = |window: &u64| (1..self.trained_context as u64).contains(window);
         Ok(settings.integer(key)?.filter(limits).map(|window| window as usize))
     }
+}
+
+/// A mixture need not state the size of a dense block, since it has none.
+fn hidden_size(settings: &impl Settings, key: &str, experts: Option<ExpertShape>) -> Result<usize> {
+    experts.map_or_else(|| settings.required_size(key), |experts| Ok(experts.hidden))
 }
 
 /// The number of heads that `heads` share between them; by default, none is shared.
@@ -105,6 +121,16 @@ pub(super) enum Pattern {
 }
 
 impl Pattern {
+    /// Where the other kind has a sliding window. `usual` is the interval if the file has none.
+    pub fn of_windows_in_gguf(keys: &Section, shape: &Shape, usual: usize) -> Result<Self> {
+        const KEY: &str = "attention.sliding_window_pattern";
+        Ok(match keys.is_array(KEY) {
+            _ if keys.integer("attention.sliding_window")?.unwrap_or(0) == 0 => Self::Every(1),
+            true => Self::Listed(keys.flags(KEY, shape.layers)?.unwrap_or_default()),
+            false => Self::Every(keys.size(KEY)?.unwrap_or(usual)),
+        })
+    }
+
     /// From `layer_types`, in which the other kind is called `other`, or else from an interval.
     pub fn from_hf(config: &Json, shape: &Shape, other: &str, interval_key: &str) -> Result<Self> {
         const KEY: &str = "layer_types";

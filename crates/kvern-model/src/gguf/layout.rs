@@ -45,7 +45,8 @@ pub(super) fn collect_tensors(part: &Part, tensors: &mut Tensors) -> Result<()> 
                 format!("it has {} bytes, but {} ends at byte {end}", file.len(), describe(record));
             return Err(Error::truncated(&path, detail));
         };
-        let tensor = Tensor { file: path.clone(), shape: record.shape.clone(), weight_type, bytes };
+        let shape = record.shape.clone();
+        let tensor = Tensor { file: path.clone(), shape, weight_type: Some(weight_type), bytes };
         tensors.insert(&record.name, tensor)?;
     }
     Ok(())

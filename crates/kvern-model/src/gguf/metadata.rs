@@ -188,6 +188,17 @@ impl Settings for Metadata {
     fn integer(&self, key: &str) -> Result<Option<u64>> {
         self.get(key, "a whole number", |value| match *value {
             Value::Integer(value) => value.try_into().ok(),
+            // Converters list some sizes for each layer, even when they are all the same.
+            Value::Scalars(scalar, ref range) => {
+                let mut items = self.file[range.clone()].chunks_exact(scalar.bytes());
+                let first = items.next()?;
+                match scalar.decode(first) {
+                    Value::Integer(value) if items.all(|item| item == first) => {
+                        value.try_into().ok()
+                    }
+                    _ => None,
+                }
+            }
             _ => None,
         })
     }
@@ -218,6 +229,10 @@ pub(crate) struct Section<'a> {
 }
 
 impl Section<'_> {
+    pub fn prefix(&self) -> &str {
+        self.prefix
+    }
+
     pub fn is_array(&self, key: &str) -> bool {
         matches!(self.metadata.entries.get(&self.full_name(key)), Some(Value::Scalars(..)))
     }

@@ -21,6 +21,13 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 /// The cased letters of Unicode 13, less a few ranges such as lower-case Armenian and Georgian.
 const DEEPSEEK_LETTERS: &str = concat!(
     r"\s?[\p{LC}&&\p{Age=13.0}&&[^\x{0560}-\x{0588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C88}",
@@ -49,6 +56,7 @@ pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
     plain(&["dbrx", "smaug-bpe"], &[LLAMA3]),
     plain(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"], &[QWEN2]),
     plain(&["qwen35"], &[QWEN35]),
+    plain(&["gpt-4o"], &[GPT4O]),
     plain(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2_PATTERN]),
     plain(
         &["smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"],

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{Folder, json};
 use crate::disk;
 use crate::error::{Error, ErrorKind, Result};
-use crate::tensors::{Tensor, Tensors};
+use crate::tensors::{Tensor, Tensors, unsupported_type};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -93,17 +93,11 @@ fn collect_tensors(path: &Path, file: SharedBytes, tensors: &mut Tensors) -> Res
 
     for (name, info) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
         let weight_type = match info.dtype {
-            Dtype::F32 => WeightType::F32,
-            Dtype::F16 => WeightType::F16,
-            Dtype::BF16 => WeightType::BF16,
-            other => {
-                let what = format!("tensor {name} with type {other}");
-                return Err(Error::unsupported(
-                    &path,
-                    what,
-                    "safetensors in F32, F16 or BF16, or a GGUF",
-                ));
-            }
+            Dtype::F32 => Some(WeightType::F32),
+            Dtype::F16 => Some(WeightType::F16),
+            Dtype::BF16 => Some(WeightType::BF16),
+            Dtype::U8 => None,
+            other => return Err(unsupported_type(&path, &name, other)),
         };
         let (start, end) = info.data_offsets;
         let bytes = file

@@ -7,6 +7,7 @@
 mod added;
 mod bpe;
 mod definition;
+mod ends;
 mod pattern;
 mod spelling;
 mod steps;
@@ -25,21 +26,6 @@ pub(crate) use self::steps::{Matches, Prepend, Step};
 pub use self::stream::StreamDecoder;
 use crate::error::{Error, Result};
 
-/// Tokens that end a turn in the common chat formats. Files often name only one of a model's end
-/// tokens, or forget to mark them as control tokens.
-const END_OF_TURN: &[&str] = &[
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|EOT|>",
-    "<｜end▁of▁sentence｜>",
-];
-/// These end a text only as control tokens: some vocabularies have them as ordinary markup.
-const END_IF_CONTROL: &[&str] = &["</s>", "<eos>"];
 /// Matching may read this far ahead at every position of a text.
 const MAX_TOKEN_BYTES: usize = 4096;
 
@@ -93,20 +79,15 @@ struct Inner {
 impl Tokenizer {
     pub(crate) fn new(path: &Path, mut definition: Definition) -> Result<Self> {
         check_ids(path, &definition)?;
-        for (id, token) in (0..).zip(&mut definition.tokens) {
-            let spelling = &&*token.spelling;
+        for (id, token) in definition.tokens.iter().enumerate() {
+            let spelling = &token.spelling;
             if spelling.len() > MAX_TOKEN_BYTES {
                 let what = format!("token {id}, of {} bytes,", spelling.len());
                 let instead = format!("tokens of at most {MAX_TOKEN_BYTES} bytes");
                 return Err(Error::unsupported(path, what, instead));
             }
-            if END_OF_TURN.contains(spelling)
-                || token.kind == TokenKind::Control && END_IF_CONTROL.contains(spelling)
-            {
-                token.kind = TokenKind::Control;
-                definition.ends.push(id);
-            }
         }
+        ends::mark(&mut definition);
 
         let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
         for token in &definition.tokens {

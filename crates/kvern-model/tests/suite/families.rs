@@ -148,8 +148,8 @@ fn qwen35_leaves_out_the_blocks_that_only_draft() {
 fn variants_that_kvern_cannot_run_are_refused_by_name() {
     let cases = [
         ("qwen2", json!({ "use_sliding_window": true }), "use_sliding_window"),
-        ("qwen3", json!({ "rope_parameters": { "rope_type": "yarn" } }), "yarn"),
-        ("qwen3", json!({ "model_type": "qwen3_moe" }), "gemma3, gemma3_text, llama, mistral"),
+        ("qwen3", json!({ "rope_parameters": { "rope_type": "dynamic" } }), "dynamic"),
+        ("qwen3", json!({ "model_type": "qwen2_moe" }), "llama, mistral, mixtral, qwen2"),
         (
             "qwen2",
             json!({ "model_type": "qwen3", "head_dim": 64, "attention_bias": true }),
@@ -177,8 +177,8 @@ fn variants_that_kvern_cannot_run_are_refused_by_name() {
     for (name, fields, word) in cases {
         assert_refused(with_config(name, fields), Invalid, &[word]);
     }
-    let other = GgufWriter::decoder("qwen35moe", 1).model();
-    assert_refused(other, Unsupported, &["qwen35moe", "qwen2, qwen3, qwen35, rwkv6qwen2"]);
+    let other = GgufWriter::decoder("qwen2moe", 1).model();
+    assert_refused(other, Unsupported, &["qwen2moe", "qwen2, qwen3, qwen3moe, qwen35"]);
 }
 
 #[test]

@@ -51,11 +51,10 @@ fn linear_rope_scaling_divides_the_frequencies() {
 
 #[test]
 fn settings_that_would_change_the_maths_are_refused_by_name() {
-    let cases: [(_, Field); 7] = [
-        ("llama.rope.scaling.type", "yarn".into()),
+    let cases: [(_, Field); 6] = [
+        ("llama.rope.scaling.type", "longrope".into()),
         ("llama.rope.dimension_count", 16.into()),
-        ("llama.rope.scaling.attn_factor", 1.2.into()),
-        ("llama.expert_count", 8.into()),
+        ("llama.rope.scaling.yarn_log_multiplier", 0.1.into()),
         ("llama.attention.value_length", 16.into()),
         ("llama.final_logit_softcapping", 30.0.into()),
         ("llama.attention.causal", false.into()),

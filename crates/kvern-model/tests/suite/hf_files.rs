@@ -61,7 +61,10 @@ fn settings_that_would_change_the_maths_are_refused_by_name() {
         (json!({ "rope_interleaved": true }), "rope_interleaved"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }), "dynamic"),
-        (json!({ "rope_parameters": { "rope_type": "yarn" } }), "rope_parameters.rope_type = yarn"),
+        (
+            json!({ "rope_parameters": { "rope_type": "longrope" } }),
+            "rope_parameters.rope_type = longrope",
+        ),
         (json!({ "quantization_config": { "quant_method": "awq" } }), "awq"),
         (json!({ "head_dim": 2_000_000_000 }), "head size"),
     ];
