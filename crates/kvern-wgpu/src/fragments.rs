@@ -18,8 +18,8 @@ impl Fragments {
         Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
     /// The most in a workgroup.
     pub const SUBGROUPS: usize = 8;
-    /// Each side, best first, with the workgroup memory that the matmul takes for it.
-    const SIDES: [(u32, u32); 2] = [(16, 44 << 10), (8, 20 << 10)];
+    /// Each side, best first, with the workgroup memory that the matmuls need for it.
+    const SIDES: [(u32, u32); 2] = [(16, 46 << 10), (8, 22 << 10)];
     /// The values after each line of f16 in workgroup memory, so that lines fall on different banks.
     pub const PADDING: usize = 8;
 

@@ -11,7 +11,7 @@ use wgpu::Features;
 use crate::fragments::Fragments;
 use crate::kernel::{Kernel, PARAMETER_WORDS};
 use crate::shader::Shader;
-use crate::weights::Matrices;
+use crate::weights::Stacks;
 use crate::{adapter, import};
 
 /// What the choice and the shape of kernels depend on.
@@ -76,7 +76,7 @@ pub(crate) struct Gpu {
     pub traits: Traits,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
-    pub matrices: Matrices,
+    pub stacks: Stacks,
     kernels: Mutex<HashMap<Shader, Arc<Kernel>>>,
     householder: OnceLock<wgpu::Buffer>,
     /// Why the device can no longer be used.
@@ -144,7 +144,7 @@ impl Gpu {
             traits,
             device,
             queue,
-            matrices: Matrices::default(),
+            stacks: Stacks::default(),
             kernels: Mutex::default(),
             householder: OnceLock::new(),
             failure,

@@ -39,6 +39,7 @@ impl Kernel {
             // SAFETY: every loop ends and no divisor is zero. Indices stay inside their buffers,
             // because `Program` checked the shapes, `Batch::check` checks every token, page and
             // slot before a step, and no kernel takes an index from the contents of a cache.
+            // The experts that a router chooses exist whatever its logits are.
             let module = unsafe {
                 device.create_shader_module_trusted(
                     wgpu::ShaderModuleDescriptor { label, source },

@@ -61,6 +61,14 @@ impl WgpuBackend {
     pub fn open(name: &str) -> Result<Self> {
         Ok(Self { gpu: Arc::new(Gpu::open(name)?) })
     }
+
+    /// The same GPU, as if it could bind no more than this, so that tests can split small weights.
+    #[doc(hidden)]
+    pub fn open_with_binding_limit(name: &str, bytes: u64) -> Result<Self> {
+        let mut gpu = Gpu::open(name)?;
+        gpu.traits.binding_bytes = gpu.traits.binding_bytes.min(bytes);
+        Ok(Self { gpu: Arc::new(gpu) })
+    }
 }
 
 impl Backend for WgpuBackend {

@@ -12,7 +12,7 @@
 
 use std::fmt::{Display, Write};
 
-use kvern_formats::{Activation, MAX_MAGNITUDE, PAGE_TOKENS, SINK_TOKENS};
+use kvern_formats::{Activation, Gating, MAX_MAGNITUDE, PAGE_TOKENS, SINK_TOKENS};
 use kvern_ops::{Error, Result};
 
 /// The size of most kernels' workgroups: one thread for each row of a page.
@@ -107,6 +107,22 @@ impl Shader {
         let [linear, cubic] = Activation::GELU_FACTORS;
         let shader = self.float("GELU_LINEAR", linear).float("GELU_CUBIC", cubic);
         Ok(shader.constant("ACTIVATION", name).file(wgsl!("activation")))
+    }
+
+    /// Adds `experts/gating.wgsl`.
+    pub fn gating(self, gating: Gating) -> Result<Self> {
+        let (activation, limit) = match gating {
+            Gating::Silu => (Activation::Silu, None),
+            Gating::Gelu => (Activation::Gelu, None),
+            Gating::Clamped { limit } => (Activation::Identity, Some(limit)),
+            _ => return Err(Error::Unsupported(format!("there is no kernel for {gating:?}"))),
+        };
+        Ok(self
+            .activation(activation)?
+            .constant("IS_CLAMPED", limit.is_some())
+            .float("LIMIT", limit.unwrap_or(1.0))
+            .float("CLAMPED_SLOPE", Gating::CLAMPED_SLOPE)
+            .file(wgsl!("experts/gating")))
     }
 
     pub fn alias(mut self, name: &str, ty: impl Display) -> Self {

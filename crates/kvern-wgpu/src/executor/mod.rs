@@ -17,7 +17,7 @@ use crate::kernel::Kernel;
 use crate::plan::{Launches, Plan, metric_tables};
 use crate::profile::Profile;
 use crate::tables::Tables;
-use crate::weights::DeviceMatrix;
+use crate::weights::DeviceStack;
 
 const READBACK_BYTES: u64 = 4 << 20;
 
@@ -35,7 +35,7 @@ pub(crate) struct GpuExecutor {
     program: Program,
     plan: Plan,
     /// Held so that the device's other executors find them.
-    _matrices: Vec<Arc<DeviceMatrix>>,
+    _stacks: Vec<Arc<DeviceStack>>,
     buffers: Vec<Option<wgpu::Buffer>>, // by id
     caches: Vec<Option<GpuCache>>,      // by id
     scratch: Vec<wgpu::Buffer>,
@@ -60,10 +60,10 @@ impl GpuExecutor {
         Plan::without_weights(program, program.ops(), gpu.traits)?;
         program.used_caches().try_for_each(|id| check_placement(&gpu.info, program.cache(id)?))?;
 
-        let mut matrices = Vec::new();
-        let plan = Plan::new(program, program.ops(), gpu.traits, &mut |matrix| {
-            let placed = gpu.matrices.get(&gpu, matrix)?;
-            matrices.push(Arc::clone(&placed));
+        let mut stacks = Vec::new();
+        let plan = Plan::new(program, program.ops(), gpu.traits, &mut |stack| {
+            let placed = gpu.stacks.get(&gpu, stack)?;
+            stacks.push(Arc::clone(&placed));
             Ok(placed.parts.clone())
         })?;
         let scratch = plan.scratch.iter().map(|&bytes| gpu.allocate("scratch", bytes));
@@ -73,7 +73,7 @@ impl GpuExecutor {
             .map(|(keys, rope)| gpu.constants("the keys' metric", &metric_tables(keys, rope)));
         let mut executor = Self {
             program: program.clone(),
-            _matrices: matrices,
+            _stacks: stacks,
             buffers: vec![None; program.buffers().len()],
             caches: used_caches(program, GpuCache::new),
             scratch: scratch.collect::<Result<_>>()?,

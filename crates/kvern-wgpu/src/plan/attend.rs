@@ -114,6 +114,7 @@ impl Planner<'_, '_> {
             follows_its_append(op, self.ops[..self.plan.steps.len()].last().copied());
         bindings.extend(named([
             ("output", Binding::Buffer(output)),
+            ("learned_logits", self.optional(op.learned_logits.as_ref())),
             ("partials", self.scratch(Scratch::Partials, partials * partial_bytes)?),
             ("softmaxes", self.scratch(Scratch::Factors, partials * 8)?),
         ]));
@@ -137,7 +138,9 @@ impl Planner<'_, '_> {
         let rotate = add("rotate queries", rotate);
         let stage = layout.is_sealed().then(|| add("stage", stage_shader(&layout)));
         let merge = head.rotating(columns(values)[0]).rotation("value", values.rotation());
-        let merge = handover.shader(merge, layout.head_size());
+        let merge = (handover.shader(merge, layout.head_size()))
+            .constant("HAS_LEARNED_LOGITS", op.learned_logits.is_some())
+            .float("LOG2_E", LOG2_E);
         let merge = add("merge", merge.file(wgsl!("reduce")).file(wgsl!("attention/merge")));
 
         Ok(Box::new(move |tables, launches| {

@@ -1,8 +1,10 @@
 //! A matvec over quantised weights reads its activations rounded to bytes. For a single token,
 //! the op before it does that rounding in its last kernel, where it can.
 
-use kvern_ops::{BufferId, GatedProject, Op, Project, Result};
+use kvern_formats::Norm;
+use kvern_ops::{BufferId, Experts, GatedProject, Op, OpView, Project, Result};
 
+use super::experts::first_types;
 use super::{Binding, Bindings, Planner, Scratch, named};
 use crate::shader::{Shader, wgsl};
 use crate::weights::RUN;
@@ -11,6 +13,7 @@ use crate::weights::RUN;
 pub(super) const RUN_BYTES: usize = RUN + 16;
 
 /// Where a kernel leaves rounded activations, and the norm that it weighs them with.
+#[derive(Clone, Copy)]
 pub(super) struct Handover {
     pub scratch: Option<Scratch>,
     pub norm: Option<usize>,
@@ -37,6 +40,31 @@ impl Handover {
     }
 }
 
+/// The buffer that an op reads rounded, if there is one, and the norm that it applies to it.
+fn rounded_input(op: &Op) -> Option<(BufferId, Option<&Norm>)> {
+    match op.view() {
+        OpView::Project(Project { input, norm, .. })
+        | OpView::GatedProject(GatedProject { input, norm, .. }) => {
+            let is_quantised = op.matrices().iter().all(|matrix| matrix.ty().dense().is_none());
+            is_quantised.then_some((*input, norm.as_ref()))
+        }
+        OpView::Experts(Experts { stream, norm, mixture, .. }) => {
+            first_types(mixture).any(|ty| ty.dense().is_none()).then_some((*stream, Some(norm)))
+        }
+        OpView::Embed(_)
+        | OpView::Append(_)
+        | OpView::Attend(_)
+        | OpView::Normalize(_)
+        | OpView::Elementwise(_)
+        | OpView::Convolve(_)
+        | OpView::GatedLinearAttn(_)
+        | OpView::GatedDeltaNet(_)
+        | OpView::SelectRows(_)
+        | OpView::SetRows(_)
+        | OpView::Cpy(_) => None,
+    }
+}
+
 impl Planner<'_, '_> {
     /// Where the op at this index finds its rounded activations. Neighbours differ, so that a
     /// kernel can read its own while it writes the next op's.
@@ -47,23 +75,13 @@ impl Planner<'_, '_> {
     /// What the present op is to do for the next, if its kernel has whole runs of `output`.
     pub(super) fn handover(&mut self, output: BufferId, has_runs: bool) -> Result<Handover> {
         let index = self.plan.steps.len() + 1;
-        let Some(
-            next @ (Op::Project(Project { input, norm, .. })
-            | Op::GatedProject(GatedProject { input, norm, .. })),
-        ) = self.ops.get(index).copied()
-        else {
+        let taken = self.ops.get(index).and_then(|next| rounded_input(next));
+        let Some((_, norm)) = taken.filter(|&(input, _)| has_runs && input == output) else {
             return Ok(Handover::NONE);
         };
-        let is_quantised = next.matrices().iter().all(|matrix| matrix.ty().dense().is_none());
-        if !(has_runs && is_quantised && *input == output) {
-            return Ok(Handover::NONE);
-        }
         let scratch = Self::rounded(index);
         self.scratch(scratch, self.program.buffer(output)?.width / RUN * RUN_BYTES)?;
         self.handed_to = Some(index);
-        Ok(Handover {
-            scratch: Some(scratch),
-            norm: norm.as_ref().map(|norm| self.constants(&norm.weight)),
-        })
+        Ok(Handover { scratch: Some(scratch), norm: norm.map(|norm| self.constants(&norm.weight)) })
     }
 }

@@ -1,13 +1,17 @@
 //! The kernels that can make a product, and the shape of each one's workgroups.
 
+use kvern_formats::WeightType;
+
 use super::handover::Handover;
-use super::operand::Operand;
 use crate::fragments::Fragments;
+use crate::gpu::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
 
 /// The threads that keep a large GPU's memory busy.
 const BUSY_THREADS: usize = 1 << 16;
+/// The threads of a matvec that has a run of rows in each workgroup, for each member of a team.
+pub(super) const RUN_TEAMS: usize = RUN / 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
@@ -26,57 +30,91 @@ pub(super) enum Form {
 }
 
 impl Method {
-    pub(super) fn form(self, operand: &Operand) -> Form {
+    /// An adapter's best method for many tokens.
+    pub(super) fn for_many(traits: Traits) -> Self {
+        traits.fragments.map_or(Self::Matmul, Self::Cooperative)
+    }
+
+    pub(super) fn form(self, ty: WeightType) -> Form {
         match self {
-            Self::Matvec(_) if !operand.is_dense() => Form::Bytes,
+            Self::Matvec(_) if ty.dense().is_none() => Form::Bytes,
             Self::Matvec(_) | Self::Matmul => Form::Floats,
             Self::Cooperative(_) => Form::Halves,
+        }
+    }
+
+    /// The kernel for rows of this many runs, where it hands nothing over.
+    pub(super) fn recipe(self, runs: usize) -> Recipe {
+        match self {
+            Self::Matvec(tokens) => matvec(tokens, widest_team(runs), THREADS, &Handover::NONE),
+            Self::Matmul => matmul(),
+            Self::Cooperative(fragments) => cooperative(fragments),
         }
     }
 }
 
 /// The threads of a matvec that share four rows. A large team reads long stretches of each row.
-fn widest_team(operand: &Operand) -> usize {
-    operand.runs().next_power_of_two().clamp(16, 64)
+fn widest_team(runs: usize) -> usize {
+    runs.next_power_of_two().clamp(16, 64)
 }
 
 /// The team of a matvec that hands over. Its workgroups have a run of rows each, and the last of
 /// them would run alone if they did not all fit on the device at once.
-pub(super) fn handing_team(operand: &Operand) -> usize {
-    let busy = 1 << (4 * BUSY_THREADS / operand.matrix_rows).max(16).ilog2();
-    widest_team(operand).min(busy)
+pub(super) fn handing_team(rows: usize, runs: usize) -> usize {
+    let busy = 1 << (4 * BUSY_THREADS / rows).max(16).ilog2();
+    widest_team(runs).min(busy)
 }
 
-/// A method's shared source, the files that each matrix gets, and a workgroup's rows and tokens.
-pub(super) type Recipe = (Shader, Vec<&'static str>, [usize; 2]);
+/// A kernel for products, before it has any weights.
+pub(super) struct Recipe {
+    pub label: &'static str,
+    pub shader: Shader,
+    /// Those that each matrix gets. The first makes its sums.
+    pub files: Vec<&'static str>,
+    /// Those of one workgroup.
+    pub rows: usize,
+    pub tokens: usize,
+    /// The workgroup memory that is left for grids.
+    pub spare_bytes: usize,
+}
 
-pub(super) fn matvec(tokens: usize, operand: &Operand, handover: &Handover) -> Recipe {
-    let (team, threads) = match handover.scratch {
-        Some(_) => (handing_team(operand), RUN / 4 * handing_team(operand)),
-        None => (widest_team(operand), THREADS),
-    };
+pub(super) fn matvec(tokens: usize, team: usize, threads: usize, handover: &Handover) -> Recipe {
     let shader = Shader::new()
         .with_threads(threads)
         .count("TEAM", team)
         .count("TOKENS", tokens)
         .count("SUMS", tokens + 1)
         .file(wgsl!("product/matvec"));
-    let files = vec![
-        wgsl!("product/matvec_sums"),
-        wgsl!("product/matvec_finish"),
-        wgsl!("product/matvec_plain"),
-    ];
-    (handover.shader(shader, RUN), files, [4 * threads / team, tokens])
+    Recipe {
+        label: "matvec",
+        shader: handover.shader(shader, RUN),
+        files: vec![
+            wgsl!("product/matvec_sums"),
+            wgsl!("product/matvec_finish"),
+            wgsl!("product/matvec_plain"),
+        ],
+        rows: 4 * threads / team,
+        tokens,
+        // What the sums of 512 threads leave of 32 KiB.
+        spare_bytes: 11 << 10,
+    }
 }
 
-pub(super) fn matmul() -> Recipe {
+fn matmul() -> Recipe {
     let [rows, tokens] = [THREADS, 64];
     let shader = Shader::new().count("TILE_ROWS", rows).count("TILE_TOKENS", tokens);
-    (shader.file(wgsl!("product/matmul")), vec![wgsl!("product/matmul_tile")], [rows, tokens])
+    Recipe {
+        label: "matmul",
+        shader: shader.file(wgsl!("product/matmul")),
+        files: vec![wgsl!("product/matmul_tile")],
+        rows,
+        tokens,
+        spare_bytes: (32 << 10) - 4 * RUN * (rows + tokens),
+    }
 }
 
-pub(super) fn cooperative(fragments: Fragments) -> Recipe {
-    let Fragments { side, subgroup_size, .. } = fragments;
+fn cooperative(fragments: Fragments) -> Recipe {
+    let Fragments { side, subgroup_size, workgroup_bytes } = fragments;
     // A tile is 8 x 8 fragments, and each of its subgroups has 4 x 2 of them.
     let (tile, pitch) = (8 * side, 2 * RUN + Fragments::PADDING);
     let threads = Fragments::SUBGROUPS * subgroup_size;
@@ -93,5 +131,13 @@ pub(super) fn cooperative(fragments: Fragments) -> Recipe {
         .count("INPUT_LOADS", 8 * tile / threads)
         .count("LANE_SUMS", side * side / subgroup_size)
         .file(wgsl!("product/cooperative"));
-    (shader, vec![wgsl!("product/cooperative_tile")], [tile; 2])
+    let own_bytes = 2 * 2 * tile * pitch + 4 * Fragments::SUBGROUPS * side * side;
+    Recipe {
+        label: "cooperative matmul",
+        shader,
+        files: vec![wgsl!("product/cooperative_tile")],
+        rows: tile,
+        tokens: tile,
+        spare_bytes: workgroup_bytes - own_bytes,
+    }
 }

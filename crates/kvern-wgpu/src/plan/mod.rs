@@ -5,23 +5,30 @@ mod append;
 mod attend;
 mod convert;
 mod cooperative;
+mod experts;
 mod formats;
 mod handover;
 mod layer;
 mod method;
 mod operand;
+mod prepare;
 mod product;
 mod recurrent;
 mod rows;
 mod seal;
 #[cfg(test)]
 mod tests;
+mod unpack;
 
+use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use kvern_formats::{Matrix, PageLayout, Rope};
-use kvern_ops::{BufferId, CacheId, Error, Feature, Op, Program, Region, Result};
+use kvern_formats::{Matrix, PageLayout, Rope, WeightType};
+use kvern_ops::{
+    BufferId, CacheId, Cpy, Error, Feature, Op, OpView, Program, Region, Result, SelectRows,
+    SetRows,
+};
 
 pub(crate) use self::seal::metric_tables;
 use crate::gpu::Traits;
@@ -34,7 +41,7 @@ use crate::weights::{self, Part};
 const MAX_GROUPS: usize = 65_535;
 
 /// Working memory. Ops run one after another, so they all share it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Scratch {
     /// Activations or queries, in the form that the next kernel reads.
     Prepared,
@@ -43,13 +50,26 @@ pub(crate) enum Scratch {
     RoundedOdd,
     /// A few numbers for each row of `Prepared` or `Partials`.
     Factors,
-    /// Attention's results before they are merged, or the keys and metrics that are being sealed.
+    /// Attention's results before they are merged, the keys and metrics that are being sealed, or
+    /// the products of a router or of experts.
     Partials,
     /// The f16 rows of segments that are whole pages.
     Staged,
+    /// The experts that each token chose, with their weights.
+    Routes,
+    /// Those choices sorted by expert, and the tiles that they are cut into.
+    Order,
+    Tiles,
+    /// The experts' hidden values, in the form that the next kernel reads, and each row's scale.
+    Hidden,
+    HiddenFactors,
 }
 
-#[derive(Debug, Clone)]
+impl Scratch {
+    const KINDS: usize = Self::HiddenFactors as usize + 1;
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Binding {
     Buffer(BufferId),
     Cache(CacheId, Region),
@@ -144,7 +164,7 @@ type Step = Box<dyn Fn(&Tables, &mut Launches) + Send>;
 pub(crate) struct Plan {
     pub dispatches: Vec<Dispatch>,
     /// The bytes of each kind of [`Scratch`].
-    pub scratch: [u64; 6],
+    pub scratch: [u64; Scratch::KINDS],
     /// Norms' weights, biases and the like.
     pub constants: Vec<Arc<[f32]>>,
     pub ropes: Vec<Rope>,
@@ -153,10 +173,10 @@ pub(crate) struct Plan {
     steps: Vec<Step>, // by op
 }
 
-type Place<'a> = &'a mut dyn FnMut(&Matrix) -> Result<Vec<Part>>;
+type Place<'a> = &'a mut dyn FnMut(&[Matrix]) -> Result<Vec<Part>>;
 
 impl Plan {
-    /// Plans ops of a program. `place` says where a matrix lies.
+    /// Plans ops of a program. `place` says where a stack of matrices lies.
     pub fn new<'a>(
         program: &Program,
         ops: impl IntoIterator<Item = &'a Op>,
@@ -164,8 +184,15 @@ impl Plan {
         place: Place<'_>,
     ) -> Result<Self> {
         let ops: Vec<_> = ops.into_iter().collect();
-        let mut planner =
-            Planner { program, ops: &ops, traits, place, handed_to: None, plan: Self::default() };
+        let mut planner = Planner {
+            program,
+            ops: &ops,
+            traits,
+            place,
+            handed_to: None,
+            grids: HashMap::new(),
+            plan: Self::default(),
+        };
         check_groups("tokens in a step", program.limits().tokens)?;
         for op in &ops {
             let step = planner.step(op)?;
@@ -180,7 +207,7 @@ impl Plan {
         ops: impl IntoIterator<Item = &'a Op>,
         traits: Traits,
     ) -> Result<Self> {
-        Self::new(program, ops, traits, &mut |matrix| weights::parts(matrix, traits))
+        Self::new(program, ops, traits, &mut |stack| weights::parts(stack, traits))
     }
 
     pub fn launch(&self, ops: Range<usize>, tables: &Tables, launches: &mut Launches) {
@@ -214,34 +241,41 @@ struct Planner<'a, 'b> {
     ops: &'a [&'a Op],
     /// The last op that gets its rounded activations from the one before it.
     handed_to: Option<usize>,
+    /// Where the plan's constants have the grids of some types, end to end.
+    grids: HashMap<Vec<WeightType>, usize>,
     plan: Plan,
 }
 
 impl Planner<'_, '_> {
     fn step(&mut self, op: &Op) -> Result<Step> {
-        use Feature::{Bias, EmbedScale, Gelu, HeadNorms, Window};
-        self.program.check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, Window])?;
+        use Feature::{Bias, EmbedScale, Gelu, HeadNorms, LearnedLogits, Window};
+        self.program
+            .check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, LearnedLogits, Window])?;
         for id in [op.reads(), op.writes()].concat() {
             let spec = self.program.buffer(id)?;
             let what = format_args!("a buffer of {} x {} values", spec.max_rows, spec.width);
             self.traits.check_binding(what, spec.bytes as u64)?;
             check_groups("groups of 128 columns", spec.width.div_ceil(128))?;
         }
-        match op {
-            Op::Embed(op) => self.embed(op),
-            Op::Project(op) => self.project(op),
-            Op::GatedProject(op) => self.gated_project(op),
-            Op::Append(op) => self.append(op),
-            Op::Attend(op) => self.attend(op),
-            Op::Normalize(op) => self.normalize(op),
-            Op::Elementwise(op) => self.elementwise(op),
-            Op::Convolve(op) => self.convolve(op),
-            Op::GatedLinearAttn(op) => self.gated_linear_attn(op),
-            Op::GatedDeltaNet(op) => self.gated_delta_net(op),
-            Op::SelectRows { input, output } => Ok(self.select_rows(*input, *output)),
-            Op::SetRows { source, target } => Ok(self.convert(*source, *target, true, false)),
-            Op::Cpy { source, target, qjl } => Ok(self.convert(*source, *target, false, *qjl)),
-            _ => Err(Error::Unsupported(format!("there is no kernel for {}", op.kind()))),
+        match op.view() {
+            OpView::Embed(op) => self.embed(op),
+            OpView::Project(op) => self.project(op),
+            OpView::GatedProject(op) => self.gated_project(op),
+            OpView::Experts(op) => self.experts(op),
+            OpView::Append(op) => self.append(op),
+            OpView::Attend(op) => self.attend(op),
+            OpView::Normalize(op) => self.normalize(op),
+            OpView::Elementwise(op) => self.elementwise(op),
+            OpView::Convolve(op) => self.convolve(op),
+            OpView::GatedLinearAttn(op) => self.gated_linear_attn(op),
+            OpView::GatedDeltaNet(op) => self.gated_delta_net(op),
+            OpView::SelectRows(SelectRows { input, output }) => Ok(self.select_rows(input, output)),
+            OpView::SetRows(SetRows { source, target }) => {
+                Ok(self.convert(source, target, true, false))
+            }
+            OpView::Cpy(Cpy { source, target, qjl }) => {
+                Ok(self.convert(source, target, false, qjl))
+            }
         }
     }
 
@@ -253,6 +287,11 @@ impl Planner<'_, '_> {
     /// The index of some values among the plan's constants.
     fn constants(&mut self, values: &Arc<[f32]>) -> usize {
         index_of(&mut self.plan.constants, Arc::clone(values), Arc::ptr_eq)
+    }
+
+    /// Binds some values among the plan's constants, if there are any.
+    fn optional(&mut self, values: Option<&Arc<[f32]>>) -> Binding {
+        values.map_or(Binding::Nothing, |values| Binding::Constants(self.constants(values)))
     }
 
     /// Makes a kind of scratch at least this large.

@@ -1,17 +1,19 @@
 //! Weight matrices as the operands of kernels.
 
-use kvern_formats::{IQ4_LEVELS, Matrix, WeightType};
-use kvern_ops::{BufferId, Result};
+use std::slice;
 
-use super::Planner;
-use super::formats::float_name;
+use kvern_formats::{Matrix, WeightType};
+use kvern_ops::Result;
+
+use super::unpack::Weights;
+use super::{Binding, Bindings, Planner};
 use crate::kernel::PARAMETER_WORDS;
 use crate::shader::{Shader, wgsl};
-use crate::weights::{Blocks, Part, RUN};
+use crate::weights::{Part, RUN};
 
 /// The names under which the matrices of one dispatch appear in its shader.
 pub(super) const NAMES: [&str; 3] = ["first", "second", "third"];
-const PART_WORDS: usize = 8;
+const PART_WORDS: usize = 9;
 
 /// What becomes of the value that an output holds, as `product/combine.wgsl` numbers it.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,9 +28,13 @@ pub(super) enum Combine {
 pub(super) struct Operand {
     pub part: Part,
     pub ty: WeightType,
+    /// That of [`Matrix::scale`].
+    pub scale: f32,
     pub matrix_rows: usize,
+    /// The row of the output at which the part starts.
+    pub first_row: usize,
     pub columns: usize,
-    pub output: BufferId,
+    pub output: Binding,
     pub combine: Combine,
     /// Where the matrix's bias starts among those of its op.
     pub bias_start: usize,
@@ -42,39 +48,11 @@ impl Operand {
     pub fn is_dense(&self) -> bool {
         self.ty.dense().is_some()
     }
+}
 
-    /// Adds the unpack routines of operands that are all dense, or all quantised.
-    pub fn shader<'a>(
-        mut shader: Shader,
-        operands: impl IntoIterator<Item = &'a Self>,
-    ) -> Result<Shader> {
-        for (name, operand) in NAMES.into_iter().zip(operands) {
-            if name == NAMES[0] {
-                let (vectors, form) = if operand.is_dense() {
-                    (8, wgsl!("weights/dense"))
-                } else {
-                    (3, wgsl!("weights/quantised"))
-                };
-                shader = shader
-                    .count("INPUT_VECTORS", vectors)
-                    .table("IQ4_LEVELS", IQ4_LEVELS.map(f32::from))
-                    .file(wgsl!("weights/part"))
-                    .file(form);
-            }
-            let blocks = Blocks::of(operand.ty)?;
-            shader = shader
-                .constant(format_args!("{name}_ALIGNED"), operand.part.is_aligned)
-                .constant(format_args!("{name}_FLOAT"), float_name(operand.ty.dense()))
-                .count(format_args!("{name}_BLOCK_VALUES"), blocks.values)
-                .count(format_args!("{name}_BLOCK_BYTES"), blocks.bytes)
-                .count(format_args!("{name}_BODY_START"), blocks.body.start)
-                .count(format_args!("{name}_BODY_BYTES"), blocks.body.len())
-                .count(format_args!("{name}_BODY_VECTORS"), blocks.body.len() / 16)
-                .file_as(name, wgsl!("weights/blocks"))
-                .file_as(name, blocks.unpack);
-        }
-        Ok(shader)
-    }
+/// A norm's epsilon as a parameter. A negative one says that there is no norm.
+pub(super) fn epsilon_word(epsilon: Option<f32>) -> usize {
+    epsilon.map_or(-1.0, |epsilon| epsilon.max(0.0)).to_bits() as usize
 }
 
 /// The `Params` of `weights/part.wgsl`, apart from the tokens.
@@ -91,36 +69,37 @@ impl PartParams {
     /// For workgroups of `group_rows` rows, which take the operands in turn, or all at once.
     pub fn new(operands: &[Operand], group_rows: usize, at_once: bool) -> Self {
         let (mut words, mut groups) = ([0; PARAMETER_WORDS], 0);
-        for (words, Operand { part, matrix_rows, bias_start, .. }) in
+        for (words, Operand { part, scale, matrix_rows, first_row, bias_start, .. }) in
             words.chunks_mut(PART_WORDS).zip(operands)
         {
             let (rows, first) = (&part.rows, if at_once { 0 } else { groups });
             groups = first + rows.len().div_ceil(group_rows);
             words.copy_from_slice(&[
-                part.start,
+                part.starts[0],
                 part.row_bytes,
                 rows.len(),
-                rows.start,
+                *first_row,
                 *matrix_rows,
                 first,
                 groups,
                 bias_start + rows.start,
+                scale.to_bits() as usize,
             ]);
         }
         let first = &operands[0];
-        words[Self::COMMON..][..4].copy_from_slice(&[
+        words[Self::COMMON..].copy_from_slice(&[
             first.columns,
             first.runs(),
             0,
             first.combine as usize,
+            epsilon_word(None),
         ]);
         Self { words, groups }
     }
 
-    /// Adds the epsilon of a norm whose factor the kernel must apply.
+    /// Adds the epsilon of the activations' norm, for the kernels that apply its factor.
     pub fn with_norm(mut self, epsilon: Option<f32>) -> Self {
-        let bits = epsilon.unwrap_or(1.0).to_bits() as usize;
-        self.words[Self::COMMON + 4..][..2].copy_from_slice(&[epsilon.is_some().into(), bits]);
+        self.words[Self::COMMON + 4] = epsilon_word(epsilon);
         self
     }
 
@@ -131,17 +110,35 @@ impl PartParams {
 }
 
 impl Planner<'_, '_> {
-    pub(super) fn operands(&mut self, matrix: &Matrix, output: BufferId) -> Result<Vec<Operand>> {
-        let (ty, matrix_rows, columns) = (matrix.ty(), matrix.rows(), matrix.cols());
-        let operand = |part| Operand {
-            part,
-            ty,
-            matrix_rows,
-            columns,
-            output,
+    pub(super) fn operands(&mut self, matrix: &Matrix, output: Binding) -> Result<Vec<Operand>> {
+        let operand = |part: Part| Operand {
+            ty: matrix.ty(),
+            scale: matrix.scale(),
+            matrix_rows: matrix.rows(),
+            first_row: part.rows.start,
+            columns: matrix.cols(),
+            output: output.clone(),
             combine: Combine::Replace,
             bias_start: 0,
+            part,
         };
-        Ok((self.place)(matrix)?.into_iter().map(operand).collect())
+        Ok((self.place)(slice::from_ref(matrix))?.into_iter().map(operand).collect())
+    }
+
+    /// Adds the parameters and the unpack routines of some operands to a shader, and gives their
+    /// weights' buffers. Grids may take `spare_bytes` of workgroup memory.
+    pub(super) fn reading(
+        &mut self,
+        shader: Shader,
+        operands: &[Operand],
+        spare_bytes: usize,
+    ) -> Result<(Shader, Bindings)> {
+        let mut shader = shader.file(wgsl!("weights/part"));
+        let mut all = Vec::new();
+        for (name, Operand { ty, part, .. }) in NAMES.into_iter().zip(operands) {
+            shader = shader.file_as(name, wgsl!("weights/matrix"));
+            all.push(Weights { name, ty: *ty, part });
+        }
+        self.unpacking(shader, &all, spare_bytes)
     }
 }

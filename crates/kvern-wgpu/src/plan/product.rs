@@ -4,56 +4,51 @@
 use kvern_formats::{Activation, Norm};
 use kvern_ops::{BufferId, GatedProject, Project, Result, Target};
 
-use super::handover::{Handover, RUN_BYTES};
-use super::method::{Form, Method, cooperative, handing_team, matmul, matvec};
+use super::handover::Handover;
+use super::method::{Method, RUN_TEAMS, Recipe, handing_team, matvec};
 use super::operand::{Combine, NAMES, Operand, PartParams};
-use super::{Binding, Launches, MAX_GROUPS, Planner, Scratch, Step, check_groups, named};
-use crate::shader::{Shader, THREADS, wgsl};
+use super::prepare::{Input, Prepare};
+use super::{Binding, Launches, MAX_GROUPS, Planner, Step, check_groups, named};
+use crate::shader::wgsl;
 use crate::weights::RUN;
 
 /// Up to here, reading the weights once for each four tokens beats a mostly empty tile.
 const MATVEC_TOKENS: usize = 12;
 
-/// One dispatch of a product.
-enum Stage {
-    Prepare { dispatch: usize, row_groups: usize, params: [usize; 3], is_handed: bool },
-    Multiply { dispatch: usize, group_tokens: usize, params: Box<PartParams> },
+/// A dispatch that multiplies by up to three matrices.
+pub(super) struct Multiply {
+    dispatch: usize,
+    group_tokens: usize,
+    params: Box<PartParams>,
 }
 
-impl Stage {
-    fn launch(&self, tokens: usize, launches: &mut Launches) {
-        match self {
-            // The op before this one has just run, and left its output rounded.
-            Self::Prepare { is_handed: true, .. } if !launches.is_empty() => {}
-            Self::Prepare { dispatch, row_groups, params, .. } => {
-                launches.push(*dispatch, [*row_groups, tokens, 1], params);
-            }
-            Self::Multiply { dispatch, group_tokens, params } => {
-                let grid = [params.groups, tokens.div_ceil(*group_tokens), 1];
-                launches.push(*dispatch, grid, &params.with_tokens(tokens));
-            }
-        }
+impl Multiply {
+    pub fn launch(&self, tokens: usize, launches: &mut Launches) {
+        let grid = [self.params.groups, tokens.div_ceil(self.group_tokens), 1];
+        launches.push(self.dispatch, grid, &self.params.with_tokens(tokens));
     }
 }
 
 /// What is done with the sums.
 #[derive(Clone, Copy)]
-struct Ending {
+pub(super) struct Ending {
     /// Their index among the plan's constants.
     biases: Option<usize>,
     /// For a gate.
     activation: Activation,
+    /// Whether the operands are a gate and an up projection, which one matvec joins.
+    is_gated: bool,
+    handover: Handover,
 }
 
-/// What all the stages of one product share.
-#[derive(Clone, Copy)]
-struct Input {
-    buffer: BufferId,
-    /// The index of the norm's weights, and its epsilon.
-    norm: Option<(usize, f32)>,
-    rounded: Scratch,
-    is_handed: bool,
-    ending: Ending,
+impl Ending {
+    /// The sums are only stored.
+    pub const PLAIN: Self = Self {
+        biases: None,
+        activation: Activation::Identity,
+        is_gated: false,
+        handover: Handover::NONE,
+    };
 }
 
 impl Planner<'_, '_> {
@@ -61,7 +56,7 @@ impl Planner<'_, '_> {
         let combine = if op.accumulate { Combine::Add } else { Combine::Replace };
         let (mut operands, mut bias_start) = (Vec::new(), 0);
         for Target { matrix, output, .. } in &op.targets {
-            let parts = self.operands(matrix, *output)?.into_iter();
+            let parts = self.operands(matrix, Binding::Buffer(*output))?.into_iter();
             operands.extend(parts.map(|operand| Operand { combine, bias_start, ..operand }));
             bias_start += matrix.rows();
         }
@@ -71,15 +66,15 @@ impl Planner<'_, '_> {
             };
             self.constants(&op.targets.iter().flat_map(bias).collect())
         });
-        let ending = Ending { biases, activation: Activation::Identity };
+        let ending = Ending { biases, ..Ending::PLAIN };
         self.product(op.input, op.norm.as_ref(), &operands, ending)
     }
 
     pub(super) fn gated_project(&mut self, op: &GatedProject) -> Result<Step> {
-        let mut operands = self.operands(&op.gate, op.output)?;
-        let ups = self.operands(&op.up, op.output)?.into_iter();
+        let mut operands = self.operands(&op.gate, Binding::Buffer(op.output))?;
+        let ups = self.operands(&op.up, Binding::Buffer(op.output))?.into_iter();
         operands.extend(ups.map(|operand| Operand { combine: Combine::Gate, ..operand }));
-        let ending = Ending { biases: None, activation: op.activation };
+        let ending = Ending { activation: op.activation, ..Ending::PLAIN };
         self.product(op.input, op.norm.as_ref(), &operands, ending)
     }
 
@@ -90,129 +85,88 @@ impl Planner<'_, '_> {
         operands: &[Operand],
         ending: Ending,
     ) -> Result<Step> {
-        let (spec, index) = (self.program.buffers()[buffer.0], self.plan.steps.len());
+        let spec = self.program.buffers()[buffer.0];
         check_groups("rows in a product", spec.max_rows)?;
-        let input = Input {
-            buffer,
-            norm: norm.map(|norm| (self.constants(&norm.weight), norm.epsilon)),
-            rounded: Self::rounded(index),
-            is_handed: self.handed_to == Some(index),
-            ending,
-        };
-        let many = self.traits.fragments.map_or(Method::Matmul, Method::Cooperative);
+        let input = self.input(buffer, norm);
+        let many = Method::for_many(self.traits);
         let mut routes = Vec::new();
         for (most, method) in
             [(1, Method::Matvec(1)), (MATVEC_TOKENS, Method::Matvec(4)), (usize::MAX, many)]
         {
-            let (mut stages, mut prepared, mut rest) = (Vec::new(), None, operands);
+            let mut stages: Vec<(Option<Prepare>, Multiply)> = Vec::new();
+            let (mut prepared, mut rest) = (None, operands);
             while let [first, ..] = rest {
-                let form = method.form(first);
-                if prepared.replace(form) != Some(form) {
-                    stages.push(self.prepare(input, method, form, most.min(spec.max_rows))?);
-                }
+                let form = method.form(first.ty);
+                let prepare = (prepared.replace(form) != Some(form))
+                    .then(|| self.prepare(&input, method, form, most.min(spec.max_rows)))
+                    .transpose()?;
                 let (count, is_gated) = sharing(method, rest);
                 let is_whole = count == operands.len() && (is_gated || count == 1);
-                let handover = if is_whole && method == Method::Matvec(1) {
-                    let fits = RUN / 4 * handing_team(first) <= self.traits.wide_threads;
-                    self.handover(first.output, fits && first.matrix_rows.is_multiple_of(RUN))?
+                let (recipe, handover) = if is_whole && method == Method::Matvec(1) {
+                    self.last_matvec(first)?
                 } else {
-                    Handover::NONE
+                    (method.recipe(first.runs()), Handover::NONE)
                 };
-                stages.push(self.multiply(input, method, &rest[..count], is_gated, &handover)?);
+                let ending = Ending { is_gated, handover, ..ending };
+                stages.push((prepare, self.multiply(&input, recipe, &rest[..count], ending)?));
                 rest = &rest[count..];
             }
             routes.push((most, stages));
         }
         Ok(Box::new(move |tables, launches| {
             let tokens = tables.rows(spec.rows);
-            if let Some((_, stages)) = routes.iter().find(|(most, _)| (1..=*most).contains(&tokens))
-            {
-                stages.iter().for_each(|stage| stage.launch(tokens, launches));
+            let route = routes.iter().find(|(most, _)| (1..=*most).contains(&tokens));
+            for (prepare, multiply) in route.into_iter().flat_map(|(_, stages)| stages) {
+                prepare.iter().for_each(|prepare| prepare.launch(tokens, launches));
+                multiply.launch(tokens, launches);
             }
         }))
     }
 
-    fn prepare(&mut self, input: Input, method: Method, form: Form, rows: usize) -> Result<Stage> {
-        let columns = self.program.buffers()[input.buffer.0].width;
-        let (runs, (norm, epsilon)) = (columns.div_ceil(RUN), input.norm.unzip());
-        let mut bindings = named([("input", Binding::Buffer(input.buffer))]);
-        let (label, shader, row_groups) = if form == Form::Bytes {
-            self.scratch(input.rounded, rows * runs * RUN_BYTES)?;
-            let handover = Handover { scratch: Some(input.rounded), norm };
-            bindings.extend(handover.bindings());
-            let shader = handover.shader(Shader::new(), THREADS).file(wgsl!("product/round"));
-            ("round activations", shader, columns.div_ceil(THREADS))
-        } else {
-            let (name, bytes) = if form == Form::Floats { ("FLOATS", 4) } else { ("HALVES", 2) };
-            bindings.extend(named([
-                ("norm", norm.map_or(Binding::Nothing, Binding::Constants)),
-                ("prepared", self.scratch(Scratch::Prepared, rows * runs * RUN * bytes)?),
-                ("row_scales", self.scratch(Scratch::Factors, 4 * rows)?),
-            ]));
-            let shader = Shader::new()
-                .constant("FORM", name)
-                .constant("HAS_NORM", norm.is_some())
-                .constant("ROWS_ARE_ALIGNED", columns.is_multiple_of(4))
-                .file(wgsl!("reduce"))
-                .file(wgsl!("product/prepare"));
-            // Each workgroup of a row measures all of it, which pays only while rows are few.
-            let is_few = matches!(method, Method::Matvec(_));
-            ("prepare activations", shader, if is_few { columns.div_ceil(4 * THREADS) } else { 1 })
-        };
-        Ok(Stage::Prepare {
-            dispatch: self.dispatch(format!("{label} {columns}"), shader, bindings),
-            row_groups,
-            params: [columns, runs, epsilon.unwrap_or(0.0).to_bits() as usize],
-            is_handed: input.is_handed && method == Method::Matvec(1),
-        })
+    /// The matvec that makes all of a lone token's output, and hands it over where it can.
+    fn last_matvec(&mut self, operand: &Operand) -> Result<(Recipe, Handover)> {
+        let team = handing_team(operand.matrix_rows, operand.runs());
+        let fits = RUN_TEAMS * team <= self.traits.wide_threads;
+        if let Binding::Buffer(output) = operand.output {
+            let handover =
+                self.handover(output, fits && operand.matrix_rows.is_multiple_of(RUN))?;
+            if handover.scratch.is_some() {
+                return Ok((matvec(1, team, RUN_TEAMS * team, &handover), handover));
+            }
+        }
+        Ok((Method::Matvec(1).recipe(operand.runs()), Handover::NONE))
     }
 
-    fn multiply(
+    pub(super) fn multiply(
         &mut self,
-        input: Input,
-        method: Method,
+        input: &Input,
+        recipe: Recipe,
         operands: &[Operand],
-        is_gated: bool,
-        handover: &Handover,
-    ) -> Result<Stage> {
-        let (label, (shader, mut files, [group_rows, group_tokens])) = match method {
-            Method::Matvec(tokens) => ("matvec", matvec(tokens, &operands[0], handover)),
-            Method::Matmul => ("matmul", matmul()),
-            Method::Cooperative(fragments) => ("cooperative matmul", cooperative(fragments)),
-        };
-        let is_rounded = method.form(&operands[0]) == Form::Bytes;
+        ending: Ending,
+    ) -> Result<Multiply> {
+        let Recipe { label, shader, mut files, rows, tokens, spare_bytes } = recipe;
+        let Ending { biases, activation, is_gated, handover } = ending;
         let mut label = label.to_owned();
-        let Ending { biases, activation } = input.ending;
         let shader = shader.constant("HAS_BIAS", biases.is_some()).activation(activation)?;
-        let mut shader = Operand::shader(shader, operands)?;
-        let mut bindings = named([
-            (
-                "prepared",
-                Binding::Scratch(if is_rounded { input.rounded } else { Scratch::Prepared }),
-            ),
-            ("row_scales", Binding::Scratch(Scratch::Factors)),
-            ("biases", biases.map_or(Binding::Nothing, Binding::Constants)),
-        ]);
+        let (mut shader, mut bindings) = self.reading(shader, operands, spare_bytes)?;
+        bindings.extend(input.bindings());
         bindings.extend(handover.bindings());
+        bindings.extend(named([("biases", biases.map_or(Binding::Nothing, Binding::Constants))]));
         files.push(wgsl!("product/output"));
         for (name, operand) in NAMES.into_iter().zip(operands) {
             // The up projection of a gated pair only gives its sums.
             let files = if is_gated && name != NAMES[0] { &files[..1] } else { &files };
             shader =
                 files.iter().fold(shader.each(name), |shader, file| shader.file_as(name, file));
-            bindings
-                .push((format!("{name}_weights"), Binding::Weights(operand.part.buffer.clone())));
-            bindings.push((format!("{name}_output"), Binding::Buffer(operand.output)));
+            bindings.push((format!("{name}_output"), operand.output.clone()));
             label += &format!(" {} {}x{}", operand.ty, operand.part.rows.len(), operand.columns);
         }
         let main = if is_gated { wgsl!("product/matvec_gated") } else { wgsl!("product/main") };
         let shader = shader.file(wgsl!("reduce")).file(wgsl!("product/combine")).file(main);
-        let epsilon = input.norm.filter(|_| is_rounded).map(|(_, epsilon)| epsilon);
-        let params = PartParams::new(operands, group_rows, is_gated).with_norm(epsilon);
-        Ok(Stage::Multiply {
+        Ok(Multiply {
             dispatch: self.dispatch(label, shader, bindings),
-            group_tokens,
-            params: Box::new(params),
+            group_tokens: tokens,
+            params: Box::new(PartParams::new(operands, rows, is_gated).with_norm(input.epsilon())),
         })
     }
 }

@@ -1,8 +1,10 @@
 //! The ops in which each row stands alone, and which multiply by no matrix.
 
+use std::slice;
+
 use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
 
-use super::operand::{Operand, PartParams};
+use super::operand::PartParams;
 use super::{Binding, Planner, Step, check_groups, named};
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
@@ -10,13 +12,10 @@ use crate::weights::RUN;
 impl Planner<'_, '_> {
     pub(super) fn embed(&mut self, op: &Embed) -> Result<Step> {
         let mut parts = Vec::new();
-        for operand in self.operands(&op.table, op.output)? {
-            let shader = Operand::shader(Shader::new().float("SCALE", op.scale), [&operand])?
-                .file(wgsl!("weights/embed"));
-            let bindings = named([
-                ("first_weights", Binding::Weights(operand.part.buffer.clone())),
-                ("output", Binding::Buffer(op.output)),
-            ]);
+        for operand in self.operands(&op.table, Binding::Buffer(op.output))? {
+            let shader = Shader::new().float("SCALE", op.scale).file(wgsl!("weights/embed"));
+            let (shader, mut bindings) = self.reading(shader, slice::from_ref(&operand), 0)?;
+            bindings.extend(named([("output", Binding::Buffer(op.output))]));
             let groups = operand.runs().div_ceil(THREADS);
             parts.push((
                 self.dispatch("embed", shader, bindings),

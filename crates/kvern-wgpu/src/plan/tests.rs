@@ -7,11 +7,12 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use kvern_formats::{
-    Activation, CacheLayout, CacheType, Matrix, Norm, PAGE_TOKENS, Rope, RopePairing, WeightType,
+    Activation, CacheLayout, CacheType, Gating, Matrix, MatrixStack, Mixture, Norm, PAGE_TOKENS,
+    Rope, RopePairing, Router, RoutingRule, SharedExpert, WeightType,
 };
 use kvern_ops::{
-    Append, Attend, Attention, Convolve, Elementwise, Embed, Error, GatedDeltaNet, GatedLinearAttn,
-    GatedProject, Limits, Normalize, Op, Program, Project, Result, Rows, Target,
+    Append, Attend, Attention, Convolve, Elementwise, Embed, Error, Experts, GatedDeltaNet,
+    GatedLinearAttn, GatedProject, Limits, Normalize, Op, Program, Project, Result, Rows, Target,
 };
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -38,6 +39,7 @@ fn check_kernels(plan: &Plan, workgroup_bytes: u32) {
     let mut seen = HashSet::new();
     for dispatch in plan.dispatches.iter().filter(|dispatch| seen.insert(&dispatch.shader)) {
         let ((source, slots), label) = (dispatch.shader.expand(true), &dispatch.label);
+        assert!(slots.len() <= 12, "{label} binds {} buffers", slots.len());
         slots.iter().for_each(|slot| _ = dispatch.binding(&slot.name));
         let module = naga::front::wgsl::parse_str(&source)
             .unwrap_or_else(|error| panic!("{label}: {}", error.emit_to_string(&source)));
@@ -137,6 +139,42 @@ fn weight_program() -> Result<Program> {
     Ok(program)
 }
 
+/// Mixtures of 8 experts with every option, in types that differ in how they are read.
+fn experts_program() -> Result<Program> {
+    use WeightType::{BF16, F32, Iq1M, Iq2S, Iq3S, Mxfp4, Nvfp4, Q4K, Q6K, Q8_0};
+    let mut program = Program::new(Limits::new(64, 1));
+    let stream = program.add_buffer(Rows::Tokens, 256)?;
+    let sigmoid = RoutingRule::Sigmoid { choice_bias: Some(vec![0.0; 8].into()), scale: 2.5 };
+    for (router_type, types, shared_types, rule, gating) in [
+        (F32, [Q4K, Q4K, Q6K], None, RoutingRule::Softmax, Gating::Silu),
+        (Q8_0, [Iq2S, Iq3S, Iq3S], Some([Iq1M, BF16, F32]), sigmoid, Gating::Gelu),
+        (
+            F32,
+            [Mxfp4, Nvfp4, BF16],
+            Some([Q8_0; 3]),
+            RoutingRule::Softmax,
+            Gating::Clamped { limit: 7.0 },
+        ),
+    ] {
+        let [gate, up, down] = types.map(|ty| -> Result<_> {
+            let stack = MatrixStack::new(vec![matrix(ty, 256)?; 8])?;
+            Ok(stack.with_bias(vec![0.0; 8 * 256].into())?)
+        });
+        let mut router = Router::new(matrix(router_type, 8)?, 2);
+        router.bias = Some(vec![0.0; 8].into());
+        router.rule = rule;
+        let mut mixture = Mixture::new(router, [gate?, up?, down?]);
+        mixture.gating = gating;
+        if let Some(types) = shared_types {
+            let [gate, up, down] = types.map(|ty| matrix(ty, 256));
+            let shared = mixture.shared.insert(SharedExpert::new([gate?, up?, down?]));
+            shared.router = Some(matrix(F32, 1)?);
+        }
+        program.push(Experts::new(stream, Norm::new(vec![1.0; 256], 1e-5), mixture))?;
+    }
+    Ok(program)
+}
+
 fn cache_program(layouts: impl Iterator<Item = ([CacheType; 2], usize)>) -> Result<Program> {
     let mut program = Program::new(Limits::new(PAGE_TOKENS, 1));
     for ([key, value], head_size) in layouts {
@@ -147,17 +185,20 @@ fn cache_program(layouts: impl Iterator<Item = ([CacheType; 2], usize)>) -> Resu
         let rope = Rope::new(RopePairing::Halves, vec![1.0; head_size / 2]);
         let norms = [(); 2].map(|()| Norm::new(vec![1.0; head_size], 1e-6));
         program.push(Append::new(attention.clone(), rope).with_head_norms(norms))?;
-        program.push(Attend::new(attention, 1.0, output))?;
+        let learned = (head_size == 128).then(|| vec![0.0; 6].into());
+        program.push(Attend::new(attention, 1.0, output).with_learned_logits(learned))?;
     }
     Ok(program)
 }
 
 #[test]
 fn weight_kernels_translate_to_metal() -> Result<()> {
-    let program = weight_program()?;
-    for is_aligned in [true, false] {
-        let plan = Plan::new(&program, program.ops(), PORTABLE, &mut |matrix| {
-            let parts = weights::parts(matrix, PORTABLE)?.into_iter();
+    let programs = [weight_program()?, experts_program()?];
+    for (program, is_aligned) in
+        programs.iter().flat_map(|program| [(program, true), (program, false)])
+    {
+        let plan = Plan::new(program, program.ops(), PORTABLE, &mut |stack| {
+            let parts = weights::parts(stack, PORTABLE)?.into_iter();
             Ok(parts.map(|part| Part { is_aligned, ..part }).collect())
         })?;
         check_kernels(&plan, 32 << 10);
@@ -170,7 +211,7 @@ fn cooperative_kernels_fit_and_translate_to_metal() -> Result<()> {
     use CacheType::{F16, Kv3, Kv4, Q4_0, Q8_0, Tbq3K};
     let layouts =
         [([Kv4; 2], 128), ([Kv3, Q8_0], 64), ([F16; 2], 256), ([Q4_0, Kv4], 80), ([Tbq3K; 2], 128)];
-    let mut programs = vec![weight_program()?];
+    let mut programs = vec![weight_program()?, experts_program()?];
     for layout in layouts.into_iter().chain([([Kv4; 2], 256)]) {
         programs.push(cache_program([layout].into_iter())?);
     }

@@ -3,6 +3,7 @@
 //! With no adapter the tests say that they were skipped, or fail if `KVERN_REQUIRE_GPU` is set.
 
 mod conformance;
+mod experts;
 mod layer;
 mod memory;
 mod model;

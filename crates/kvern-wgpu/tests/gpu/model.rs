@@ -27,6 +27,15 @@ pub fn random_bytes(ty: WeightType, rows: usize, cols: usize) -> Vec<u8> {
         return bytes;
     }
     random.fill(&mut bytes);
+    for block in bytes.chunks_mut(ty.block_bytes()) {
+        // The types whose scales are not plain f16 numbers.
+        match ty {
+            WeightType::Mxfp4 => block[0] = 120 + block[0] % 3,
+            WeightType::Nvfp4 => block[..4].iter_mut().for_each(|scale| *scale %= 24),
+            WeightType::Iq1M => block[55] = block[55] % 16 + 0x20,
+            _ => {}
+        }
+    }
     // Where a block's f16 numbers lie, and what centres its codes.
     let (offset, numbers): (_, &[f32]) = match ty {
         WeightType::Q8_0 => (0, &[0.01]),
@@ -37,6 +46,7 @@ pub fn random_bytes(ty: WeightType, rows: usize, cols: usize) -> Vec<u8> {
         WeightType::Iq4Nl => (0, &[0.01]),
         WeightType::Iq4Xs => (0, &[0.0005]),
         WeightType::Q6K => (208, &[0.0005]),
+        WeightType::Mxfp4 | WeightType::Nvfp4 | WeightType::Iq1M => (0, &[]),
         _ => (0, &[0.1]),
     };
     let numbers: Vec<_> = numbers.iter().map(|number| to_f16(number * spread).to_f32()).collect();

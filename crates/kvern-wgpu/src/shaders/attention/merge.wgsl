@@ -3,6 +3,7 @@
 
 var<storage> partials: array<vec4<f32>>; // [partial][PARTIAL_COLUMNS / 4]
 var<storage> softmaxes: array<vec2<f32>>; // [partial]: highest score, total weight
+var<storage> learned_logits: array<f32>; // [KV_HEADS, GROUP]
 var<storage, read_write> output: array<f32>; // [tokens, KV_HEADS, GROUP, HEAD_SIZE]
 
 const WIDTH = KV_HEADS * GROUP * HEAD_SIZE;
@@ -28,11 +29,18 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
     }
     let first = partial_of(query, 0u);
     let softmax = softmaxes[first + min(thread, params.splits - 1u)];
-    offer_max(0u, softmax.xxxx);
+    // The head's learned logit joins the softmax here and in no split, so that it counts once.
+    var learned = MASKED;
+    if HAS_LEARNED_LOGITS {
+        learned = LOG2_E * clamp(learned_logits[head * GROUP + query % GROUP], NO_SCORE, -NO_SCORE);
+    }
+    offer_max(0u, vec4(max(softmax.x, learned)));
     workgroupBarrier();
-    let factor = select(0.0, exp2(softmax.x - take_max(0u).x), thread < params.splits);
+    let highest = take_max(0u).x;
+    let factor = select(0.0, exp2(softmax.x - highest), thread < params.splits);
     factors[thread] = factor;
-    offer_sum(1u, vec4(factor * softmax.y));
+    let learned_weight = select(0.0, exp2(learned - highest), HAS_LEARNED_LOGITS && thread == 0u);
+    offer_sum(1u, vec4(factor * softmax.y + learned_weight));
     workgroupBarrier();
 
     let part = thread / 32u;

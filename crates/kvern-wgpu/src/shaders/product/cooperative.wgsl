@@ -18,7 +18,7 @@ alias Inputs = array<vec4<u32>, INPUT_LOADS>;
 fn fetch_inputs(first_token: u32, first_run: u32) -> Inputs {
     var inputs: Inputs;
     for (var i = 0u; i < INPUT_LOADS; i++) { // unrolled
-        let token = min(first_token + (i * THREADS + thread) / 8u, params.tokens - 1u);
+        let token = input_row(first_token + (i * THREADS + thread) / 8u);
         let vector = min(4u * first_run + thread % 8u, 4u * params.runs - 1u);
         inputs[i] = prepared[4u * token * params.runs + vector];
     }
@@ -36,11 +36,10 @@ fn place_inputs(inputs: Inputs, first_run: u32) {
     }
 }
 
-fn place_weights(index: u32, run: Run) {
+fn place_weights(index: u32, values: Values) {
     if THREADS > 2u * TILE_ROWS && index >= 2u * TILE_ROWS {
         return;
     }
-    let values = expand(run);
     for (var quad = 0u; quad < 8u; quad++) { // unrolled
         weight_put(index / 2u * PITCH + index % 2u * 32u + 4u * quad, vec4<f16>(values[quad]));
     }

@@ -17,7 +17,7 @@ fn self_finish(fragment: SumFragment, first_token: u32, first_row: u32) {
         let at = i * SUBGROUP_SIZE + member;
         let token = first_token + at / FRAGMENT;
         let held = self_held(token, first_row + at % FRAGMENT);
-        facts[i] = vec2(held, row_scales[min(token, params.tokens - 1u)]);
+        facts[i] = vec2(held, row_scales[input_row(token)]);
     }
     workgroupBarrier();
     coopStoreT(fragment, &finished[start], FRAGMENT);
@@ -30,7 +30,7 @@ fn self_finish(fragment: SumFragment, first_token: u32, first_row: u32) {
 }
 
 fn self_multiply(group: vec2<u32>) {
-    let first_row = (group.x - params.self_part.first_group) * TILE_ROWS;
+    let first_row = group.x * TILE_ROWS;
     let first_token = group.y * TILE_TOKENS;
     var sums: Sums;
     var weights = self_fetch_tile(first_row, 0u);
@@ -39,12 +39,14 @@ fn self_multiply(group: vec2<u32>) {
         workgroupBarrier();
         place_inputs(inputs, run);
         for (var i = 0u; i < WEIGHT_LOADS; i++) { // unrolled
-            place_weights(i * THREADS + thread, self_unpack(weights[i], run + thread % 2u));
+            place_weights(i * THREADS + thread, self_values(weights[i], run + thread % 2u));
         }
         workgroupBarrier();
         weights = self_fetch_tile(first_row, run + 2u);
         inputs = fetch_inputs(first_token, run + 2u);
-        multiply_tiles(&sums);
+        if !is_idle(first_token + corner().x) {
+            multiply_tiles(&sums);
+        }
     }
 
     let first = vec2(first_token, first_row) + corner();

@@ -20,8 +20,9 @@ fn offer_activation(index: u32, value: f32, weight: f32) {
     handing[index + index / 32u] = vec2(value * weight, value);
 }
 
-// Stores the `count` runs that were offered, from `first_run` on. A thread takes half a run.
-fn hand_over(token: u32, runs: u32, first_run: u32, count: u32) {
+// Stores the `count` runs that were offered, from `first_run` on, in the row of `runs` that begins
+// at vector `row_start`. A thread takes half a run.
+fn hand_over(row_start: u32, runs: u32, first_run: u32, count: u32) {
     workgroupBarrier();
     let run = first_run + thread / 2u;
     if thread >= 2u * count || run >= runs {
@@ -36,7 +37,7 @@ fn hand_over(token: u32, runs: u32, first_run: u32, count: u32) {
         squares = fma(value.y, value.y, squares);
     }
     let step = peak / 127.0;
-    let codes = 4u * ((3u * token + thread % 2u) * runs + run);
+    let codes = 4u * (row_start + thread % 2u * runs + run);
     var sum = 0.0;
     for (var word = 0u; word < 4u; word++) {
         let at = start + thread % 2u * 16u + 4u * word;
@@ -46,7 +47,7 @@ fn hand_over(token: u32, runs: u32, first_run: u32, count: u32) {
         handed[codes + word] = pack4xI8(vec4<i32>(rounded));
         sum += total_of(rounded);
     }
-    let facts = 4u * ((3u * token + 2u) * runs + run);
+    let facts = 4u * (row_start + 2u * runs + run);
     handed[facts + 1u + thread % 2u] = bitcast<u32>(sum * step);
     handed[facts + 3u * (thread % 2u)] = bitcast<u32>(select(step, squares, thread % 2u == 1u));
 }

@@ -17,7 +17,7 @@ fn add_run(first_token: u32, run: u32, weights: Values) {
     for (var quad = 0u; quad < 8u; quad++) { // unrolled
         weight_tile[quad][thread] = weights[quad];
     }
-    let loaded = min(first_token + thread % TILE_TOKENS, params.tokens - 1u);
+    let loaded = input_row(first_token + thread % TILE_TOKENS);
     for (var i = 0u; i < 4u; i++) { // unrolled
         let quad = 4u * (thread / TILE_TOKENS) + i;
         input_tile[quad][thread % TILE_TOKENS] = prepared[(8u * loaded + quad) * params.runs + run];

@@ -1,11 +1,11 @@
 // One workgroup's tile of the portable product.
 
 fn self_multiply(group: vec2<u32>) {
-    let first_row = (group.x - params.self_part.first_group) * TILE_ROWS;
+    let first_row = group.x * TILE_ROWS;
     let first_token = group.y * TILE_TOKENS;
     let unpacked = min(first_row + thread, params.self_part.rows - 1u);
     for (var run = 0u; run < params.runs; run++) {
-        add_run(first_token, run, expand(self_unpack(self_fetch(unpacked, run), run)));
+        add_run(first_token, run, self_values(self_fetch(unpacked, run), run));
     }
 
     // A copy, so that the sums themselves are never indexed at run time and stay in registers.

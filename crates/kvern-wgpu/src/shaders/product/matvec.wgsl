@@ -3,7 +3,8 @@
 // A team of TEAM threads shares four rows of weights, and each thread takes every
 // team-th run of them. In the end one thread is left with each row of each token.
 
-var<storage> prepared: array<vec4<u32>>; // [tokens][INPUT_VECTORS][runs]
+var<storage> prepared: array<vec4<u32>>; // [tokens][8][runs], in f32, for dense weights
+var<storage> rounded: array<vec4<u32>>; // [tokens][3][runs], in bytes, for quantised ones
 
 const GROUP_ROWS = 4u * THREADS / TEAM;
 
@@ -12,15 +13,6 @@ alias Sums = array<vec4<f32>, SUMS>;
 
 var<workgroup> thread_sums: array<array<vec4<f32>, THREADS / 8u * 9u>, SUMS>; // padded
 var<workgroup> octet_sums: array<array<vec4<f32>, THREADS / 8u>, SUMS>;
-
-fn load_input(token: u32, run: u32) -> Input {
-    let first = min(token, params.tokens - 1u) * INPUT_VECTORS;
-    var input: Input;
-    for (var i = 0u; i < INPUT_VECTORS; i++) { // unrolled
-        input[i] = prepared[(first + i) * params.runs + run];
-    }
-    return input;
-}
 
 // The row, within the workgroup's, whose total this thread gets.
 fn own_row() -> u32 {
@@ -36,7 +28,8 @@ fn own_token(group: vec2<u32>) -> u32 {
     return select(params.tokens, group.y * TOKENS + own_index(), own_index() < TOKENS);
 }
 
-fn own_total(sums: Sums) -> f32 {
+// The total of this thread's row and token, and that of the token's squared activations.
+fn own_totals(sums: Sums) -> vec2<f32> {
     for (var i = 0u; i < SUMS; i++) { // unrolled
         thread_sums[i][thread + thread / 8u] = sums[i];
     }
@@ -58,6 +51,5 @@ fn own_total(sums: Sums) -> f32 {
             totals.y += octet_sums[TOKENS][i][own_index()];
         }
     }
-    let factor = inverseSqrt(totals.y / f32(params.columns) + params.epsilon);
-    return totals.x * select(1.0, factor, params.normalises == 1u);
+    return totals;
 }

@@ -1,7 +1,7 @@
 // The end of a matvec. One that hands over has one token, and a run of rows in each workgroup.
 
 fn self_own_row(group: vec2<u32>) -> u32 {
-    return (group.x - params.self_part.first_group) * GROUP_ROWS + own_row();
+    return group.x * GROUP_ROWS + own_row();
 }
 
 fn self_finish(group: vec2<u32>, value: f32, weight: f32) {

@@ -14,5 +14,5 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     let column = group.x * THREADS + thread;
     let value = input[group.y * params.columns + min(column, params.columns - 1u)];
     offer_activation(thread, value, norm_weight(column, params.columns));
-    hand_over(group.y, params.runs, group.x * THREADS / 32u, THREADS / 32u);
+    hand_over(3u * group.y * params.runs, params.runs, group.x * THREADS / 32u, THREADS / 32u);
 }

@@ -1,56 +1,20 @@
-// Finding and fetching the blocks of one weight matrix.
+// Finding the blocks of one weight matrix.
 //
-// A block is a body of whole 16-byte vectors, and a few other bytes before or after it. In a
-// mapped file these lie as GGUF has them, at any address. In an aligned matrix each row holds all
-// its bodies and then all the rest, so a body takes vector loads.
+// A block is a body of whole units, which are 16-byte vectors or words, and a few other bytes
+// before or after it. In a mapped file these lie as GGUF has them, at any address. In an aligned
+// matrix each row holds all its bodies and then all the rest, so a unit takes one load.
 //
 // Each type has a `self_fetch` that only loads a run and a `self_unpack` that only computes, so
 // that a kernel can start many loads before it waits for the first.
 
-var<storage> self_weights: array<vec4<u32>>;
-
 fn self_block(row: u32, index: u32) -> Block {
-    let start = params.self_part.start + row * params.self_part.row_bytes;
+    let start = self_start() + row * params.self_part.row_bytes;
     if SELF_ALIGNED {
-        let bodies = params.columns / SELF_BLOCK_VALUES * SELF_BODY_BYTES;
+        let bodies = self_columns() / SELF_BLOCK_VALUES * SELF_BODY_BYTES;
         let rest = bodies + index * (SELF_BLOCK_BYTES - SELF_BODY_BYTES);
-        return Block(start / 16u + index * SELF_BODY_VECTORS, start + rest);
+        return Block(start / SELF_UNIT_BYTES + index * SELF_BODY_UNITS, start + rest);
     }
     let block = start + index * SELF_BLOCK_BYTES;
     return Block(block + SELF_BODY_START, block
         + select(0u, SELF_BODY_BYTES, SELF_BODY_START == 0u));
-}
-
-// An unaligned fetch can reach past the last row, for bytes that it then drops.
-fn self_word(index: u32) -> u32 {
-    return self_weights[min(index / 4u, arrayLength(&self_weights) - 1u)][index % 4u];
-}
-
-fn self_body_address(block: Block) -> u32 {
-    return select(block.body, 16u * block.body, SELF_ALIGNED);
-}
-
-fn self_vector(block: Block, index: u32) -> vec4<u32> {
-    if SELF_ALIGNED {
-        return self_weights[block.body + index];
-    }
-    let address = block.body + 16u * index;
-    let i = address / 4u;
-    let low = vec4(self_word(i), self_word(i + 1u), self_word(i + 2u), self_word(i + 3u));
-    let high = vec4(low.yzw, self_word(i + 4u));
-    let shift = address % 4u * 8u;
-    return (low >> vec4(shift)) | ((high << vec4(31u - shift)) << vec4(1u));
-}
-
-fn self_pair(block: Block, index: u32) -> Pair {
-    return Pair(self_vector(block, index), self_vector(block, index + 1u));
-}
-
-fn self_short(address: u32) -> Short {
-    let word = self_weights[address / 16u][address / 4u % 4u];
-    let shift = address % 4u * 8u;
-    if SELF_ALIGNED || shift < 24u {
-        return Short(word, shift);
-    }
-    return Short((word >> 24u) | (self_word(address / 4u + 1u) << 8u), 0u);
 }

@@ -1,19 +1,10 @@
-// The form that the floating-point types unpack to, and its product with f32 activations.
+// A floating-point matrix unpacks to plain values, and a matvec multiplies those by f32 activations.
 
-alias Run = Values;
-
-fn expand(run: Run) -> Values {
-    return run;
+fn self_values(raw: self_Raw, run: u32) -> Values {
+    return self_unpack(raw, run);
 }
 
-alias Input = array<vec4<u32>, INPUT_VECTORS>;
-
-// These activations come normalised.
-fn squares_of(input: Input) -> f32 {
-    return 0.0;
-}
-
-fn dot_run(run: Run, input: Input) -> f32 {
+fn self_dot(run: Values, input: array<vec4<u32>, 8>) -> f32 {
     var sums = vec4(0.0);
     for (var i = 0u; i < 8u; i++) { // unrolled
         sums = fma(run[i], bitcast<vec4<f32>>(input[i]), sums);

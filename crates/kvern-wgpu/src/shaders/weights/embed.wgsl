@@ -11,7 +11,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if run >= params.runs || row >= params.first_part.rows {
         return;
     }
-    var values = expand(first_unpack(first_fetch(row, run), run));
+    var values = first_values(first_fetch(row, run), run);
     for (var i = 0u; i < min(32u, params.columns - 32u * run); i++) {
         output[token * params.columns + 32u * run + i] = SCALE * values[i / 4u][i % 4u];
     }

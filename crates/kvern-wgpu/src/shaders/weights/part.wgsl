@@ -1,4 +1,4 @@
-// What the kernels over weights share. They take a row in runs of 32 values.
+// The parameters of a kernel over up to three matrices.
 
 // Some consecutive rows of a matrix.
 struct Part {
@@ -10,6 +10,7 @@ struct Part {
     first_group: u32, // the workgroups along x that work on it
     end_group: u32,
     first_bias: u32,
+    scale: f32, // NVFP4's, for the whole matrix
 }
 
 struct Params {
@@ -20,27 +21,7 @@ struct Params {
     runs: u32, // in a row, rounded up
     tokens: u32,
     combine: u32, // what becomes of the value that an output holds
-    normalises: u32, // whether the activations still lack their norm's factor
-    epsilon: f32,
+    epsilon: f32, // of the activations' norm; negative if they have none
 }
 
 var<immediate> params: Params;
-
-// Where a block's two pieces start, in bytes; an aligned body counts vectors.
-struct Block {
-    body: u32,
-    rest: u32,
-}
-
-// Two bytes, still in the word that they came in.
-struct Short {
-    word: u32,
-    shift: u32,
-}
-
-fn bits_of(bytes: Short) -> u32 {
-    return (bytes.word >> bytes.shift) & 0xffffu;
-}
-
-alias Pair = array<vec4<u32>, 2>;
-alias Values = array<vec4<f32>, 8>;
