@@ -27,6 +27,7 @@ TARGETS = ["80", "90a"]
 VARIANTS = {
     "delta": ("SIZE", [64, 128]),
     "gla": ("SIZE", [64, 128]),
+    "grouped": ("TOKENS", [16, 64, 128]),
     "matmul": ("TOKENS", [16, 64, 128]),
     "prefill": ("COLUMNS", [64, 128]),
 }

@@ -30,6 +30,7 @@ inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
 inline u32 __float_as_uint(float value) { return bits_as<u32>(value); }
 inline float __uint_as_float(u32 bits) { return bits_as<float>(bits); }
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline u32 __popc(u32 bits) { return __builtin_popcount(bits); }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (low | u64(high) << 32) >> shift % 32; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -41,6 +42,7 @@ template <class T> inline T __ldg(const T* from) { return *from; }
 template <class T> inline T __ldcg(const T* from) { return *from; }
 
 inline void atomicAdd(float* to, float value) { *to += value; }
+inline u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
 inline void atomicAnd(u32* to, u32 bits) { *to &= bits; }
 inline void atomicOr(u32* to, u32 bits) { *to |= bits; }
 

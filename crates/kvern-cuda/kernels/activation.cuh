@@ -1,8 +1,6 @@
-// The functions of one value, numbered as in `Activation::ALL`.
+// The functions of one value, as `Activation` in `kvern-formats` defines them.
 #pragma once
 #include <common.cuh>
-
-enum Activation : u32 { IDENTITY, SILU, GELU, SIGMOID, TANH, DECAY, COMPLEMENT };
 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 
@@ -11,7 +9,7 @@ DEVICE float activate(u32 activation, float x) {
         case SILU:
             return x * sigmoid(x);
         case GELU:
-            return x * sigmoid(1.5957692f * x * (1.0f + 0.044715f * x * x));
+            return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x));
         case SIGMOID:
             return sigmoid(x);
         case TANH:
@@ -23,4 +21,11 @@ DEVICE float activate(u32 activation, float x) {
         default:
             return x;
     }
+}
+
+// Joins a gate's value with the up matrix's, as `Gating` does.
+DEVICE float join_gate(u32 gating, float limit, float gate, float up) {
+    if (gating != CLAMPED_GATE) return activate(gating == GELU_GATE ? GELU : SILU, gate) * up;
+    gate = fminf(gate, limit);
+    return gate * sigmoid(CLAMPED_SLOPE * gate) * (clamp(up, limit) + 1.0f);
 }

@@ -7,6 +7,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
+#include <generated.cuh>
 #include <instructions.cuh>
 
 #define UNROLL _Pragma("unroll")
@@ -23,6 +24,7 @@ constexpr u32 NONE = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float F16_MAX = 65504.0f;
 constexpr u32 F16_ONES = 0x3c003c00;
+constexpr u32 F16_SIGNS = 0x80008000;
 
 DEVICE u32 lane() { return threadIdx.x % WARP; }
 DEVICE u32 warp() { return threadIdx.x / WARP; }

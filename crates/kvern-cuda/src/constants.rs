@@ -3,7 +3,11 @@
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
-use kvern_formats::{HOUSEHOLDER_SIZE, MetricTables, PageLayout, Rope, householder_both_ways};
+use kvern_formats::{
+    HOUSEHOLDER_SIZE, MetricTables, PageLayout, Rope, WeightType, householder_both_ways,
+};
+
+use crate::tiles::grid_codes;
 
 #[derive(Debug, Clone)]
 pub(crate) enum Constant {
@@ -15,6 +19,8 @@ pub(crate) enum Constant {
     Metric(PageLayout, Rope),
     /// TurboQuant's dense rotation: its transpose, and then itself.
     Householder,
+    /// A weight type's grid, which most lack.
+    Grid(WeightType),
 }
 
 impl Constant {
@@ -24,7 +30,15 @@ impl Constant {
             (Self::Frequencies(a), Self::Frequencies(b)) => a == b,
             (Self::Metric(a, rope), Self::Metric(b, other_rope)) => a == b && rope == other_rope,
             (Self::Householder, Self::Householder) => true,
-            _ => false,
+            (Self::Grid(a), Self::Grid(b)) => a == b,
+            (
+                Self::Floats(_)
+                | Self::Frequencies(_)
+                | Self::Metric(..)
+                | Self::Householder
+                | Self::Grid(_),
+                _,
+            ) => false,
         }
     }
 
@@ -34,6 +48,7 @@ impl Constant {
             Self::Frequencies(rope) => 8 * rope.pairs(),
             Self::Metric(layout, rope) => MetricTables::bytes(layout, rope),
             Self::Householder => 8 * HOUSEHOLDER_SIZE.pow(2),
+            Self::Grid(ty) => grid_codes(*ty).count(),
         }
     }
 
@@ -54,6 +69,7 @@ impl Constant {
                 floats(tables.products().as_flattened());
             }
             Self::Householder => floats(&householder_both_ways()),
+            Self::Grid(ty) => bytes.extend(grid_codes(*ty)),
         }
     }
 }

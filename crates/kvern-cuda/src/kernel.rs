@@ -26,6 +26,7 @@ macro_rules! modules {
 }
 modules! {
     "repack", "embed", "matvec", "panels", "matmul_16", "matmul_64", "matmul_128",
+    "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments", "factor", "seal", "convert",
     "decode", "align", "prefill_64", "prefill_128", "merge",
     "select_rows", "normalize", "elementwise",

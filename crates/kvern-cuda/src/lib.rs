@@ -18,9 +18,11 @@ mod cache;
 mod constants;
 mod driver;
 mod executor;
+mod header;
 mod kernel;
 mod memory;
 mod plan;
+mod source;
 mod tables;
 mod tiles;
 mod weights;
@@ -113,14 +115,14 @@ impl Backend for CudaBackend {
         let runnable =
             program.subset(|index| self.supports(program, &program.ops()[index]).is_ok());
         let fixed = Needs::of(&runnable, runnable.ops(), self.gpu.traits())
-            .and_then(|needs| needs.bytes(&runnable));
+            .map(|needs| needs.bytes(&runnable));
         (program.buffer_bytes() + fixed.unwrap_or(0) as u64).saturating_sub(runnable.weight_bytes())
     }
 
     fn available_bytes(&self, program: &Program) -> Option<u64> {
         let needs = Needs::of(program, program.ops(), self.gpu.traits()).ok()?;
         let loaded = needs.sources.iter().filter(|source| self.gpu.weights.is_loaded(source));
-        let loaded_bytes: usize = loaded.filter_map(|source| source.bytes().ok()).sum();
+        let loaded_bytes: usize = loaded.map(|source| source.bytes()).sum();
         Some(self.gpu.context.free_bytes().ok()? + loaded_bytes as u64)
     }
 

@@ -11,8 +11,8 @@ use crate::cache::Cache;
 use crate::constants::Constants;
 use crate::driver::{Allocation, Stream};
 use crate::plan::{COUNTERS, Needs};
+use crate::source::SourceId;
 use crate::tables::Tables;
-use crate::tiles::SourceId;
 use crate::weights::Tiles;
 
 pub(crate) struct Memory {

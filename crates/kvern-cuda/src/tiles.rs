@@ -1,27 +1,54 @@
 //! Each weight type in the terms of `kernels/weights/tile.cuh`, which describes the layout.
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::{Matrix, WeightType};
-use kvern_ops::{Error, Op, Result};
+use kvern_formats::WeightType;
+use kvern_ops::{Error, Result};
 
-use crate::kernel::Kernel;
+use crate::header::shared_enum;
+use crate::kernel::{Kernel, WARP};
 
 pub(crate) const TILE_ROWS: usize = 16;
 pub(crate) const TILE_COLUMNS: usize = 256;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Scaling {
-    Unscaled,
-    Halves,
-    Bytes,
-    SixBits,
-    Nibbles,
+shared_enum! {
+    /// What a tile's planes hold.
+    Codes {
+        /// Unsigned integers, or f16 or f32 where there is no scale.
+        Plain,
+        Bfloat,
+        /// Indices into the levels of the IQ4 types.
+        NonLinear,
+        /// Four-bit floats, with their bits where few instructions make an f16 of them.
+        Fp4,
+        /// Indices into a grid of magnitudes, and a sign for each weight.
+        SignedGrid,
+        /// Indices into IQ1's grid, each with the sign of an offset. Codes count eighths.
+        OffsetGrid,
+        /// Nothing but a sign for each weight.
+        Signs,
+    }
 }
 
-enum Codes {
-    Plain,
-    Bfloat,
-    NonLinear,
+shared_enum! {
+    /// How a lane holds the scales, and then any minimums, of its groups. Each group has one for row
+    /// `g` and then one for row `g + 8`. The four kinds from `Bytes` on have row factors.
+    Scaling {
+        Unscaled,
+        /// f16
+        Halves,
+        /// Integers, which the row factors multiply.
+        Bytes,
+        /// The same; the second word's bytes are split over the first's top bits and the nibbles.
+        SixBits,
+        /// The same, with a scale and its minimum in each byte.
+        Nibbles,
+        /// Nibbles `s` that stand for `2s + 1`. Eight of them share the bytes of one word.
+        OddNibbles,
+        /// Bytes that are the exponent of an f32.
+        Exponents,
+        /// Eight-bit floats, which the matrix's own scale multiplies.
+        E4M3,
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -36,62 +63,118 @@ pub(crate) struct WeightFormat {
     scale_zero: u32,
     has_minimum: u32,
     group: u32,
+    index_bits: u32,
+    scale_shift: u32,
+    nibbles_offset: u32,
+    factors_offset: u32,
     pub tile_bytes: u32,
+    pub grid_bytes: u32,
+    grid_offset: u32,
 }
 
 impl WeightFormat {
     pub fn of(ty: WeightType) -> Result<Self> {
         use {Codes::*, Scaling::*, WeightType as Type};
-        let ([low_bits, high_bits], codes, zero, scaling, scale_zero, has_minimum, group) = match ty
-        {
-            Type::F32 => ([32, 0], Plain, 0, Unscaled, 0, false, 32),
-            Type::F16 => ([16, 0], Plain, 0, Unscaled, 0, false, 32),
-            Type::BF16 => ([16, 0], Bfloat, 0, Unscaled, 0, false, 32),
-            Type::Q8_0 => ([8, 0], Plain, 128, Halves, 0, false, 32),
-            Type::Q4_0 => ([4, 0], Plain, 8, Halves, 0, false, 32),
-            Type::Q4_1 => ([4, 0], Plain, 0, Halves, 0, true, 32),
-            Type::Q5_0 => ([4, 1], Plain, 16, Halves, 0, false, 32),
-            Type::Q5_1 => ([4, 1], Plain, 0, Halves, 0, true, 32),
-            Type::Q2K => ([2, 0], Plain, 0, Nibbles, 0, true, 16),
-            Type::Q3K => ([2, 1], Plain, 4, SixBits, 32, false, 16),
-            Type::Q4K => ([4, 0], Plain, 0, SixBits, 0, true, 32),
-            Type::Q5K => ([4, 1], Plain, 0, SixBits, 0, true, 32),
-            Type::Q6K => ([4, 2], Plain, 32, Bytes, 128, false, 16),
-            Type::Iq4Nl => ([4, 0], NonLinear, 128, Halves, 0, false, 32),
-            Type::Iq4Xs => ([4, 0], NonLinear, 128, Bytes, 32, false, 32),
+        let plain = |bits, zero, scaling, group| Self::new(Plain, bits, zero, scaling, group);
+        let with_minimum = |format| Self { has_minimum: 1, ..format };
+        let with_scale_zero = |scale_zero, format| Self { scale_zero, ..format };
+        let signed_grid = |low_bits, index_bits, group, scale_shift| Self {
+            index_bits,
+            scale_shift,
+            ..Self::new(SignedGrid, [low_bits, 1], 0, OddNibbles, group)
+        };
+        let offset_grid = |group| Self {
+            index_bits: 4,
+            scale_shift: 3,
+            ..Self::new(OffsetGrid, [1, 0], 9, OddNibbles, group)
+        };
+        let format = match ty {
+            Type::F32 => plain([32, 0], 0, Unscaled, 32),
+            Type::F16 => plain([16, 0], 0, Unscaled, 32),
+            Type::BF16 => Self::new(Bfloat, [16, 0], 0, Unscaled, 32),
+            Type::Q8_0 => plain([8, 0], 128, Halves, 32),
+            Type::Q4_0 => plain([4, 0], 8, Halves, 32),
+            Type::Q4_1 => with_minimum(plain([4, 0], 0, Halves, 32)),
+            Type::Q5_0 => plain([4, 1], 16, Halves, 32),
+            Type::Q5_1 => with_minimum(plain([4, 1], 0, Halves, 32)),
+            Type::Q2K => with_minimum(plain([2, 0], 0, Nibbles, 16)),
+            Type::Q3K => with_scale_zero(32, plain([2, 1], 4, SixBits, 16)),
+            Type::Q4K => with_minimum(plain([4, 0], 0, SixBits, 32)),
+            Type::Q5K => with_minimum(plain([4, 1], 0, SixBits, 32)),
+            Type::Q6K => with_scale_zero(128, plain([4, 2], 32, Bytes, 16)),
+            Type::Iq4Nl => Self::new(NonLinear, [4, 0], 128, Halves, 32),
+            Type::Iq4Xs => with_scale_zero(32, Self::new(NonLinear, [4, 0], 128, Bytes, 32)),
+            Type::Iq3S => signed_grid(2, 1, 32, 0),
+            Type::Iq3Xxs => signed_grid(2, 0, 32, 2),
+            Type::Iq2S => signed_grid(1, 2, 16, 3),
+            Type::Iq2Xs => signed_grid(1, 1, 16, 3),
+            Type::Iq2Xxs => signed_grid(1, 0, 32, 3),
+            Type::Iq1S => offset_grid(32),
+            Type::Iq1M => offset_grid(16),
+            Type::Mxfp4 => Self::new(Fp4, [4, 0], 0, Exponents, 32),
+            Type::Nvfp4 => Self::new(Fp4, [4, 0], 0, E4M3, 16),
+            Type::Q2_0 => plain([2, 0], 1, Halves, 64),
+            Type::Q1_0 => Self::new(Signs, [0, 1], 0, Halves, 64),
             _ => {
                 return Err(Error::Unsupported(format!(
                     "there is no CUDA kernel for {ty} weights"
                 )));
             }
         };
-        // A lane has 128 weights, and a tile has 16 rows.
-        let copies = 1 + u32::from(has_minimum);
-        let fields = 128 / group * copies;
-        let (scale_words, other_bytes) = match scaling {
-            Unscaled => (0, 0),
-            Halves => (fields / 2, 0),
-            Bytes => (fields / 4, 32 * copies),
-            SixBits => (1, 64 + 32 * copies),
-            Nibbles => (fields / 8, 32 * copies),
-        };
-        Ok(Self {
+        let grid_bytes = ty.grid().map_or(0, |grid| grid.values.len() as u32);
+        Ok(Self { grid_bytes, ..format.with_offsets() })
+    }
+
+    fn new(
+        codes: Codes,
+        [low_bits, high_bits]: [u32; 2],
+        zero: u32,
+        scaling: Scaling,
+        group: u32,
+    ) -> Self {
+        Self {
             low_bits,
             high_bits,
             codes: codes as u32,
             zero,
             scaling: scaling as u32,
-            scale_words,
-            scale_zero,
-            has_minimum: has_minimum.into(),
             group,
-            tile_bytes: 512 * (low_bits + high_bits) + 128 * scale_words + other_bytes,
-        })
+            ..Zeroable::zeroed()
+        }
     }
 
-    /// Gives a kernel its `WEIGHT_FORMAT(name)`.
-    pub fn specialise(&self, kernel: Kernel, name: &str) -> Kernel {
-        const FIELDS: [&str; 10] = [
+    /// The same, with the sizes of a tile's parts worked out.
+    fn with_offsets(self) -> Self {
+        const LANES: u32 = WARP as u32;
+        // A lane has 128 weights, and each row has an f16 factor for each kind of field.
+        let kinds = 1 + self.has_minimum;
+        let fields = 128 / self.group * kinds;
+        let row_factors = 2 * TILE_ROWS as u32 * kinds;
+        // A lane's bytes of scales, and the tile's bytes of factors.
+        let (scale_bytes, factor_bytes) = match Scaling::ALL[self.scaling as usize] {
+            Scaling::Unscaled => (0, 0),
+            Scaling::Halves => (2 * fields, 0),
+            Scaling::Bytes => (fields, row_factors),
+            Scaling::SixBits => (6 * fields / 8, row_factors),
+            Scaling::Nibbles | Scaling::OddNibbles => (fields / 2, row_factors),
+            Scaling::Exponents => (fields, 0),
+            Scaling::E4M3 => (fields, 16),
+        };
+        let code_bytes =
+            16 * (self.low_bits + self.high_bits) + 2 * self.low_bits * self.index_bits;
+        let factors_offset = LANES * (code_bytes + scale_bytes);
+        Self {
+            scale_words: scale_bytes / 4,
+            nibbles_offset: factors_offset - LANES * (scale_bytes % 4),
+            factors_offset,
+            tile_bytes: factors_offset + factor_bytes,
+            ..self
+        }
+    }
+
+    /// Gives a kernel its `WEIGHT_FORMAT(name)`, with any grid at an offset in shared memory.
+    pub fn specialise(&self, kernel: Kernel, name: &str, grid_offset: usize) -> Kernel {
+        const FIELDS: [&str; 16] = [
             "low_bits",
             "high_bits",
             "codes",
@@ -101,9 +184,16 @@ impl WeightFormat {
             "scale_zero",
             "has_minimum",
             "group",
+            "index_bits",
+            "scale_shift",
+            "nibbles_offset",
+            "factors_offset",
             "tile_bytes",
+            "grid_bytes",
+            "grid_offset",
         ];
-        let values: [u32; FIELDS.len()] = bytemuck::cast(*self);
+        let grid_offset = if self.grid_bytes == 0 { 0 } else { grid_offset as u32 };
+        let values: [u32; FIELDS.len()] = bytemuck::cast(Self { grid_offset, ..*self });
         let fields = FIELDS.iter().zip(values);
         fields.fold(kernel, |kernel, (field, value)| {
             kernel.with(format!("{name}_{field}"), value as usize)
@@ -111,60 +201,10 @@ impl WeightFormat {
     }
 }
 
-/// What one array of tiles is made from: a matrix, or a gate and an up matrix of one type, whose
-/// rows are then interleaved eight at a time.
-#[derive(Debug, Clone)]
-pub(crate) struct Source {
-    pub matrix: Matrix,
-    pub up: Option<Matrix>,
-}
-
-/// Tells sources apart, for as long as their matrices live.
-pub(crate) type SourceId = (WeightType, [usize; 4]);
-
-impl Source {
-    /// In the order of the op's matrices.
-    pub fn of_op(op: &Op) -> Vec<Self> {
-        match op {
-            Op::GatedProject(op) if op.gate.ty() == op.up.ty() => {
-                vec![Self { matrix: op.gate.clone(), up: Some(op.up.clone()) }]
-            }
-            _ => op
-                .matrices()
-                .into_iter()
-                .map(|matrix| Self { matrix: matrix.clone(), up: None })
-                .collect(),
-        }
-    }
-
-    pub fn id(&self) -> SourceId {
-        let address = |matrix: &Matrix| matrix.data().as_ptr().addr();
-        let matrix = &self.matrix;
-        (
-            matrix.ty(),
-            [address(matrix), self.up.as_ref().map_or(0, address), matrix.rows(), matrix.cols()],
-        )
-    }
-
-    /// The rows of each matrix in a tile.
-    pub fn rows_per_tile(&self) -> usize {
-        if self.up.is_some() { TILE_ROWS / 2 } else { TILE_ROWS }
-    }
-
-    pub fn row_tiles(&self) -> usize {
-        self.matrix.rows().div_ceil(self.rows_per_tile())
-    }
-
-    pub fn column_tiles(&self) -> usize {
-        self.matrix.cols().div_ceil(TILE_COLUMNS)
-    }
-
-    pub fn format(&self) -> Result<WeightFormat> {
-        WeightFormat::of(self.matrix.ty())
-    }
-
-    /// Its size on the card.
-    pub fn bytes(&self) -> Result<usize> {
-        Ok(self.row_tiles() * self.column_tiles() * self.format()?.tile_bytes as usize)
-    }
+/// A type's grid as the kernels read it, a byte for each value. It is empty for most types.
+pub(crate) fn grid_codes(ty: WeightType) -> impl Iterator<Item = u8> {
+    let values = ty.grid().map_or(&[][..], |grid| grid.values);
+    // IQ1's -1, 0 and 1 are stored in eighths, as they are with the offset taken away.
+    let is_offset = matches!(ty, WeightType::Iq1S | WeightType::Iq1M);
+    values.iter().map(move |&value| if is_offset { 8 * (value + 1) } else { value } as u8)
 }

@@ -9,7 +9,8 @@ use kvern_ops::Result;
 use crate::Gpu;
 use crate::driver::{Allocation, Stream};
 use crate::kernel::Kernel;
-use crate::tiles::{Source, SourceId, TILE_ROWS, WeightFormat};
+use crate::source::{Source, SourceId};
+use crate::tiles::{TILE_ROWS, WeightFormat};
 
 /// The most that is uploaded at a time, unless one row of tiles is larger.
 const STAGING_BYTES: usize = 16 << 20;
@@ -48,8 +49,10 @@ impl Weights {
             let tiles = match known.get(&source.id()).and_then(Weak::upgrade) {
                 Some(tiles) => tiles,
                 None => {
-                    let memory = Allocation::new(&gpu.context, "a weight matrix", source.bytes()?)?;
-                    let uploaded = upload(gpu, stream, source, &memory, &mut staging);
+                    let memory = Allocation::new(&gpu.context, "a weight matrix", source.bytes())?;
+                    let uploaded = (0..source.stack.matrices().len()).try_for_each(|expert| {
+                        upload(gpu, stream, source, expert, &memory, &mut staging)
+                    });
                     uploaded.and(stream.finish())?;
                     Arc::new(Tiles { memory, _source: source.clone() })
                 }
@@ -72,21 +75,24 @@ struct Repack {
     block_values: u32,
     block_bytes: u32,
     rows: [u32; 2],
+    matrix_scales: [f32; 2],
     rows_per_tile: u32,
     cols: u32,
     tile_count: u32,
 }
 
-/// Copies the file's bytes a piece at a time, and has the card rearrange each into tiles. The
+/// Copies one expert's bytes a piece at a time, and has the card rearrange each into tiles. The
 /// file's pages are given back behind it.
 fn upload(
     gpu: &Gpu,
     stream: &Stream,
     source: &Source,
+    expert: usize,
     tiles: &Allocation,
     staging: &mut Option<Allocation>,
 ) -> Result<()> {
-    let (matrix, format) = (&source.matrix, source.format()?);
+    let matrices: Vec<_> = source.stacks().map(|stack| &stack.matrices()[expert]).collect();
+    let (matrix, format) = (matrices[0], source.format);
     let (ty, row_bytes, rows_per_tile) = (matrix.ty(), matrix.row_bytes(), source.rows_per_tile());
     let piece_tiles = (STAGING_BYTES / (TILE_ROWS * row_bytes)).clamp(1, source.row_tiles());
     let staging = match staging {
@@ -103,7 +109,7 @@ fn upload(
     for first_tile in (0..source.row_tiles()).step_by(piece_tiles) {
         let first_row = first_tile * rows_per_tile;
         let rows = (piece_tiles * rows_per_tile).min(matrix.rows() - first_row);
-        for (index, matrix) in [matrix].into_iter().chain(&source.up).enumerate() {
+        for (index, matrix) in matrices.iter().enumerate() {
             let piece = matrix.data().slice(first_row * row_bytes..(first_row + rows) * row_bytes);
             let piece = piece.expect("the rows lie in the matrix");
             stream.upload(&piece, staging, index * rows * row_bytes)?;
@@ -117,6 +123,7 @@ fn upload(
         let parameters = Repack {
             halves: [0, lower_start].map(|row| staging.address() + (row * row_bytes) as u64),
             tiles: tiles.address()
+                + (expert * source.expert_bytes()) as u64
                 + (first_tile * source.column_tiles()) as u64 * u64::from(format.tile_bytes),
             row_bytes: row_bytes as u64,
             format,
@@ -124,6 +131,7 @@ fn upload(
             block_values: ty.block_values() as u32,
             block_bytes: ty.block_bytes() as u32,
             rows: [rows as u32, lower_rows as u32],
+            matrix_scales: [matrix.scale(), matrices[matrices.len() - 1].scale()],
             rows_per_tile: rows_per_tile as u32,
             cols: matrix.cols() as u32,
             tile_count: tile_count as u32,

@@ -8,9 +8,10 @@ struct Decode {
     Cache cache;
     Partials partials;
     const u32* tokens;
-    const float* queries;  // [tokens][heads][head_size]
-    float* output;         // the same
-    float scale;           // to scores in bits
+    const float* queries;         // [tokens][heads][head_size]
+    float* output;                // the same
+    const float* learned_logits;  // [heads], or null
+    float scale;                  // to scores in bits
     // Whether this step has written any page but the tokens' own. If not, reading can start early.
     u32 has_fresh_pages;
 };
@@ -200,7 +201,9 @@ KERNEL(decode, Decode) {
         __syncwarp();
         const float2 joined = join_teams(values, shared, query, query_count);
         if (gridDim.x == 1) {
-            store_output(cache, shared.scratch, joined.y, kv_head, p.output + row_of(query));
+            const float learned =
+                p.learned_logits ? learned_weight(p.learned_logits[first_head + query], joined.x) : 0.0f;
+            store_output(cache, shared.scratch, joined.y + learned, kv_head, p.output + row_of(query));
             continue;
         }
         const u64 partial = (u64(blockIdx.z) * cache.heads() + first_head + query) * gridDim.x + blockIdx.x;

@@ -1,13 +1,27 @@
 // One softmax over the splits, and one rotation back. A warp takes a head of a token.
-#include <attention/partials.cuh>
+#include <attention/prefill_inputs.cuh>
 
 struct Merge {
     Cache cache;
     Partials partials;
     const u32* tokens;
-    float* output;  // [tokens][heads][head_size]
+    float* output;                // [tokens][heads][head_size]
+    const float* learned_logits;  // [heads], or null
+    const float* queries;         // as `output`, where the scores are relative to a centre. Or null.
     u32 token_count, splits;
+    float scale;  // to scores in bits
+    u32 padding;
 };
+
+// A warp finds the score that prefill has taken from all of a head's: that of its segment's centre.
+DEVICE float centre_score(const Merge& p, u32 token, u32 head) {
+    const Cache& cache = p.cache;
+    const u16* centre = centre_key(cache, cache.segments[cache.token_segments[token]], cache.kv_head_of(head));
+    const float* query = p.queries + (u64(token) * cache.heads() + head) * cache.head_size();
+    float sum = 0.0f;
+    for (u32 i = lane(); i < cache.head_size(); i += WARP) sum += query[i] * from_f16(centre[i]);
+    return p.scale * warp_sum(sum);
+}
 
 constexpr u32 AT_ONCE = 16;
 
@@ -19,6 +33,7 @@ KERNEL(merge, Merge) {
     const bool has_job = job < p.token_count * cache.heads();
     const u32 token = has_job ? p.tokens[listed] : 0;
     const Rotation rotation = cache.pages(VALUES).codec.rotation;
+    const float learned_logit = p.learned_logits ? p.learned_logits[head] : 0.0f;
     rotation.prefetch(true);
     if (rotation.staged_offset) rotation.wait_for_matrix(), __syncthreads();
     wait_for_inputs();
@@ -26,10 +41,10 @@ KERNEL(merge, Merge) {
 
     float* window = (float*)shared_memory() + warp() * width;
     const float2* totals = p.partials.totals + u64(job) * p.splits;
-    float total = 0.0f;
+    float highest = LOWEST_SCORE, total = 0.0f;
     ROLLED for (u32 start = 0; start < width; start += CHUNK) {
         if (CONSTANT(has_one_split)) {
-            total = totals->y;
+            highest = totals->x, total = totals->y;
             if (start + 4 * lane() < width)
                 store(window + start + 4 * lane(),
                       load<float4>(p.partials.sums + u64(job) * width + start + 4 * lane()));
@@ -37,8 +52,8 @@ KERNEL(merge, Merge) {
         }
         const u32 column = min(start + 4 * lane(), width - 4);
         const float* sums = p.partials.sums + u64(job) * p.splits * width + column;
-        float highest = LOWEST_SCORE, merged[4] = {};
-        total = 0.0f;
+        float merged[4] = {};
+        highest = LOWEST_SCORE, total = 0.0f;
         ROLLED for (u32 first = 0; first < p.splits; first += AT_ONCE) {
             const u32 own_split = first + lane() % AT_ONCE;
             const float2 own = own_split < p.splits ? totals[own_split] : float2{LOWEST_SCORE, 0.0f};
@@ -57,6 +72,8 @@ KERNEL(merge, Merge) {
         }
         if (start + 4 * lane() < width) store(window + column, pack(merged));
     }
+    if (p.learned_logits)
+        total += learned_weight(learned_logit, highest + (p.queries ? centre_score(p, token, head) : 0.0f));
     store_output(cache, window, total, cache.kv_head_of(head),
                  p.output + (u64(token) * cache.heads() + head) * cache.head_size());
 }

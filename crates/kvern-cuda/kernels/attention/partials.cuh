@@ -29,3 +29,6 @@ DEVICE void store_output(const Cache& cache, float* window, float total, u32 kv_
     const float inverse = __fdividef(1.0f, total);
     UNROLL_4 for (u32 i = lane(); i < cache.head_size(); i += WARP) output[i] = window[offset + i] * inverse;
 }
+
+// What a head's learned logit adds to the sum of weights that are relative to the score `highest`.
+DEVICE float learned_weight(float logit, float highest) { return fast_exp2(LOG2_E * logit - highest); }

@@ -2,9 +2,6 @@
 #pragma once
 #include <cache/rotation.cuh>
 
-enum Family : u32 { DENSE, BLOCKS, SEALED };
-enum ScaleRule : u32 { ABS_MAX, SIGNED_MAX, RMS, LENGTH, POLAR };
-
 enum Side : u32 { KEYS, VALUES };
 
 // A type and a cache's shape are constants of a kernel, named for their side.
@@ -15,7 +12,7 @@ struct Coding {
 };
 
 // What every encoder does to its input first.
-DEVICE float finite(float value) { return value == value ? clamp(value, 1073741824.0f) : 0.0f; }
+DEVICE float finite(float value) { return value == value ? clamp(value, MAX_MAGNITUDE) : 0.0f; }
 
 DEVICE float load_dense(Coding coding, const u8* values, u64 index) {
     if (coding.bits == 32) return load<float>(values + 4 * index);

@@ -3,11 +3,8 @@
 #pragma once
 #include <cache/codec.cuh>
 
-constexpr u32 PAGE_TOKENS = 128;
-constexpr u32 SINK_TOKENS = 4;
-constexpr u32 STRIP = 32;  // the columns in a strip of codes
-constexpr u32 RUN = 32;    // the codes along the summed axis that are packed together
-constexpr u32 MAX_HEAD_SIZE = 512;
+constexpr u32 STRIP = STRIP_COLUMNS;
+constexpr u32 RUN = 32;  // the codes along the summed axis that are packed together
 
 // Some bits of a code: `width` of them, `shift` bits up in word `word` of its run.
 struct Field {

@@ -4,8 +4,6 @@
 // the `w`-th scale on row `l`.
 #include <cache/metric.cuh>
 
-constexpr u32 TRIALS = 6;
-
 struct Seal {
     Cache cache;
     // The segments whose page is full. Null for a buffer, whose page `i` comes from spare slot `i`.

@@ -1,8 +1,9 @@
 // Looks tokens up, exactly. The grid is `[tokens][column tiles]`, and a warp takes a slab.
-#include <weights/tile.cuh>
+#include <weights/unpack.cuh>
 
 struct Embed {
     const u8* tiles;
+    const u8* grid;
     const u32* tokens;
     float* output;  // [tokens][cols]
     u32 cols;
@@ -18,17 +19,18 @@ KERNEL(embed, Embed) {
     TileScales stored;
     slab.fetch(format, tile, warp());
     stored.fetch(format, tile);
+    format.start_grid_copy(p.grid);
+    format.wait_for_grid();
+    if (format.grid_bytes != 0) __syncthreads();
     wait_for_inputs();
     if (quad() != row % 8) return;
 
-    const auto own = [&](u32 pair) { return from_f16(pair >> 16 * half); };
+    slab.look_up(format, stored, warp());
     float scale = 1.0f, minimum = 0.0f;
-    UNROLL for (u32 index = 0; index < SLABS; index++) {
-        if (index != warp() || format.scaling == UNSCALED) continue;
-        const SlabScales found = stored.stored(format, index);
-        const bool has_factors = format.scaling > HALVES;
-        scale = own(found.scales) * (has_factors ? own(stored.scale_factors) : 1.0f);
-        if (format.has_minimum) minimum = own(found.minimums) * (has_factors ? own(stored.minimum_factors) : 1.0f);
+    UNROLL for (u32 n = 0; n < 2 * SLABS; n++) {
+        if (n != 2 * warp() + half || format.scaling == UNSCALED) continue;
+        scale = stored.scale(format, n / 2, n % 2) * stored.scale_factor(format, n % 2);
+        if (format.has_minimum) minimum = stored.minimum(format, n / 2, n % 2) * stored.minimum_factor(format, n % 2);
     }
     const u32 first_column = blockIdx.y * TILE_COLUMNS + 64 * in_quad() + 16 * warp();
     UNROLL for (u32 step = 0; step < STEPS; step++) {

@@ -1,6 +1,6 @@
 // The matvec's product of one tile, in shared memory, with the activations of its columns.
 #pragma once
-#include <weights/tile.cuh>
+#include <weights/unpack.cuh>
 
 // One token's activations for a column tile, rounded to f16 under a scale of their own.
 struct ActivationTile {
@@ -21,6 +21,7 @@ DEVICE void multiply_tile(const WeightFormat& format, const u8* tile, const Acti
     UNROLL for (u32 index = 0; index < SLABS; index++) {
         Slab slab;
         slab.fetch<FromShared>(format, tile, index);
+        slab.look_up(format, scales, index);
         const SlabScales slab_scales = scales.of_slab(format, index);
         UNROLL for (u32 step = 0; step < STEPS; step += 2) {
             const uint4 b = own_token.pairs[2 * index + step / 2][in_quad()];
@@ -37,7 +38,6 @@ DEVICE void multiply_tile(const WeightFormat& format, const u8* tile, const Acti
 // Returns this lane's share of rows `g` and `g + 8`.
 DEVICE float2 multiply_codes(const WeightFormat& format, const u8* tile, const ActivationTile& token,
                              const uint4* zeros) {
-    constexpr float SUBNORMAL_UNIT = 1.0f / 16777216;
     const uint4* own = quad() / 2 == in_quad() ? &token.pairs[SLABS * (quad() % 2)][in_quad()] : zeros;
     uint4 b[4];
     UNROLL for (u32 i = 0; i < 4; i++) b[i] = own[4 * i];
@@ -47,17 +47,18 @@ DEVICE float2 multiply_codes(const WeightFormat& format, const u8* tile, const A
     scales.fetch<FromShared>(format, tile);
 
     // Slabs that share a scale share their sums.
-    const bool is_paired = format.group == 32;
+    const bool is_paired = format.group >= 32;
     UNROLL for (u32 index = 0; index < SLABS; index++) {
         Slab slab;
         slab.fetch<FromShared>(format, tile, index);
+        slab.look_up(format, scales, index);
         if (is_paired && index % 2 == 1) {
             UNROLL for (u32 i = 0; i < 4; i++) sums[index][i] = sums[index - 1][i];
             activation_sums[index] += activation_sums[index - 1];
         }
         UNROLL for (u32 step = 0; step < STEPS; step++) {
             u32 pairs[4];
-            slab.codes(format, step, 0, pairs);
+            slab.tiny_codes(format, step, pairs);
             const uint4 both = b[index % 2 * 2 + step / 2];
             mma_f16(sums[index], pack(pairs), step % 2 ? both.z : both.x, step % 2 ? both.w : both.y);
         }
@@ -65,19 +66,17 @@ DEVICE float2 multiply_codes(const WeightFormat& format, const u8* tile, const A
 
     float rows[2];
     UNROLL for (u32 half = 0; half < 2; half++) {
-        const auto own_half = [&](u32 pair) { return from_f16(pair >> 16 * half); };
-        const float unit = SUBNORMAL_UNIT * (half ? Slab::lower_factor(format) : 1.0f);
+        const float unit = Slab::unit(format, half);
         float scaled = 0.0f, minimums = 0.0f;
         UNROLL for (u32 index = 0; index < SLABS; index++) {
             if (is_paired && index % 2 == 0) continue;
-            const SlabScales stored = scales.stored(format, index);
             const float sum = sums[index][2 * half + index / 2];
-            scaled += own_half(stored.scales) * (format.zero ? sum - format.zero * unit * activation_sums[index] : sum);
-            minimums += own_half(stored.minimums) * activation_sums[index];
+            scaled += scales.scale(format, index, half) *
+                      (format.zero ? sum - format.zero * unit * activation_sums[index] : sum);
+            minimums += scales.minimum(format, index, half) * activation_sums[index];
         }
-        scaled *= half && Slab::lower_factor(format) == 16.0f ? 1.0f / (16.0f * SUBNORMAL_UNIT) : 1.0f / SUBNORMAL_UNIT;
-        if (format.scaling > HALVES)
-            scaled *= own_half(scales.scale_factors), minimums *= own_half(scales.minimum_factors);
+        scaled *= Slab::inverse_unit(format, half) * scales.scale_factor(format, half);
+        minimums *= scales.minimum_factor(format, half);
         rows[half] = (format.has_minimum ? scaled + minimums : scaled) * token.scale;
     }
     return {rows[0], rows[1]};

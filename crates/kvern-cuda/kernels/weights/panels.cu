@@ -1,12 +1,14 @@
 // Normalises activations, and rounds them into the panels that `matmul` copies. A block takes a
 // token, which gets one scale.
+#include <experts/groups.cuh>
 #include <weights/product.cuh>
 
 struct Panels {
-    const float* input;  // [tokens][cols]
-    const float* norm;   // [cols], or null
-    uint4* panels;       // [token tiles][column tiles][32 planes][tile_tokens]
-    float* scales;       // [tokens]
+    const float* input;      // [tokens][cols]
+    const float* norm;       // [cols], or null
+    uint4* panels;           // [token tiles][column tiles][32 planes][tile_tokens]
+    float* scales;           // [tokens]
+    const GroupTile* tiles;  // where tokens are sorted by expert: how many each token tile has. Or null.
     u32 cols, tile_tokens;
     float epsilon;
     u32 padding;
@@ -16,6 +18,7 @@ KERNEL(panels, Panels) {
     start_next_kernel();
     wait_for_inputs();
     const u32 token = blockIdx.x, padded = divide_up(p.cols, TILE_COLUMNS) * TILE_COLUMNS;
+    if (p.tiles && token % p.tile_tokens >= p.tiles[token / p.tile_tokens].count) return;
     const float* row = p.input + u64(token) * p.cols;
     // The values of one column of each lane of a quad: plane `column % 256 / 2` of its tile.
     const auto gather = [&](u32 plane, float (&values)[8]) {

@@ -1,57 +1,73 @@
-// What the two product kernels share: their matrices, and what becomes of the sums.
+// What the product kernels share: their matrices, and what becomes of the sums.
 #pragma once
 #include <activation.cuh>
-#include <weights/tile.cuh>
+#include <weights/unpack.cuh>
 
 // Activations are scaled to reach this, so that large and small ones alike fit f16.
 constexpr float ACTIVATION_PEAK = 1024.0f;
-constexpr u32 MAX_TARGETS = 4;
+
+// Where a matrix's sums go.
+struct Output {
+    const float* biases[2];  // [rows], or null: the matrix's, and with `GATE_PAIRS` the up matrix's
+    u32 rows;
+    float limit;  // of a clamped gate
+
+    // Takes one token's sums for rows `row` and `row + 8` of a row tile. `values` is that token's output.
+    DEVICE void finish(float* values, u32 row_tile, u32 row, float upper, float lower) const {
+        const u32 mode = CONSTANT(finish), gating = CONSTANT(gating);
+        const auto bias = [&](u32 which, u32 index) {
+            return CONSTANT(has_bias) && biases[which] ? biases[which][index] : 0.0f;
+        };
+        if (mode == GATE_PAIRS) {
+            const u32 index = 8 * row_tile + row;
+            if (index < rows) values[index] = join_gate(gating, limit, upper + bias(0, index), lower + bias(1, index));
+            return;
+        }
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            const u32 index = TILE_ROWS * row_tile + 8 * half + row;
+            if (index >= rows) continue;
+            const float sum = (half ? lower : upper) + bias(0, index);
+            // One thread adds to each value. The atomic only spares it the wait for a load.
+            if (mode == ADD) atomicAdd(values + index, sum);
+            else values[index] = mode == GATE_HELD ? join_gate(gating, limit, values[index], sum) : sum;
+        }
+    }
+};
+
+// A launch takes matrices of one or two formats.
+struct Grids {
+    const u8 *first, *second;  // null for a format with no grid
+
+    DEVICE void start_copies() const {
+        WEIGHT_FORMAT(first).start_grid_copy(first);
+        if (CONSTANT(has_second_format)) WEIGHT_FORMAT(second).start_grid_copy(second);
+    }
+
+    // After this and a barrier of the block, they can be read.
+    DEVICE void wait() const {
+        WEIGHT_FORMAT(first).wait_for_grid();
+        if (CONSTANT(has_second_format)) WEIGHT_FORMAT(second).wait_for_grid();
+    }
+};
 
 struct Target {
     const u8* tiles;
-    const float* bias;  // [rows], or null
-    float* output;      // [tokens][rows]
-    u32 rows, row_tiles;
+    float* values;  // [tokens][rows]
+    Output output;
+    u32 row_tiles;
     u32 first_block, blocks;
     u32 is_second_format;
-    u32 padding;
-};
-
-enum Finish : u32 {
-    STORE,
-    ADD,
-    // A tile is 8 rows of a gate matrix above the same 8 of an up matrix.
-    GATE_PAIRS,
-    // The output holds the gate's sums, from a matrix of another type.
-    GATE_HELD,
 };
 
 struct Product {
     Target targets[MAX_TARGETS];
+    Grids grids;
     u32 tokens, cols;
 
     DEVICE const Target& target_of(u32 block) const {
         u32 index = 0;
         UNROLL for (u32 next = 1; next < MAX_TARGETS; next++) index += block >= targets[next].first_block;
         return targets[index];
-    }
-
-    // Takes one token's sums for rows `row` and `row + 8` of a row tile.
-    DEVICE void finish(const Target& target, u32 row_tile, u32 row, u32 token, float upper, float lower) const {
-        const u32 mode = CONSTANT(finish), gate = CONSTANT(activation);
-        float* output = target.output + u64(token) * target.rows;
-        if (mode == GATE_PAIRS) {
-            if (8 * row_tile + row < target.rows) output[8 * row_tile + row] = activate(gate, upper) * lower;
-            return;
-        }
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            const u32 index = TILE_ROWS * row_tile + 8 * half + row;
-            if (index >= target.rows) continue;
-            const float sum = (half ? lower : upper) + (CONSTANT(has_bias) && target.bias ? target.bias[index] : 0.0f);
-            // One thread adds to each value. The atomic only spares it the wait for a load.
-            if (mode == ADD) atomicAdd(output + index, sum);
-            else output[index] = mode == GATE_HELD ? activate(gate, output[index]) * sum : sum;
-        }
     }
 };
 

@@ -6,6 +6,7 @@
 mod append;
 mod attend;
 mod convert;
+mod experts;
 mod pages;
 mod product;
 mod recurrent;
@@ -16,21 +17,36 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_ops::gpu::used_rows;
-use kvern_ops::{BufferId, Error, Feature, Op, Program, Result};
+use kvern_ops::{BufferId, Error, Feature, Op, OpView, Program, Result};
 
+use self::experts::ExpertsOp;
+use self::product::ProductOp;
+#[cfg(test)]
+pub(crate) use self::{
+    pages::Family,
+    product::matvec::PORTABLE_RING_DEPTH,
+    product::{Finish, GateKind, MAX_TARGETS},
+    rows::activation_code,
+};
 use crate::constants::{Constant, Constants};
 use crate::driver::Traits;
 use crate::kernel::Launch;
 use crate::memory::Memory;
+use crate::source::Source;
 use crate::tables::{Shape, Table, Tables};
-use crate::tiles::Source;
 
 /// The most groups of blocks in one kernel that each have to find their last block.
 pub(crate) const COUNTERS: usize = 1 << 16;
 /// The most blocks along a grid's second and third axes.
 const MOST_BLOCKS: usize = 65_535;
-const FEATURES: &[Feature] =
-    &[Feature::EmbedScale, Feature::Bias, Feature::Gelu, Feature::HeadNorms, Feature::Window];
+const FEATURES: &[Feature] = &[
+    Feature::EmbedScale,
+    Feature::Bias,
+    Feature::Gelu,
+    Feature::HeadNorms,
+    Feature::Window,
+    Feature::LearnedLogits,
+];
 
 /// What some ops need on the card, beside their buffers and caches.
 pub(crate) struct Needs {
@@ -63,32 +79,23 @@ impl Needs {
                 limit("values in a row", spec.width, 1 << 23)?;
                 limit("Mi values in a buffer", (spec.max_rows * spec.width) >> 20, 4095)?;
             }
-            for source in Source::of_op(op) {
-                source.format()?;
-                limit("tiles in a matrix", source.row_tiles() * source.column_tiles(), 1 << 31)?;
-                needs.sources.push(source);
-            }
-            match op {
-                Op::Embed(_) | Op::SelectRows { .. } | Op::Elementwise(_) => {}
-                Op::Normalize(op) => needs.add_floats([&op.norm.weight]),
-                Op::Convolve(op) => needs.add_floats([&op.taps]),
-                Op::GatedLinearAttn(op) => recurrent::check_heads(op.heads, op.head_size)?,
-                Op::GatedDeltaNet(op) => {
+            match op.view() {
+                OpView::Embed(op) => needs.add_source(&Source::of_matrix(&op.table, None)?)?,
+                OpView::Project(op) => needs.add_product(program, &ProductOp::plain(op)?)?,
+                OpView::GatedProject(op) => needs.add_product(program, &ProductOp::gated(op)?)?,
+                OpView::Experts(op) => needs.add_experts(program, &ExpertsOp::new(op)?)?,
+                OpView::Append(op) => needs.add_append(program, op)?,
+                OpView::Attend(op) => needs.add_attend(program, op)?,
+                OpView::Normalize(op) => needs.add_floats([&op.norm.weight]),
+                OpView::Elementwise(_) | OpView::SelectRows(_) => {}
+                OpView::Convolve(op) => needs.add_floats([&op.taps]),
+                OpView::GatedLinearAttn(op) => recurrent::check_heads(op.heads, op.head_size)?,
+                OpView::GatedDeltaNet(op) => {
                     recurrent::check_heads(op.heads(), op.head_size)?;
                     needs.add_floats([&op.rates]);
                 }
-                Op::Project(_) | Op::GatedProject(_) => needs.add_product(program, op)?,
-                Op::Append(op) => needs.add_append(program, op)?,
-                Op::Attend(op) => needs.add_attend(program, op)?,
-                Op::SetRows { source, target } | Op::Cpy { source, target, .. } => {
-                    needs.add_convert(program, *source, *target)?
-                }
-                _ => {
-                    return Err(Error::Unsupported(format!(
-                        "there is no CUDA kernel for {}",
-                        op.kind()
-                    )));
-                }
+                OpView::SetRows(op) => needs.add_convert(program, op.source, op.target)?,
+                OpView::Cpy(op) => needs.add_convert(program, op.source, op.target)?,
             }
         }
         let mut seen = HashSet::new();
@@ -97,10 +104,10 @@ impl Needs {
     }
 
     /// All of it, with the weights.
-    pub fn bytes(&self, program: &Program) -> Result<usize> {
-        let weights = self.sources.iter().map(Source::bytes).sum::<Result<usize>>()?;
+    pub fn bytes(&self, program: &Program) -> usize {
+        let weights: usize = self.sources.iter().map(Source::bytes).sum();
         let fixed = Tables::usual_bytes(program) + 4 * COUNTERS;
-        Ok(weights + self.constants.bytes + self.work_bytes + self.spare_bytes + fixed)
+        weights + self.constants.bytes + self.work_bytes + self.spare_bytes + fixed
     }
 
     fn add_floats<'a>(&mut self, arrays: impl IntoIterator<Item = &'a Arc<[f32]>>) {
@@ -124,6 +131,10 @@ impl Needs {
     }
 }
 
+pub(crate) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
 fn limit(what: &str, count: usize, most: usize) -> Result<()> {
     if count <= most {
         return Ok(());
@@ -140,23 +151,27 @@ pub(crate) fn launches(
     traits: Traits,
 ) -> Result<Vec<Launch>> {
     let ops = &program.ops()[ops];
-    let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
+    let first_source = |op| Ok(Needs::of(program, [op], traits)?.sources.into_iter().next());
+    let first_sources = ops.iter().map(first_source).collect::<Result<_>>()?;
+    let mut step =
+        Step { program, ops, first_sources, index: 0, shape, memory, traits, launches: Vec::new() };
     for (index, op) in ops.iter().enumerate() {
         step.index = index;
-        match op {
-            Op::Embed(op) => step.embed(op)?,
-            Op::Project(_) | Op::GatedProject(_) => step.product(op)?,
-            Op::Append(op) => step.append(op)?,
-            Op::Attend(op) => step.attend(op)?,
-            Op::Normalize(op) => step.normalize(op),
-            Op::Elementwise(op) => step.elementwise(op),
-            Op::Convolve(op) => step.convolve(op)?,
-            Op::GatedLinearAttn(op) => step.gla(op)?,
-            Op::GatedDeltaNet(op) => step.delta_net(op)?,
-            Op::SelectRows { input, output } => step.select_rows(*input, *output),
-            Op::SetRows { source, target } => step.convert(*source, *target, true, false)?,
-            Op::Cpy { source, target, qjl } => step.convert(*source, *target, false, *qjl)?,
-            _ => unreachable!("{} was refused when the program was loaded", op.kind()),
+        match op.view() {
+            OpView::Embed(op) => step.embed(op)?,
+            OpView::Project(op) => step.product(ProductOp::plain(op)?),
+            OpView::GatedProject(op) => step.product(ProductOp::gated(op)?),
+            OpView::Experts(op) => step.experts(&ExpertsOp::new(op)?),
+            OpView::Append(op) => step.append(op)?,
+            OpView::Attend(op) => step.attend(op)?,
+            OpView::Normalize(op) => step.normalize(op),
+            OpView::Elementwise(op) => step.elementwise(op),
+            OpView::Convolve(op) => step.convolve(op)?,
+            OpView::GatedLinearAttn(op) => step.gla(op)?,
+            OpView::GatedDeltaNet(op) => step.delta_net(op)?,
+            OpView::SelectRows(op) => step.select_rows(op.input, op.output),
+            OpView::SetRows(op) => step.convert(op.source, op.target, true, false)?,
+            OpView::Cpy(op) => step.convert(op.source, op.target, false, op.qjl)?,
         }
     }
     Ok(step.launches)
@@ -166,6 +181,8 @@ pub(crate) fn launches(
 struct Step<'a> {
     program: &'a Program,
     ops: &'a [Op],
+    /// By op: the first weights that it reads, if any.
+    first_sources: Vec<Option<Source>>,
     /// The op that is being planned.
     index: usize,
     shape: Shape,

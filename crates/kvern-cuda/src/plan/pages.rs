@@ -10,10 +10,20 @@ use kvern_ops::{Attention, PagePool, Program, Region, Result};
 
 use super::{MOST_BLOCKS, Needs, Step, limit};
 use crate::constants::Constant;
+use crate::header::shared_enum;
 use crate::kernel::{Kernel, Launch};
 use crate::tables::{NONE, Table, most_whole_pages};
 
 pub(super) const SIDES: [Side; 2] = [Side::Key, Side::Value];
+
+shared_enum! {
+    /// The kinds of [`Encoding`].
+    Family {
+        Dense,
+        Blocks,
+        Sealed,
+    }
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -76,13 +86,13 @@ impl Kernel {
     ) -> Self {
         let ty = page.ty();
         let (family, block_values, rule, gain) = match ty.encoding() {
-            Encoding::Dense(_) => (0, 1, ScaleRule::AbsMax, 1.0),
-            Encoding::Blocks(format) => (1, format.values, format.rule, format.gain),
-            Encoding::Sealed(format) => (2, 1, ScaleRule::AbsMax, format.step),
+            Encoding::Dense(_) => (Family::Dense, 1, ScaleRule::AbsMax, 1.0),
+            Encoding::Blocks(format) => (Family::Blocks, format.values, format.rule, format.gain),
+            Encoding::Sealed(format) => (Family::Sealed, 1, ScaleRule::AbsMax, format.step),
         };
         let bits = |value: f32| value.to_bits() as usize;
         let constants = [
-            ("family", family),
+            ("family", family as usize),
             ("bits", ty.bits()),
             ("is_bfloat", (ty.encoding() == Encoding::Dense(DenseType::BF16)).into()),
             ("rotation_block", rotation.block()),

@@ -6,11 +6,11 @@ use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
 
 use super::Step;
 use crate::kernel::{Kernel, WARP};
+use crate::source::Source;
 use crate::tables::Table;
-use crate::tiles::Source;
 
 /// The number under which `activation.cuh` knows a function.
-pub(super) fn activation_code(activation: Activation) -> usize {
+pub(crate) fn activation_code(activation: Activation) -> usize {
     Activation::ALL.iter().position(|&known| known == activation).expect("the list has them all")
 }
 
@@ -18,6 +18,7 @@ pub(super) fn activation_code(activation: Activation) -> usize {
 #[repr(C)]
 struct EmbedParameters {
     tiles: u64,
+    grid: u64,
     tokens: u64,
     output: u64,
     cols: u32,
@@ -95,16 +96,18 @@ impl Step<'_> {
     }
 
     pub(super) fn embed(&mut self, op: &Embed) -> Result<()> {
-        let source = Source { matrix: op.table.clone(), up: None };
+        let source = Source::of_matrix(&op.table, None)?;
         let parameters = EmbedParameters {
             tiles: self.tiles(&source),
+            grid: self.grid(&source),
             tokens: self.table(Table::Tokens),
             output: self.buffer(op.output),
             cols: op.table.cols() as u32,
             scale: op.scale,
         };
-        let kernel = source.format()?.specialise(Kernel::new("embed", 4), "first");
-        self.push(kernel.launch([self.shape.tokens, source.column_tiles(), 1], 0, parameters));
+        let kernel = source.format.specialise(Kernel::new("embed", 4), "first", 0);
+        let grid = [self.shape.tokens, source.column_tiles(), 1];
+        self.push(kernel.launch(grid, source.format.grid_bytes as usize, parameters));
         Ok(())
     }
 

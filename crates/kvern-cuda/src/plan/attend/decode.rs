@@ -25,6 +25,7 @@ struct Decode {
     tokens: u64,
     queries: u64,
     output: u64,
+    learned_logits: u64,
     scale: f32,
     has_fresh_pages: u32,
 }
@@ -124,6 +125,7 @@ impl Step<'_> {
             tokens: self.table(Table::Listed),
             queries: self.buffer(op.attention.query),
             output: self.buffer(op.output),
+            learned_logits: self.floats(op.learned_logits.as_ref()),
             scale: op.scale * std::f32::consts::LOG2_E,
             has_fresh_pages: self.shape.has_fresh_pages.into(),
         };
@@ -142,7 +144,7 @@ impl Step<'_> {
         let launch = kernel.launch([splits, head_blocks, tokens], block.shared_bytes, parameters);
         self.push(self.stage_rotation(launch, Side::Value, &op.attention));
         if splits > 1 {
-            self.merge(op, heads, parameters.partials, 0..tokens, splits)?;
+            self.merge(op, heads, parameters.partials, 0..tokens, splits, false)?;
         }
         Ok(())
     }

@@ -34,8 +34,12 @@ struct Merge {
     partials: Partials,
     tokens: u64,
     output: u64,
+    learned_logits: u64,
+    queries: u64,
     token_count: u32,
     splits: u32,
+    scale: f32,
+    padding: u32,
 }
 
 /// What the kernels' sizes follow from.
@@ -97,6 +101,7 @@ impl Needs {
         self.add_cache(program, &op.attention)?;
         let heads = Heads::of(program, op, self.traits);
         self.check_shared("heads of this size", decode::Block::of(&heads).shared_bytes)?;
+        self.add_floats(&op.learned_logits);
         self.add_work(heads.work(program));
         Ok(())
     }
@@ -124,6 +129,7 @@ impl Step<'_> {
         window.min(self.shape.depth * PAGE_TOKENS)
     }
 
+    /// With `is_centred`, the scores are relative to that of their segment's centre.
     fn merge(
         &mut self,
         op: &Attend,
@@ -131,6 +137,7 @@ impl Step<'_> {
         partials: Partials,
         listed: Range<usize>,
         splits: usize,
+        is_centred: bool,
     ) -> Result<()> {
         let jobs = listed.len() * heads.heads;
         let warps = if jobs <= 4 * self.traits.multiprocessors { 1 } else { 8 };
@@ -139,8 +146,12 @@ impl Step<'_> {
             partials,
             tokens: self.table(Table::Listed) + 4 * listed.start as u64,
             output: self.buffer(op.output),
+            learned_logits: self.floats(op.learned_logits.as_ref()),
+            queries: if is_centred { self.buffer(op.attention.query) } else { 0 },
             token_count: listed.len() as u32,
             splits: splits as u32,
+            scale: op.scale * std::f32::consts::LOG2_E,
+            padding: 0,
         };
         let shared_bytes = 4 * warps * STRIP_COLUMNS * heads.value_strips;
         let kernel =

@@ -112,7 +112,8 @@ impl Step<'_> {
             Prefill { cache, inputs, partials, first_listed, splits: splits as u32, zero: 0 };
         let grid = [query_blocks, head_blocks, segments * splits];
         self.push(kernel.launch(grid, block.shared_bytes, parameters));
-        self.merge(op, heads, partials, short_tokens..tokens, splits)
+        let is_centred = heads.layout.page(Side::Key).ty().is_sealed();
+        self.merge(op, heads, partials, short_tokens..tokens, splits, is_centred)
     }
 
     fn align(&mut self, op: &Attend, heads: &Heads, cache: Cache, inputs: PrefillInputs) {

@@ -1,0 +1,207 @@
+//! The experts of a few tokens, in three kernels: the router's product, gate and up, and down. Each
+//! token has blocks of its own.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{ExpertsOp, Router, Stack};
+use crate::plan::product::matvec::{Block, Job, MOST_TOKENS, Upcoming};
+use crate::plan::product::{Finish, Formats, Pass, with_finish};
+use crate::plan::{Step, tune};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ExpertsUp {
+    router: Router,
+    stacks: [Stack; 2],
+    grids: [u64; 2],
+    input: u64,
+    norm: u64,
+    hidden: u64,
+    downs: [Upcoming; 2],
+    down_bytes: u64,
+    hidden_pitch: u32,
+    slot_pitch: u32,
+    slot_blocks: [u32; 2],
+    epsilon: f32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ExpertsDown {
+    router: Router,
+    stacks: [Stack; 2],
+    grids: [u64; 2],
+    hidden: u64,
+    stream: u64,
+    upcoming: Upcoming,
+    hidden_pitch: u32,
+    slot_pitch: u32,
+}
+
+/// The passes of one launch of gate and up: that of the routed experts, the shared one's, or both.
+type UpPasses<'a> = [Option<&'a Pass>; 2];
+
+impl ExpertsOp<'_> {
+    /// The distance between two slots' hidden values. Kernels load eight at a time.
+    fn slot_pitch(&self) -> usize {
+        self.routed.hidden().next_multiple_of(8)
+    }
+
+    /// The distance between two tokens' hidden values.
+    fn hidden_pitch(&self) -> usize {
+        self.used() * self.slot_pitch() + self.shared_hidden().next_multiple_of(8)
+    }
+
+    /// The shared expert runs beside the others if its matrices are read in the same way.
+    fn up_launches(&self) -> Vec<UpPasses<'_>> {
+        let routed = self.routed.up.iter();
+        let shared = self.shared.as_ref().map_or(&[][..], |bank| &bank.up);
+        if shared.len() == routed.len() {
+            return routed
+                .zip(shared)
+                .map(|(routed, shared)| [Some(routed), Some(shared)])
+                .collect();
+        }
+        let shared = shared.iter().map(|pass| [None, Some(pass)]);
+        routed.map(|pass| [Some(pass), None]).chain(shared).collect()
+    }
+
+    fn down_job(&self) -> Job<'_> {
+        let routed = &self.routed.down.source;
+        let shared = self.shared.as_ref().map(|bank| &bank.down.source);
+        Job {
+            formats: Formats::new(routed, shared),
+            tokens: 1,
+            column_tiles: self.used() * routed.column_tiles()
+                + shared.map_or(0, |source| source.column_tiles()),
+            has_norm: false,
+        }
+    }
+}
+
+fn up_job(passes: UpPasses<'_>) -> Job<'_> {
+    let [routed, shared] = passes.map(|pass| pass.map(|pass| &pass.source));
+    let first = routed.or(shared).expect("a launch has a pass");
+    Job {
+        formats: Formats::new(first, shared),
+        tokens: 1,
+        column_tiles: first.column_tiles(),
+        has_norm: true,
+    }
+}
+
+/// The sizes of the experts' logits, of the shared one's, and of the hidden values.
+pub(super) fn work(op: &ExpertsOp) -> [usize; 3] {
+    [op.mixture.experts(), 1, op.hidden_pitch()].map(|values| 4 * MOST_TOKENS * values)
+}
+
+impl Step<'_> {
+    /// Whether these kernels can take a step.
+    pub(super) fn are_few(&self, op: &ExpertsOp, tokens: usize) -> bool {
+        let mut jobs = op.up_launches().into_iter().map(up_job).chain([op.down_job()]);
+        tokens <= MOST_TOKENS
+            && self.fits_matvec(&self.router_products(op, [0; 2]))
+            && jobs.all(|job| job.fits(self.traits))
+    }
+
+    pub(super) fn few_experts(&mut self, op: &ExpertsOp, tokens: usize) {
+        let [logits, shared_logits, hidden] = self.work(work(op));
+        let shared_up = op
+            .shared
+            .as_ref()
+            .map(|bank| self.start_of(&bank.up[0].source, tune("SHARED_KB", 0) << 10));
+        self.matvec(
+            &self.router_products(op, [logits, shared_logits]),
+            shared_up.unwrap_or(Zeroable::zeroed()),
+        );
+        let router = self.router(op, [logits, shared_logits]);
+        for passes in op.up_launches() {
+            self.experts_up(op, tokens, passes, router, hidden);
+        }
+        self.experts_down(op, tokens, router, hidden);
+    }
+
+    fn experts_up(
+        &mut self,
+        op: &ExpertsOp,
+        tokens: usize,
+        passes: UpPasses,
+        router: Router,
+        hidden: u64,
+    ) {
+        let slot_blocks = |turns| {
+            passes.map(|pass| pass.map_or(0, |pass| pass.source.row_tiles().div_ceil(turns)))
+        };
+        let token_blocks = |turns| {
+            let [routed, shared] = slot_blocks(turns);
+            op.used() * routed + shared
+        };
+        let job = up_job(passes);
+        let sizes = [tune("UP_WARPS", 20), tune("UP_DEPTH", 2)];
+        let block = Block::new(job, self.traits, sizes, |turns| tokens * token_blocks(turns));
+        let prefetched = (tune("DOWN_KB", 8192) << 10) / (tokens * op.slots());
+        let downs = [Some(&op.routed), op.shared.as_ref()].map(|bank| {
+            bank.map_or(Zeroable::zeroed(), |bank| self.start_of(&bank.down.source, prefetched))
+        });
+        let parameters = ExpertsUp {
+            router,
+            stacks: passes.map(|pass| {
+                pass.map_or(Zeroable::zeroed(), |pass| self.stack(&pass.source, op.gate))
+            }),
+            grids: self.grids(job.formats),
+            input: self.buffer(op.op.stream),
+            norm: self.floats(&op.op.norm.weight),
+            hidden,
+            downs,
+            down_bytes: op.routed.down.source.expert_bytes() as u64,
+            hidden_pitch: op.hidden_pitch() as u32,
+            slot_pitch: op.slot_pitch() as u32,
+            slot_blocks: slot_blocks(block.turns).map(|blocks| blocks as u32),
+            epsilon: op.op.norm.epsilon,
+            padding: 0,
+        };
+        let passes: Vec<&Pass> = passes.into_iter().flatten().collect();
+        let kernel = op.with_router(block.kernel("experts_up")).with("cols", op.mixture.width());
+        let kernel =
+            with_finish(kernel, passes[0].finish, op.gate, passes.iter().map(|pass| &pass.source));
+        self.push(kernel.launch(
+            [token_blocks(block.turns), tokens, 1],
+            block.shared_bytes,
+            parameters,
+        ));
+    }
+
+    fn experts_down(&mut self, op: &ExpertsOp, tokens: usize, router: Router, hidden: u64) {
+        let routed = &op.routed.down.source;
+        let shared = op.shared.as_ref().map(|bank| &bank.down.source);
+        let job = op.down_job();
+        let token_blocks = |turns| routed.row_tiles().div_ceil(turns);
+        let sizes = [tune("DOWN_WARPS", 24).min(job.column_tiles.max(8)), tune("DOWN_DEPTH", 2)];
+        let block = Block::new(job, self.traits, sizes, |turns| tokens * token_blocks(turns));
+        let parameters = ExpertsDown {
+            router,
+            stacks: [Some(routed), shared].map(|source| {
+                source.map_or(Zeroable::zeroed(), |source| self.stack(source, op.gate))
+            }),
+            grids: self.grids(job.formats),
+            hidden,
+            stream: self.buffer(op.op.stream),
+            upcoming: self.upcoming(),
+            hidden_pitch: op.hidden_pitch() as u32,
+            slot_pitch: op.slot_pitch() as u32,
+        };
+        let kernel = op
+            .with_router(block.kernel("experts_down"))
+            .with("routed_tiles", routed.column_tiles())
+            .with("routed_cols", routed.cols())
+            .with("shared_tiles", shared.map_or(0, |source| source.column_tiles()))
+            .with("shared_cols", op.shared_hidden());
+        let kernel = with_finish(kernel, Finish::Add, op.gate, [routed]);
+        self.push(kernel.launch(
+            [token_blocks(block.turns), tokens, 1],
+            block.shared_bytes,
+            parameters,
+        ));
+    }
+}
