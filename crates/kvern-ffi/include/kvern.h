@@ -11,7 +11,10 @@
 // Buffers.   A function with `capacity` and `length` sets `*length` to what it needs, and returns
 //            KVERN_BUFFER_TOO_SMALL if that is more than `capacity`. It adds no NUL.
 // Structs.   Each begins with its `size`, so that later versions can add fields. Options get theirs from
-//            their `_init` function. Set that of any other to `sizeof` before the call.
+//            their `_init` function. Set that of any other to `sizeof` before the call, in every item
+//            of an array. A struct from an earlier header works: only its own bytes are read or written,
+//            and the fields that it lacks take their defaults. One from a later header than the library's
+//            gives KVERN_UNSUPPORTED. A struct that a callback is given has the library's size.
 // Ownership. kvern keeps no pointer that you pass. Free each handle once, in any order, when no other
 //            thread is using it. What a callback is given lives until it returns.
 // Threads.   Any thread may use any handle. Devices and models take calls from several at once, and a

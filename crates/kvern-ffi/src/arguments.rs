@@ -6,9 +6,9 @@
 use std::ffi::{CStr, c_char};
 use std::path::Path;
 
-use crate::status::{Failure, KVERN_BUFFER_TOO_SMALL, KVERN_UNSUPPORTED, Result};
+use crate::status::{Failure, KVERN_BUFFER_TOO_SMALL, Result};
 
-fn check<T>(pointer: *const T, length: usize, name: &str) -> Result {
+pub fn check<T>(pointer: *const T, length: usize, name: &str) -> Result {
     let fault = if length == 0 {
         return Ok(());
     } else if pointer.is_null() {
@@ -41,37 +41,6 @@ pub fn optional_count(count: i64, name: &str) -> Result<Option<u64>> {
         ..-1 => Err(Failure::invalid(format!("`{name}` must be -1 or more, not {count}"))),
         _ => Ok(u64::try_from(count).ok()),
     }
-}
-
-/// Every struct has had one size so far. When one grows, its earlier sizes must be accepted here,
-/// and only that many of its bytes read or written.
-pub fn check_size<T>(size: usize, name: &str) -> Result {
-    let known = size_of::<T>();
-    let sizes = || format!("`{name}` has the size {size}, where this library's has {known}");
-    match size {
-        _ if size == known => Ok(()),
-        _ if size < known => Err(Failure::invalid(format!(
-            "{}: call its _init function, or set its `size` to its sizeof",
-            sizes()
-        ))),
-        _ => Err(Failure::new(
-            KVERN_UNSUPPORTED,
-            format!("{}: it is not initialised, or its header is of a later release", sizes()),
-        )),
-    }
-}
-
-/// `T` must begin with its size.
-unsafe fn check_struct<T>(pointer: *const T, name: &str) -> Result {
-    check(pointer, 1, name)?;
-    // SAFETY: it is aligned and not null, and every version of the struct has this field.
-    check_size::<T>(unsafe { pointer.cast::<usize>().read() }, name)
-}
-
-/// Copies a struct that begins with its size.
-pub unsafe fn sized<T: Copy>(pointer: *const T, name: &str) -> Result<T> {
-    // SAFETY: the pointer is valid for the size that it states, and that is `T`'s.
-    unsafe { check_struct(pointer, name).map(|()| pointer.read()) }
 }
 
 pub unsafe fn handle<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
@@ -133,12 +102,6 @@ pub struct Output<T>(*mut T);
 impl<T> Output<T> {
     pub unsafe fn new(pointer: *mut T, name: &str) -> Result<Self> {
         check(pointer, 1, name).map(|()| Self(pointer))
-    }
-
-    /// For a struct that begins with its size.
-    pub unsafe fn sized(pointer: *mut T, name: &str) -> Result<Self> {
-        // SAFETY: `check_struct` has the same contract.
-        unsafe { check_struct(pointer, name) }.map(|()| Self(pointer))
     }
 
     pub fn set(self, value: T) -> Result {

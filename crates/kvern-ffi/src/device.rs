@@ -1,11 +1,13 @@
 //! Listing and opening devices.
 
 use std::ffi::{CString, c_char, c_void};
+use std::mem::offset_of;
 
 use kvern::{Device, DeviceInfo, DeviceKind};
 
 use crate::arguments::{self, Output};
 use crate::status::{KvernStatus, c_string, guard};
+use crate::versioned::{StructOutput, Versioned};
 
 /// What sort a device is. Later versions may add kinds.
 pub type KvernDeviceKind = i32;
@@ -43,6 +45,11 @@ pub struct KvernDeviceInfo {
     pub kind: KvernDeviceKind,
     /// 1 if it can use a cache in the host's memory in place, or else 0.
     pub shares_host_memory: i32,
+}
+
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers and pointers.
+unsafe impl Versioned for KvernDeviceInfo {
+    const FIRST_SIZE: usize = offset_of!(Self, shares_host_memory) + size_of::<i32>();
 }
 
 /// Is given each device. Returns 0 to go on, and anything else to stop.
@@ -125,7 +132,7 @@ pub unsafe extern "C" fn kvern_device_info(
     guard(|| {
         // SAFETY: the caller's pointers are null or valid.
         let (device, output) =
-            unsafe { (arguments::handle(device, "device")?, Output::sized(info, "info")?) };
+            unsafe { (arguments::handle(device, "device")?, StructOutput::new(info, "info")?) };
         output.set(device.described.view())
     })
 }

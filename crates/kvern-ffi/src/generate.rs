@@ -1,12 +1,14 @@
 //! From a prompt to text, through a callback.
 
 use std::ffi::{c_char, c_void};
+use std::mem::offset_of;
 
 use kvern::{Sampler, SamplerOptions, Stop, Summary};
 
 use crate::KvernSession;
-use crate::arguments::{self, Output};
+use crate::arguments;
 use crate::status::{KvernStatus, Result, guard};
+use crate::versioned::{self, Defaults, StructOutput, Versioned};
 
 /// For `KvernGenerateOptions`: the text continues a plain prompt, and so keeps a leading space that
 /// a chat's reply would lose.
@@ -53,6 +55,29 @@ pub struct KvernGenerateOptions {
     pub flags: u32,
 }
 
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers.
+unsafe impl Versioned for KvernGenerateOptions {
+    const FIRST_SIZE: usize = offset_of!(Self, flags) + size_of::<u32>();
+}
+
+impl Defaults for KvernGenerateOptions {
+    fn defaults() -> Self {
+        let sampler = SamplerOptions::default();
+        Self {
+            size: size_of::<Self>(),
+            max_tokens: -1,
+            seed: -1,
+            temperature: sampler.temperature,
+            top_p: sampler.top_p,
+            min_p: sampler.min_p,
+            repeat_penalty: sampler.repeat_penalty,
+            repeat_last_n: sampler.repeat_last_n,
+            top_k: sampler.top_k as u32,
+            flags: 0,
+        }
+    }
+}
+
 /// What `kvern_generate` did.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -77,6 +102,11 @@ pub struct KvernSummary {
     pub reserved: u32,
 }
 
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers.
+unsafe impl Versioned for KvernSummary {
+    const FIRST_SIZE: usize = offset_of!(Self, reserved) + size_of::<u32>();
+}
+
 /// Is given the text that each token completes: whole characters of UTF-8, or nothing, with no NUL
 /// after them. Returns 0 to go on, and anything else to cancel.
 pub type KvernTextCallback =
@@ -88,24 +118,8 @@ pub unsafe extern "C" fn kvern_generate_options_init(
     options: *mut KvernGenerateOptions,
     size: usize,
 ) -> KvernStatus {
-    guard(|| {
-        // SAFETY: the caller's pointer is null or valid for `size`, which is checked next.
-        let output = unsafe { Output::new(options, "options")? };
-        arguments::check_size::<KvernGenerateOptions>(size, "options")?;
-        let defaults = SamplerOptions::default();
-        output.set(KvernGenerateOptions {
-            size,
-            max_tokens: -1,
-            seed: -1,
-            temperature: defaults.temperature,
-            top_p: defaults.top_p,
-            min_p: defaults.min_p,
-            repeat_penalty: defaults.repeat_penalty,
-            repeat_last_n: defaults.repeat_last_n,
-            top_k: defaults.top_k as u32,
-            flags: 0,
-        })
-    })
+    // SAFETY: the caller's pointer is null or valid for `size`.
+    guard(|| unsafe { versioned::initialise(options, size, "options") })
 }
 
 fn sampler(given: &KvernGenerateOptions) -> Result<Sampler> {
@@ -162,8 +176,8 @@ pub unsafe extern "C" fn kvern_generate(
             (
                 arguments::handle(session, "session")?,
                 arguments::slice(prompt, prompt_length, "prompt")?,
-                arguments::sized(options, "options")?,
-                Output::sized(summary, "summary")?,
+                versioned::read(options, "options")?,
+                StructOutput::new(summary, "summary")?,
             )
         };
         let callback = arguments::callback(callback)?;

@@ -15,6 +15,7 @@ mod model;
 mod ops_test;
 mod session;
 mod status;
+mod versioned;
 
 use std::ffi::c_char;
 

@@ -1,11 +1,14 @@
 //! A model's files, and the ways between its text and its tokens.
 
 use std::ffi::c_char;
+use std::mem::offset_of;
+use std::ptr::null;
 
 use kvern::{ChatTemplate, EncodeOptions, Message, Model, ModelFiles, Tokenizer};
 
 use crate::arguments::{self, Buffer, Output};
 use crate::status::{Failure, KVERN_UNSUPPORTED, KvernStatus, Result, guard};
+use crate::versioned::{self, Defaults, Versioned};
 
 /// For `kvern_tokenize`: add what the model expects around a text, which is usually a leading BOS.
 pub const KVERN_TOKENIZE_ADD_SPECIAL: u32 = 1;
@@ -34,6 +37,17 @@ pub struct KvernMessage {
     pub content: *const c_char,
     /// The bytes in `content`.
     pub content_length: usize,
+}
+
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers and pointers.
+unsafe impl Versioned for KvernMessage {
+    const FIRST_SIZE: usize = offset_of!(Self, content_length) + size_of::<usize>();
+}
+
+impl Defaults for KvernMessage {
+    fn defaults() -> Self {
+        Self { size: size_of::<Self>(), role: null(), content: null(), content_length: 0 }
+    }
 }
 
 /// Opens a GGUF file, any part of a split one, or a Hugging Face folder. The files are mapped, and
@@ -134,20 +148,24 @@ impl Chat<'_> {
         count: usize,
         flags: u32,
     ) -> Result<Self> {
-        // SAFETY: `handle` has the same contract.
-        let model = unsafe { arguments::handle(model, "model")? };
-        let message = |index| {
-            let name = |field| format!("messages[{index}]{field}");
-            // SAFETY: the messages before this one had our size, so it lies where we expect.
+        // SAFETY: these have the same contract.
+        let (model, given) = unsafe {
+            (
+                arguments::handle(model, "model")?,
+                versioned::read_array(messages, count, "messages")?,
+            )
+        };
+        let convert = |(index, message): (usize, &KvernMessage)| {
+            let name = |field| format!("messages[{index}].{field}");
+            // SAFETY: these have the same contract.
             unsafe {
-                let message = arguments::sized(messages.wrapping_add(index), &name(""))?;
                 Ok(Message::new(
-                    arguments::string(message.role, &name(".role"))?,
-                    arguments::text(message.content, message.content_length, &name(".content"))?,
+                    arguments::string(message.role, &name("role"))?,
+                    arguments::text(message.content, message.content_length, &name("content"))?,
                 ))
             }
         };
-        let messages = (0..count).map(message).collect::<Result<_>>()?;
+        let messages = given.iter().enumerate().map(convert).collect::<Result<_>>()?;
         arguments::check_flags(flags, KVERN_CHAT_ADD_GENERATION_PROMPT)?;
         let Some(template) = model.template.as_ref().map_err(Clone::clone)? else {
             let message = "the model has no chat template: tokenize a plain prompt instead";

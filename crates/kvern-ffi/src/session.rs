@@ -1,6 +1,7 @@
 //! A loaded model with the cache of one conversation, and that cache on disk.
 
 use std::ffi::{CString, c_char};
+use std::mem::offset_of;
 use std::path::Path;
 use std::sync::{LazyLock, Mutex, MutexGuard, TryLockError};
 
@@ -9,6 +10,7 @@ use kvern::{CacheType, Generator, Sampler, SamplerOptions, Saved, Session, Sessi
 use crate::arguments::{self, Output};
 use crate::codec::named_type;
 use crate::status::{Failure, KVERN_BUSY, KVERN_PANIC, KvernStatus, Result, c_string, guard};
+use crate::versioned::{self, Defaults, StructOutput, Versioned};
 use crate::{KvernDevice, KvernModel};
 
 /// A model loaded on a device, with the cache of one conversation.
@@ -51,6 +53,27 @@ pub struct KvernSessionOptions {
     pub gpu_layers: i64,
 }
 
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers and pointers.
+unsafe impl Versioned for KvernSessionOptions {
+    const FIRST_SIZE: usize = offset_of!(Self, gpu_layers) + size_of::<i64>();
+}
+
+impl Defaults for KvernSessionOptions {
+    fn defaults() -> Self {
+        static CACHE_TYPE: LazyLock<CString> =
+            LazyLock::new(|| c_string(CacheType::default().name()));
+        let options = SessionOptions::default();
+        Self {
+            size: size_of::<Self>(),
+            key_type: CACHE_TYPE.as_ptr(),
+            value_type: CACHE_TYPE.as_ptr(),
+            context: 0,
+            step_tokens: options.step_tokens,
+            gpu_layers: -1,
+        }
+    }
+}
+
 /// Where a session runs, and what it has allocated.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -73,6 +96,11 @@ pub struct KvernSessionInfo {
     pub scratch_bytes: u64,
 }
 
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers.
+unsafe impl Versioned for KvernSessionInfo {
+    const FIRST_SIZE: usize = offset_of!(Self, scratch_bytes) + size_of::<u64>();
+}
+
 /// What a saved state holds.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -85,27 +113,19 @@ pub struct KvernSavedInfo {
     pub bytes: u64,
 }
 
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers.
+unsafe impl Versioned for KvernSavedInfo {
+    const FIRST_SIZE: usize = offset_of!(Self, bytes) + size_of::<u64>();
+}
+
 /// Sets the defaults. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvern_session_options_init(
     options: *mut KvernSessionOptions,
     size: usize,
 ) -> KvernStatus {
-    static DEFAULT_TYPE: LazyLock<CString> =
-        LazyLock::new(|| c_string(CacheType::default().name()));
-    guard(|| {
-        // SAFETY: the caller's pointer is null or valid for `size`, which is checked next.
-        let output = unsafe { Output::new(options, "options")? };
-        arguments::check_size::<KvernSessionOptions>(size, "options")?;
-        output.set(KvernSessionOptions {
-            size,
-            key_type: DEFAULT_TYPE.as_ptr(),
-            value_type: DEFAULT_TYPE.as_ptr(),
-            context: 0,
-            step_tokens: SessionOptions::default().step_tokens,
-            gpu_layers: -1,
-        })
-    })
+    // SAFETY: the caller's pointer is null or valid for `size`.
+    guard(|| unsafe { versioned::initialise(options, size, "options") })
 }
 
 /// The pointer, and those in the struct, must be null or valid.
@@ -113,7 +133,7 @@ unsafe fn session_options(pointer: *const KvernSessionOptions) -> Result<Session
     let mut options = SessionOptions::default();
     // SAFETY: these have the same contract.
     let given = unsafe {
-        let given = arguments::sized(pointer, "options")?;
+        let given = versioned::read(pointer, "options")?;
         options.key_type = named_type(given.key_type, "options.key_type")?;
         options.value_type = named_type(given.value_type, "options.value_type")?;
         given
@@ -160,7 +180,7 @@ pub unsafe extern "C" fn kvern_session_info(
     guard(|| {
         // SAFETY: the caller's pointers are null or valid.
         let (session, output) =
-            unsafe { (arguments::handle(session, "session")?, Output::sized(info, "info")?) };
+            unsafe { (arguments::handle(session, "session")?, StructOutput::new(info, "info")?) };
         let generator = session.lock()?;
         let (placement, memory) = (generator.session().placement(), generator.session().memory());
         output.set(KvernSessionInfo {
@@ -186,7 +206,7 @@ unsafe fn transfer(
     // SAFETY: these have the same contract.
     let (session, path, output) = unsafe {
         let session = arguments::handle(session, "session")?;
-        (session, arguments::path(path)?, Output::sized(saved, "saved")?)
+        (session, arguments::path(path)?, StructOutput::new(saved, "saved")?)
     };
     let Saved { tokens, bytes, .. } = direction(&mut *session.lock()?, path)?;
     output.set(KvernSavedInfo { size: size_of::<KvernSavedInfo>(), tokens, bytes })
