@@ -8,6 +8,7 @@ python="$tools/venv/bin/python"
 mkdir -p "$tools"
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
+fail() { echo "$1" >&2; exit 1; }
 
 apt_install() {
     local package missing=() as_root=()
