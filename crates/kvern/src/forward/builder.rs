@@ -1,36 +1,23 @@
 //! A program under construction, and the pieces that blocks have in common.
 
-use std::collections::HashMap;
-
 use kvern_formats::Norm;
 use kvern_model::{FeedForward, Linear};
-use kvern_ops::{BufferId, Experts, GatedProject, Normalize, Op, Program, Project, Rows, Target};
+use kvern_ops::{
+    BufferId, Experts, GatedProject, Limits, Normalize, Op, Program, Project, Rows, Target,
+};
 
+use super::liveness::Assignment;
 use crate::Result;
 use crate::error::require;
 
-/// What a buffer is for. Layers take turns with the same buffers, wherever the shapes agree.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Role {
-    Stream,
-    Query,
-    Key,
-    Value,
-    Gate,
-    Decay,
-    /// What a token gathers from earlier ones.
-    Gathered,
-    Hidden,
-    /// One of several values that the next few ops use up.
-    Passing(u8),
-}
-
+/// Blocks ask for a new value for each result, and never say where it lies. A program is built
+/// twice: first with a buffer for each value, and then with those that [`super::liveness`] assigns.
 pub(super) struct Builder {
     pub program: Program,
     /// The rows of the ops that are now being added.
     pub rows: Rows,
-    /// By role, whether it has a row for every token, and width.
-    buffers: HashMap<(Role, bool, usize), BufferId>,
+    /// In the second build, the buffers of the values that are still to come.
+    assigned: Option<std::vec::IntoIter<BufferId>>,
 }
 
 pub(super) fn target(linear: &Linear, output: BufferId) -> Target {
@@ -38,39 +25,45 @@ pub(super) fn target(linear: &Linear, output: BufferId) -> Target {
 }
 
 impl Builder {
-    pub fn new(program: Program) -> Self {
-        Self { program, rows: Rows::Tokens, buffers: HashMap::new() }
+    /// Gives each value a buffer of its own.
+    pub fn with_own_buffers(limits: Limits) -> Self {
+        Self { program: Program::new(limits), rows: Rows::Tokens, assigned: None }
+    }
+
+    /// Must be given the same blocks as the program from which the assignment was made.
+    pub fn with_shared_buffers(limits: Limits, assignment: Assignment) -> Result<Self> {
+        let mut program = Program::new(limits);
+        for spec in assignment.buffers {
+            program.add_typed_buffer(spec.rows, spec.width, spec.ty)?;
+        }
+        Ok(Self { program, rows: Rows::Tokens, assigned: Some(assignment.by_value.into_iter()) })
     }
 
     pub fn push(&mut self, op: impl Into<Op>) -> Result<()> {
         Ok(self.program.push(op)?)
     }
 
-    pub fn buffer(&mut self, role: Role, width: usize) -> Result<BufferId> {
-        let key = (role, self.rows == Rows::Tokens, width);
-        if !self.buffers.contains_key(&key) {
-            let buffer = self.program.add_buffer(self.rows, width)?;
-            self.buffers.insert(key, buffer);
-        }
-        Ok(self.buffers[&key])
+    /// The buffer for a new value, which an op must write before any reads it.
+    pub fn value(&mut self, width: usize) -> Result<BufferId> {
+        Ok(match &mut self.assigned {
+            None => self.program.add_buffer(self.rows, width)?,
+            Some(buffers) => buffers.next().expect("both builds have the same values"),
+        })
     }
 
     /// Adds the op that `make` gives for a new output, and returns that output.
     pub fn emit<O: Into<Op>>(
         &mut self,
-        role: Role,
         width: usize,
         make: impl FnOnce(BufferId) -> O,
     ) -> Result<BufferId> {
-        let output = self.buffer(role, width)?;
+        let output = self.value(width)?;
         self.push(make(output))?;
         Ok(output)
     }
 
-    pub fn project(&mut self, role: Role, linear: &Linear, input: BufferId) -> Result<BufferId> {
-        self.emit(role, linear.matrix.rows(), |output| {
-            Project::new(input, [target(linear, output)])
-        })
+    pub fn project(&mut self, linear: &Linear, input: BufferId) -> Result<BufferId> {
+        self.emit(linear.matrix.rows(), |output| Project::new(input, [target(linear, output)]))
     }
 
     /// Ends a block: adds the product of `linear` and `input` to the stream, after any norm.
@@ -84,7 +77,7 @@ impl Builder {
         let Some(norm) = norm else {
             return self.push(Project::new(input, [target(linear, stream)]).accumulating());
         };
-        let result = self.project(Role::Passing(0), linear, input)?;
+        let result = self.project(linear, input)?;
         self.push(Normalize::new(result, norm.clone(), stream).accumulating())
     }
 
@@ -93,7 +86,7 @@ impl Builder {
             require!(block.post_norm.is_none(), "a mixture of experts cannot end in a norm");
             return self.push(Experts::new(stream, block.norm.clone(), mixture.clone()));
         }
-        let hidden = self.emit(Role::Hidden, block.gate.rows(), |output| {
+        let hidden = self.emit(block.gate.rows(), |output| {
             GatedProject::new(stream, block.gate.clone(), block.up.clone(), output)
                 .with_norm(block.norm.clone())
                 .with_activation(block.activation)

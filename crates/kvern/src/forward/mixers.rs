@@ -9,7 +9,7 @@ use kvern_ops::{
     GatedLinearAttn, Normalize, Project, Target,
 };
 
-use super::builder::{Builder, Role, target};
+use super::builder::{Builder, target};
 use crate::{Result, SessionOptions};
 
 impl Builder {
@@ -25,10 +25,10 @@ impl Builder {
             Some(window) => self.program.add_window_cache(layout, window),
             None => self.program.add_cache(layout),
         };
-        let query = self.buffer(Role::Query, inner)?;
-        let key = self.buffer(Role::Key, block.key.matrix.rows())?;
-        let value = self.buffer(Role::Value, block.value.matrix.rows())?;
-        let projected = if block.is_gated { self.buffer(Role::Gate, 2 * inner)? } else { query };
+        let query = self.value(inner)?;
+        let key = self.value(block.key.matrix.rows())?;
+        let value = self.value(block.value.matrix.rows())?;
+        let projected = if block.is_gated { self.value(2 * inner)? } else { query };
         let targets =
             [target(&block.query, projected), target(&block.key, key), target(&block.value, value)];
         self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
@@ -41,12 +41,12 @@ impl Builder {
         let attention = Attention::new([query, key, value], cache, block.heads);
         let append = Append::new(attention.clone(), block.rope.clone());
         self.push(append.with_head_norms(block.head_norms.clone()))?;
-        let mut result = self.emit(Role::Gathered, inner, |output| {
+        let mut result = self.emit(inner, |output| {
             Attend::new(attention, block.scale, output)
                 .with_learned_logits(block.learned_logits.clone())
         })?;
         if block.is_gated {
-            result = self.emit(Role::Query, inner, |output| {
+            result = self.emit(inner, |output| {
                 Elementwise::new(projected, Sigmoid, output)
                     .with_columns(gate_columns)
                     .with_factor(result)
@@ -60,10 +60,10 @@ impl Builder {
 
     pub(super) fn delta_net(&mut self, block: &DeltaNet, stream: BufferId) -> Result<CacheId> {
         let (channels, inner, heads) = (block.input.rows(), block.gate.rows(), block.rates.len());
-        let (input, gate) =
-            (self.buffer(Role::Passing(0), channels)?, self.buffer(Role::Gate, inner)?);
-        let (alpha, beta) =
-            (self.buffer(Role::Decay, heads)?, self.buffer(Role::Passing(1), heads)?);
+        let input = self.value(channels)?;
+        let gate = self.value(inner)?;
+        let alpha = self.value(heads)?;
+        let beta = self.value(heads)?;
         let plain = |matrix: &Matrix, output| Target::new(matrix.clone(), output);
         let targets = [
             plain(&block.input, input),
@@ -74,21 +74,19 @@ impl Builder {
         self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
 
         let recent = self.program.add_state(block.convolution.len().saturating_sub(channels));
-        let convolved = self.emit(Role::Value, channels, |output| {
+        let convolved = self.emit(channels, |output| {
             Convolve::new(input, block.convolution.clone(), recent, output).with_activation(Silu)
         })?;
         let state = self.program.add_state(inner.saturating_mul(block.head_size));
-        let recalled = self.emit(Role::Gathered, inner, |output| {
+        let recalled = self.emit(inner, |output| {
             let shape = [block.key_heads, block.head_size];
             GatedDeltaNet::new([convolved, alpha, beta], block.rates.clone(), shape, state, output)
                 .with_sharing(block.sharing)
         })?;
-        let normed = self.emit(Role::Query, inner, |output| {
-            Normalize::new(recalled, block.head_norm.clone(), output)
-        })?;
-        let gated = self.emit(Role::Gathered, inner, |output| {
-            Elementwise::new(gate, Silu, output).with_factor(normed)
-        })?;
+        let normed =
+            self.emit(inner, |output| Normalize::new(recalled, block.head_norm.clone(), output))?;
+        let gated =
+            self.emit(inner, |output| Elementwise::new(gate, Silu, output).with_factor(normed))?;
         self.add_to_stream(&block.output.clone().into(), gated, None, stream)?;
         Ok(state)
     }
@@ -105,30 +103,24 @@ impl Builder {
         let [low_decay, shared_key, shared_value, query, gate] =
             self.blended_products(block, linears, stream)?;
 
-        let bent = self.emit(Role::Passing(0), block.decay_down.rows(), |output| {
-            Elementwise::new(low_decay, Tanh, output)
-        })?;
-        let exponent = self.project(Role::Passing(1), &block.decay_up, bent)?;
-        let decay =
-            self.emit(Role::Decay, width, |output| Elementwise::new(exponent, Decay, output))?;
-        let forgotten = self
-            .emit(Role::Passing(0), width, |output| Elementwise::new(decay, Complement, output))?;
+        let bent =
+            self.emit(block.decay_down.rows(), |output| Elementwise::new(low_decay, Tanh, output))?;
+        let exponent = self.project(&block.decay_up, bent)?;
+        let decay = self.emit(width, |output| Elementwise::new(exponent, Decay, output))?;
+        let forgotten = self.emit(width, |output| Elementwise::new(decay, Complement, output))?;
         let for_each_head = Columns::runs(0, size, size).repeated(width / block.key.matrix.rows());
         let spread =
             |shared, output| Elementwise::new(shared, Identity, output).with_columns(for_each_head);
-        let key = self.emit(Role::Passing(1), width, |output| {
-            spread(shared_key, output).with_factor(forgotten)
-        })?;
-        let value = self.emit(Role::Passing(0), width, |output| spread(shared_value, output))?;
+        let key = self.emit(width, |output| spread(shared_key, output).with_factor(forgotten))?;
+        let value = self.emit(width, |output| spread(shared_value, output))?;
 
         let state = self.program.add_state(width.saturating_mul(size));
         let shape = [width.checked_div(size).unwrap_or(0), size];
-        let recalled = self.emit(Role::Gathered, width, |output| {
+        let recalled = self.emit(width, |output| {
             GatedLinearAttn::new([query, key, value, decay], shape, state, output)
         })?;
-        let gated = self.emit(Role::Query, width, |output| {
-            Elementwise::new(gate, Sigmoid, output).with_factor(recalled)
-        })?;
+        let gated = self
+            .emit(width, |output| Elementwise::new(gate, Sigmoid, output).with_factor(recalled))?;
         self.add_to_stream(&block.output.clone().into(), gated, None, stream)?;
         Ok(state)
     }
@@ -141,31 +133,29 @@ impl Builder {
         stream: BufferId,
     ) -> Result<[BufferId; 5]> {
         let width = block.first_shares.len();
-        let normed = self.emit(Role::Passing(0), width, |output| {
-            Normalize::new(stream, block.norm.clone(), output)
-        })?;
+        let normed =
+            self.emit(width, |output| Normalize::new(stream, block.norm.clone(), output))?;
         // `shares * previous + (own - shares) * token`
-        let mut shift = |role, shares: &[f32], own: f32| {
+        let mut shift = |shares: &[f32], own: f32| {
             let taps = shares.iter().copied().chain(shares.iter().map(|share| own - share));
             let previous = self.program.add_state(width);
-            self.emit(role, width, |output| Convolve::new(normed, taps.collect(), previous, output))
+            self.emit(width, |output| Convolve::new(normed, taps.collect(), previous, output))
         };
-        let change = shift(Role::Passing(1), &vec![1.0; width], 0.0)?;
-        let first_blend = shift(Role::Passing(2), &block.first_shares, 1.0)?;
-        let low = self.project(Role::Hidden, &block.shares_down.clone().into(), first_blend)?;
+        let change = shift(&vec![1.0; width], 0.0)?;
+        let first_blend = shift(&block.first_shares, 1.0)?;
+        let low = self.project(&block.shares_down.clone().into(), first_blend)?;
 
-        let roles = [Role::Decay, Role::Key, Role::Value, Role::Query, Role::Gate];
         let mut products = [stream; 5];
         for (index, up) in block.shares_up.iter().enumerate() {
             let rank = up.matrix.cols();
-            let bent = self.emit(Role::Passing(2), rank, |output| {
+            let bent = self.emit(rank, |output| {
                 Elementwise::new(low, Tanh, output).with_columns(Columns::range(index * rank, rank))
             })?;
-            let shares = self.project(Role::Gathered, up, bent)?;
-            let blend = self.emit(Role::Passing(2), width, |output| {
+            let shares = self.project(up, bent)?;
+            let blend = self.emit(width, |output| {
                 Elementwise::new(shares, Identity, output).with_factor(change).with_addend(normed)
             })?;
-            products[index] = self.project(roles[index], linears[index], blend)?;
+            products[index] = self.project(linears[index], blend)?;
         }
         Ok(products)
     }

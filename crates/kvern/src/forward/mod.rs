@@ -1,12 +1,15 @@
 //! The one forward pass: a model's description, turned into a program.
 
 mod builder;
+mod liveness;
 mod mixers;
+#[cfg(test)]
+mod tests;
 
 use kvern_model::{Mixer, Model};
 use kvern_ops::{BufferId, CacheId, Embed, Limits, Op, Program, Project, Rows};
 
-use self::builder::{Builder, Role};
+use self::builder::Builder;
 use crate::error::require;
 use crate::options::MAX_CHECKPOINTS;
 use crate::{Error, Result, SessionOptions};
@@ -33,10 +36,14 @@ impl Forward {
             options.checkpoints <= MAX_CHECKPOINTS,
             "a sequence keeps at most {MAX_CHECKPOINTS} checkpoints"
         );
-        let mut builder =
-            Builder::new(Program::new(Limits::new(step_tokens, step_outputs.min(step_tokens))));
+        let limits = Limits::new(step_tokens, step_outputs.min(step_tokens));
+        let plain = Self::build(model, options, Builder::with_own_buffers(limits))?;
+        let assignment = liveness::assign_buffers(&plain.program, &[plain.logits]);
+        Self::build(model, options, Builder::with_shared_buffers(limits, assignment)?)
+    }
 
-        let mut stream = builder.emit(Role::Stream, model.width, |output| {
+    fn build(model: &Model, options: &SessionOptions, mut builder: Builder) -> Result<Self> {
+        let mut stream = builder.emit(model.width, |output| {
             Embed::new(model.embedding.clone(), output).with_scale(model.embedding_scale)
         })?;
         let (mut layer_starts, mut layer_caches) = (Vec::new(), Vec::new());
@@ -55,19 +62,18 @@ impl Forward {
             // Past the last mixer no token affects another, so only the wanted ones go on.
             if index + 1 == model.layers.len() {
                 builder.rows = Rows::Outputs;
-                stream = builder.emit(Role::Stream, model.width, |output| Op::SelectRows {
-                    input: stream,
-                    output,
-                })?;
+                stream =
+                    builder.emit(model.width, |output| Op::SelectRows { input: stream, output })?;
             }
             builder.feed_forward(&layer.feed_forward, stream)?;
         }
 
-        let Builder { mut program, rows, .. } = builder;
-        layer_starts.push(program.ops().len());
-        let logits = program.add_buffer(rows, model.vocab_size)?;
-        let product = Project::new(stream, [(model.output.clone(), logits)]);
-        program.push(product.with_norm(model.output_norm.clone()))?;
+        layer_starts.push(builder.program.ops().len());
+        let logits = builder.emit(model.vocab_size, |logits| {
+            Project::new(stream, [(model.output.clone(), logits)])
+                .with_norm(model.output_norm.clone())
+        })?;
+        let program = builder.program;
         let changes_cache = |op: &Op| op.cache().is_some() && !matches!(op, Op::Attend(_));
         let cache_ops_end =
             program.ops().iter().rposition(changes_cache).map_or(0, |index| index + 1);
