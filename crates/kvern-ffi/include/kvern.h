@@ -168,10 +168,13 @@ typedef struct KvernSessionOptions {
     // The most tokens in the conversation, or 0 for what the model was trained for. The cache
     // grows as it fills.
     size_t context;
-    // The most tokens in one step. Scratch memory grows with it.
+    // The most tokens in one step. Scratch memory grows with it. While it has its default of 512, a
+    // mixture of experts on a GPU takes larger steps.
     size_t step_tokens;
     // How many of the last layers run on a GPU, or -1 for all.
     int64_t gpu_layers;
+    // The limit on a mixture's larger steps. With 0, `step_tokens` holds even at its default.
+    size_t mixture_step_tokens;
 } KvernSessionOptions;
 
 // Where a session runs, and what it has allocated.

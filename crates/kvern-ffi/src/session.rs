@@ -47,10 +47,13 @@ pub struct KvernSessionOptions {
     /// The most tokens in the conversation, or 0 for what the model was trained for. The cache
     /// grows as it fills.
     pub context: usize,
-    /// The most tokens in one step. Scratch memory grows with it.
+    /// The most tokens in one step. Scratch memory grows with it. While it has its default of 512, a
+    /// mixture of experts on a GPU takes larger steps.
     pub step_tokens: usize,
     /// How many of the last layers run on a GPU, or -1 for all.
     pub gpu_layers: i64,
+    /// The limit on a mixture's larger steps. With 0, `step_tokens` holds even at its default.
+    pub mixture_step_tokens: usize,
 }
 
 // SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers and pointers.
@@ -70,6 +73,7 @@ impl Defaults for KvernSessionOptions {
             context: 0,
             step_tokens: options.step_tokens,
             gpu_layers: -1,
+            mixture_step_tokens: options.mixture_step_tokens,
         }
     }
 }
@@ -140,6 +144,7 @@ unsafe fn session_options(pointer: *const KvernSessionOptions) -> Result<Session
     };
     options.context = Some(given.context).filter(|&tokens| tokens > 0);
     options.step_tokens = given.step_tokens;
+    options.mixture_step_tokens = given.mixture_step_tokens;
     options.gpu_layers = arguments::optional_count(given.gpu_layers, "options.gpu_layers")?
         .and_then(|layers| layers.try_into().ok());
     Ok(options)

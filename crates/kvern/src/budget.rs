@@ -76,6 +76,13 @@ impl Budget {
         self.size.is_none_or(|size| cache.saturating_add(weights + scratch) <= size)
     }
 
+    /// What one sequence of `tokens` leaves. It is without limit where the size is not known.
+    pub fn spare_bytes(&self, retention: &Retention, tokens: usize) -> u64 {
+        let MemoryUse { weights, cache, scratch, .. } = self.needs(retention, tokens);
+        self.size
+            .map_or(u64::MAX, |size| size.saturating_sub(cache.saturating_add(weights + scratch)))
+    }
+
     /// `None` where this memory sets no known limit.
     pub fn longest_context(&self, retention: &Retention) -> Option<usize> {
         self.size.filter(|_| !self.caches.is_empty() || !self.fits(retention, 0))?;

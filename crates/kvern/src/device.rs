@@ -105,6 +105,12 @@ impl Device {
         self.gpu().unwrap_or(self.cpu())
     }
 
+    /// A device whose GPU and CPU are stand-ins.
+    #[cfg(test)]
+    pub(crate) fn with_backends(cpu: Arc<dyn Backend>, gpu: Option<Arc<dyn Backend>>) -> Self {
+        Self { cpu, gpu, threads: 1 }
+    }
+
     pub(crate) fn cpu(&self) -> &dyn Backend {
         &*self.cpu
     }

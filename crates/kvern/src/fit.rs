@@ -85,7 +85,7 @@ pub(crate) fn check(
 }
 
 /// Its size is what is free where the backend says, and else all of a discrete GPU's memory.
-fn gpu_budget(
+pub(crate) fn gpu_budget(
     device: &Device,
     options: &SessionOptions,
     forward: &Forward,

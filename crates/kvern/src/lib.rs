@@ -72,6 +72,7 @@ mod saved;
 mod scorer;
 mod sequence;
 mod session;
+mod step;
 mod support;
 mod text_file;
 mod transfer;

@@ -1,6 +1,7 @@
 //! The choices that are fixed for the life of a session.
 
 use crate::error::require;
+use crate::step::{DEFAULT_STEP_TOKENS, MOST_MIXTURE_STEP_TOKENS};
 use crate::{CachePlacement, CacheType, Error, Model, OpKind, Result};
 
 /// Positions are 32-bit numbers on a GPU.
@@ -25,8 +26,13 @@ pub struct SessionOptions {
     /// grows as it fills, so a long context costs nothing until it is used. One that is given here
     /// must fit a discrete GPU whole.
     pub context: Option<usize>,
-    /// The most tokens in one step, over all sequences. Scratch memory grows with it.
+    /// The most tokens in one step, over all sequences. Scratch memory grows with it. While it has
+    /// its default of 512, a mixture of experts on a GPU takes larger steps.
     pub step_tokens: usize,
+    /// The limit on those larger steps, whose size depends on the experts and on the memory that
+    /// is free. With 0, [`Self::step_tokens`] holds even at its default, as it does when
+    /// [`Self::step_outputs`] is as large. [`crate::Session::step_tokens`] says what was chosen.
+    pub mixture_step_tokens: usize,
     /// The most tokens of one step that give logits. Each takes four bytes for each token of the
     /// vocabulary.
     pub step_outputs: usize,
@@ -50,7 +56,8 @@ impl Default for SessionOptions {
             key_type: CacheType::default(),
             value_type: CacheType::default(),
             context: None,
-            step_tokens: 512,
+            step_tokens: DEFAULT_STEP_TOKENS,
+            mixture_step_tokens: MOST_MIXTURE_STEP_TOKENS,
             step_outputs: 1,
             checkpoints: 3,
             gpu_layers: None,

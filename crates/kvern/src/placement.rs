@@ -1,6 +1,6 @@
 //! Which device runs each part of a forward pass.
 
-use kvern_ops::{Backend, CacheId, Executor, Program, Routing, RoutingOptions};
+use kvern_ops::{Backend, CacheId, Executor, Op, OpKind, Program, Routing, RoutingOptions};
 
 use crate::error::require;
 use crate::forward::Forward;
@@ -72,6 +72,12 @@ impl<'a> Split<'a> {
         }
         placement.cpu_caches = caches.len() - placement.device_caches - placement.shared_caches;
         placement
+    }
+
+    /// The kind of each op that runs on the GPU.
+    pub fn gpu_ops(&self) -> Vec<OpKind> {
+        let Some((_, routing)) = &self.gpu else { return Vec::new() };
+        routing.gpu_program().ops().iter().map(Op::kind).collect()
     }
 
     /// Each backend that has work, with its ops. A GPU comes last.

@@ -7,6 +7,7 @@ use crate::budget::{Budget, Budgets};
 use crate::forward::Forward;
 use crate::placement::Split;
 use crate::retention::Retention;
+use crate::step::choose_step;
 use crate::{Device, MemoryUse, Model, Result, SessionOptions};
 
 /// The memory of a session whose one sequence has filled its context.
@@ -30,6 +31,7 @@ pub struct Plan {
 /// Works out what [`crate::Session::new`] and a full context would allocate. No weight is read.
 pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<Plan> {
     let context = options.context_for(model)?;
+    let options = &choose_step(model, device, options)?;
     let forward = Forward::new(model, options)?;
     let retention = Retention::of(&forward.program, options);
     let shapes = || forward.program.caches().iter().map(|cache| cache.shape);

@@ -14,6 +14,7 @@ use crate::pool::Pool;
 use crate::retention::Retention;
 use crate::saved::Origin;
 use crate::sequence::Sequence;
+use crate::step::choose_step;
 use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit};
 
 /// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
@@ -75,6 +76,7 @@ impl Session {
     /// is refused first, with [`Error::DoesNotFit`].
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         let context = options.context_for(model)?;
+        let options = &choose_step(model, device, options)?;
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
         fit::check(model, device, options, &forward, &split)?;
@@ -101,6 +103,11 @@ impl Session {
     /// The most tokens that a sequence can hold.
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    /// The most tokens in one step, over all sequences.
+    pub fn step_tokens(&self) -> usize {
+        self.step_tokens
     }
 
     /// Where the layers, the cache and any exceptional ops went.

@@ -8,13 +8,17 @@ use anyhow::{Result, ensure};
 use kvern::{CacheType, Device, Model, ModelFiles, SequenceId, Session, SessionOptions};
 use serde::Serialize;
 
-use crate::flags::{Count, Format, NO_MODEL, PlacementFlags, RopeFlags, cache_type_help};
+use crate::flags::{
+    Count, Format, NO_MODEL, PlacementFlags, RopeFlags, UBATCH_HELP, cache_type_help,
+};
 use crate::hub::{self, Repository};
 use crate::output::{Table, parameter_count, print_json};
 use crate::start_up::log_session;
 
 /// A GPU needs some tens of submissions to reach its pace.
 const WARM_UP_TOKENS: usize = 32;
+/// llama-bench's default for `-b`. Without that flag, a record names it unless the step is larger.
+const LLAMA_BENCH_BATCH: usize = 2048;
 
 #[derive(clap::Args)]
 #[command(after_help = "A flag that shows `,...` takes a list, and every combination is measured.")]
@@ -50,10 +54,9 @@ pub struct Args {
     #[arg(default_values_t = [CacheType::default()], hide_default_value = true)]
     cache_type_v: Vec<CacheType>,
     /// An upper limit on -ub
-    #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "2048")]
+    #[arg(short, long, value_name = "N,...", value_delimiter = ',')]
     batch_size: Vec<NonZeroUsize>,
-    /// The most tokens in one pass through the model
-    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "512")]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', help = UBATCH_HELP)]
     ubatch_size: Vec<NonZeroUsize>,
     /// CPU threads; auto is one for each core
     #[arg(short, long, value_name = "N,...", value_delimiter = ',', default_value = "auto")]
@@ -150,6 +153,11 @@ fn pairs<A: Copy, B: Copy>(outer: &[A], inner: &[B]) -> impl Iterator<Item = (A,
     outer.iter().flat_map(move |&a| inner.iter().map(move |&b| (a, b)))
 }
 
+/// The sizes to measure, where `None` stands for the default.
+fn choices(given: &[NonZeroUsize]) -> Vec<Option<NonZeroUsize>> {
+    if given.is_empty() { vec![None] } else { given.iter().copied().map(Some).collect() }
+}
+
 fn measure_model(
     args: &Args,
     tests: &[Test],
@@ -160,12 +168,18 @@ fn measure_model(
 ) -> Result<()> {
     let lengths = tests.iter().map(|test| test.n_depth + test.n_prompt + test.n_gen);
     let context = lengths.max().unwrap_or(1);
-    for (batch, ubatch) in pairs(&args.batch_size, &args.ubatch_size) {
+    for (batch, ubatch) in pairs(&choices(&args.batch_size), &choices(&args.ubatch_size)) {
         for (key_type, value_type) in pairs(&args.cache_type_k, &args.cache_type_v) {
-            let mut options = args.placement.options(context, [batch, ubatch]);
+            let mut options = args.placement.options(context, batch, ubatch);
             (options.key_type, options.value_type) = (key_type, value_type);
             let mut bench = Bench::new(model, device, &options)?;
             log_session(model, device, &options, &bench.session);
+            // A record names the default step even where its test is too short to fill one.
+            let n_ubatch = ubatch.map_or(
+                bench.session.step_tokens().max(SessionOptions::default().step_tokens),
+                NonZeroUsize::get,
+            );
+            let n_batch = batch.map_or(n_ubatch.max(LLAMA_BENCH_BATCH), NonZeroUsize::get);
             let setup = Setup {
                 model_filename: path.display().to_string(),
                 model_type: describe(model),
@@ -175,8 +189,8 @@ fn measure_model(
                 device_description: device.info().description.clone(),
                 n_gpu_layers: bench.session.placement().gpu_layers,
                 n_threads: device.threads(),
-                n_batch: batch.get(),
-                n_ubatch: ubatch.get(),
+                n_batch,
+                n_ubatch,
                 type_k: key_type.name(),
                 type_v: value_type.name(),
             };

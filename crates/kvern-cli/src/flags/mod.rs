@@ -116,10 +116,21 @@ impl PlacementFlags {
     }
 
     /// Options with this placement, and steps as large as `-b` and `-ub` allow and `context` needs.
-    pub fn options(&self, context: usize, batch_sizes: [NonZeroUsize; 2]) -> SessionOptions {
+    pub fn options(
+        &self,
+        context: usize,
+        batch_size: Option<NonZeroUsize>,
+        ubatch_size: Option<NonZeroUsize>,
+    ) -> SessionOptions {
         let mut options = SessionOptions::default();
         options.context = Some(context);
-        options.step_tokens = batch_sizes[0].min(batch_sizes[1]).get().min(context);
+        if let Some(tokens) = ubatch_size {
+            options.step_tokens = tokens.get();
+            options.mixture_step_tokens = 0;
+        }
+        let limit = batch_size.map_or(context, |tokens| tokens.get().min(context));
+        options.step_tokens = options.step_tokens.min(limit);
+        options.mixture_step_tokens = options.mixture_step_tokens.min(limit);
         options.gpu_layers = self.n_gpu_layers.0;
         options.cpu_ops.clone_from(&self.cpu_ops);
         options.cache_placement = match self.kv_buffer {
@@ -147,17 +158,19 @@ pub struct SessionFlags {
     #[arg(default_value_t = SessionOptions::default().checkpoints)]
     ctx_checkpoints: usize,
     /// An upper limit on -ub
-    #[arg(short, long, value_name = "N", default_value = "2048")]
-    batch_size: NonZeroUsize,
-    /// The most tokens in one pass through the model
-    #[arg(long, value_name = "N", default_value = "512")]
-    ubatch_size: NonZeroUsize,
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", help = UBATCH_HELP)]
+    ubatch_size: Option<NonZeroUsize>,
     /// CPU threads; auto is one for each core
     #[arg(short, long, value_name = "N", default_value = "auto")]
     threads: Count,
     #[command(flatten)]
     placement: PlacementFlags,
 }
+
+pub const UBATCH_HELP: &str = "The most tokens in one pass through the model [default: 512, or up to \
+                               4096 for a mixture of experts on a GPU]";
 
 pub fn cache_type_help(side: &str) -> String {
     let names: Vec<_> = CacheType::ALL.iter().map(|ty| ty.name()).collect();
@@ -172,7 +185,7 @@ impl SessionFlags {
     /// `default_context` stands in for a `-c` that is absent or 0.
     pub fn options(&self, default_context: usize) -> SessionOptions {
         let context = Count(self.ctx_size).positive().unwrap_or(default_context);
-        let mut options = self.placement.options(context, [self.batch_size, self.ubatch_size]);
+        let mut options = self.placement.options(context, self.batch_size, self.ubatch_size);
         options.key_type = self.cache_type_k.unwrap_or_default();
         options.value_type = self.cache_type_v.unwrap_or_default();
         options.checkpoints = self.ctx_checkpoints;

@@ -7,6 +7,7 @@
 
 mod contract;
 mod devices;
+mod earlier_headers;
 mod generation;
 mod refusals;
 mod support;

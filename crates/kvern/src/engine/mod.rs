@@ -141,7 +141,8 @@ impl Engine {
                 .collect::<Result<_>>()?,
             waiting: BTreeMap::new(),
             pool_pages,
-            // A CPU is as fast on one page as on several, and a GPU ends a whole step sooner.
+            // A CPU is as fast on one page as on several, and a GPU ends a whole step sooner. A
+            // mixture's larger step would keep texts waiting, so it is only for when there are none.
             prompt_share: if is_on_gpu { options.step_tokens } else { PAGE_TOKENS },
             session,
             events: Vec::new(),

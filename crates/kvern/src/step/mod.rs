@@ -1,0 +1,86 @@
+//! How many tokens a step takes, where the user has left that to us.
+//!
+//! A step reads each weight once, so it wants enough tokens for each matrix to be worth the reading.
+//! In a dense model every token uses every matrix, and 512 are enough. In a mixture each expert
+//! gets only its share of them, so a GPU prefills faster in larger steps.
+
+#[cfg(test)]
+mod tests;
+
+use kvern_formats::{Mixture, PAGE_TOKENS};
+
+use crate::fit::gpu_budget;
+use crate::forward::Forward;
+use crate::placement::Split;
+use crate::{Device, Model, OpKind, Result, SessionOptions};
+
+pub(crate) const DEFAULT_STEP_TOKENS: usize = 512;
+/// The default of [`SessionOptions::mixture_step_tokens`].
+pub(crate) const MOST_MIXTURE_STEP_TOKENS: usize = 4096;
+/// A mixture of few experts still gains up to here.
+const LEAST_MIXTURE_STEP_TOKENS: usize = 2048;
+/// The tokens that fill a tile of an expert's product.
+const TOKENS_PER_EXPERT: usize = 128;
+
+/// The same options, with the step that a session of this model takes on this device.
+pub(crate) fn choose_step(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+) -> Result<SessionOptions> {
+    let mixtures = model.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
+    let wanted = mixtures.map(wanted_tokens).max().unwrap_or(0).min(options.mixture_step_tokens);
+    // A caller who wants logits for every token of a step could not have them for a larger one.
+    let may_grow = options.step_tokens == DEFAULT_STEP_TOKENS
+        && options.step_outputs < options.step_tokens
+        && device.gpu().is_some();
+    if !may_grow || wanted <= options.step_tokens {
+        return Ok(options.clone());
+    }
+
+    let usual = Trial::of(model, device, options)?;
+    if usual.gpu_mixtures == 0 {
+        return Ok(options.clone());
+    }
+    let mut larger = SessionOptions { step_tokens: wanted, ..options.clone() };
+    while larger.step_tokens > options.step_tokens {
+        if Trial::of(model, device, &larger).is_ok_and(|trial| trial.can_replace(&usual)) {
+            return Ok(larger);
+        }
+        larger.step_tokens = larger.step_tokens.next_power_of_two() / 2;
+    }
+    Ok(options.clone())
+}
+
+fn wanted_tokens(mixture: &Mixture) -> usize {
+    let tokens = (TOKENS_PER_EXPERT * mixture.experts()).div_ceil(mixture.router.used.max(1));
+    tokens.next_power_of_two().max(LEAST_MIXTURE_STEP_TOKENS)
+}
+
+/// What a GPU would make of some options. Nothing is loaded.
+struct Trial {
+    gpu_ops: usize,
+    gpu_mixtures: usize,
+    /// Its memory that is left once the context is full, or for the default one, once it is begun.
+    spare_bytes: u64,
+}
+
+impl Trial {
+    fn of(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
+        let forward = Forward::new(model, options)?;
+        let split = Split::new(&forward, device, options)?;
+        let (budget, retention) = gpu_budget(device, options, &forward, &split);
+        let ops = split.gpu_ops();
+        Ok(Self {
+            gpu_ops: ops.len(),
+            gpu_mixtures: ops.iter().filter(|&&kind| kind == OpKind::Experts).count(),
+            spare_bytes: budget.spare_bytes(&retention, options.context.unwrap_or(PAGE_TOKENS)),
+        })
+    }
+
+    /// A larger step must not send an op to the CPU, as a buffer past the GPU's limits would. And
+    /// it must leave half of the spare memory, for a cache that grows and for further sequences.
+    fn can_replace(&self, usual: &Self) -> bool {
+        self.gpu_ops == usual.gpu_ops && self.spare_bytes > usual.spare_bytes / 2
+    }
+}
