@@ -2,14 +2,14 @@
 implementation gives for it.
 
     pip install torch transformers sentencepiece protobuf LLAMA_CPP/gguf-py
-    python scripts/make_tiny_families.py LLAMA_CPP FOLDER_OF_LIBLLAMA
+    python scripts/make_tiny_families.py LLAMA_CPP FOLDER_OF_LIBLLAMA [FAMILY...]
 
 transformers saves each model and gives its logits. llama.cpp's own converter makes the GGUF, and
-llama.cpp must then agree with those logits. For QRWKV6, llama.cpp alone gives them.
+llama.cpp must then agree with those logits. For QRWKV6, llama.cpp alone gives them. With no family
+named, it makes them all.
 """
 
-import io
-import json
+import copy
 import runpy
 import shutil
 import subprocess
@@ -22,11 +22,13 @@ from unittest import mock
 import make_tiny_llama as llama
 import numpy as np
 import random_qrwkv
-import sentencepiece
+import tiny_mixtures
 import torch
 import transformers
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
+from tiny_settings import CONVERTER_FLAGS, FAMILIES, QRWKV_SHAPES
+from tiny_tokenizers import write_tokenizer
 
 SCRIPTS = Path(__file__).resolve().parent
 OUT = SCRIPTS.parent / "testdata" / "families"
@@ -34,111 +36,12 @@ OUT = SCRIPTS.parent / "testdata" / "families"
 POSITIONS, KEPT_LOGITS = 420, 32
 # llama.cpp rounds activations to F16 for F16 weights.
 SECOND_OPINION_ERROR = 3e-3
-# As in real models, there are spare rows, where transformers may add tokens of its own.
-VOCAB, GEMMA_VOCAB = llama.VOCAB + 16, 384
+# For MXFP4 weights it rounds them to 8 bits.
+SECOND_OPINION_ERROR_MXFP4 = 2e-2
 
-COMMON = {
-    "vocab_size": VOCAB,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 4096,
-    "tie_word_embeddings": True,
-}
-GEMMA_TEXT = COMMON | {
-    "vocab_size": GEMMA_VOCAB,
-    "hidden_size": 32,
-    "head_dim": 256,
-    "num_hidden_layers": 3,
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-    "sliding_window": 100,
-    "rope_parameters": {
-        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-        "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
-    },
-}
-QWEN35_TEXT = COMMON | {
-    "hidden_size": 32,
-    "head_dim": 128,
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.25,
-        "mrope_section": [6, 5, 5],
-        "mrope_interleaved": True,
-    },
-}
-VISION = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 
-# By folder: the class in transformers, and its settings. Two are saved as their makers save them,
-# with a part for images.
-FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "mistral": (
-        "MistralForCausalLM",
-        COMMON
-        | {
-            "hidden_size": 32,
-            "head_dim": 64,
-            "sliding_window": None,
-            "tie_word_embeddings": False,
-        },
-    ),
-    "qwen2": ("Qwen2ForCausalLM", COMMON | {"hidden_size": 128, "rope_theta": 1e6}),
-    "qwen3": ("Qwen3ForCausalLM", COMMON | {"hidden_size": 32, "head_dim": 128}),
-    "gemma3": (
-        "Gemma3ForConditionalGeneration",
-        {
-            "text_config": GEMMA_TEXT,
-            "vision_config": VISION
-            | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4},
-            "mm_tokens_per_image": 1,
-        },
-    ),
-    "qwen35": (
-        "Qwen3_5ForConditionalGeneration",
-        {
-            "text_config": QWEN35_TEXT,
-            "vision_config": VISION
-            | {
-                "depth": 1,
-                "num_heads": 1,
-                "out_hidden_size": 32,
-                "num_position_embeddings": 4,
-            },
-            "tie_word_embeddings": True,
-        },
-    ),
-}
-QRWKV_SHAPES = {
-    "rwkv6qwen2": random_qrwkv.Shape(2, 2, 1, 64, 32, 64, 8, 16),
-    # A head size that no GPU kernel takes, and enough heads to show which share their keys.
-    "rwkv6qwen2-16": random_qrwkv.Shape(2, 4, 2, 16, 32, 64, 4, 8),
-}
-
-GEMMA_SPECIAL = [
-    "<pad>",
-    "<eos>",
-    "<bos>",
-    "<unk>",
-    "<mask>",
-    "<start_of_turn>",
-    "<end_of_turn>",
-]
-# Gemma's vocabulary has runs of spaces and of newlines as tokens that match whole.
-GEMMA_WHOLE = ["\n", "\n\n", "▁▁", "▁▁▁▁", "<b>"]
-GEMMA_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}<start_of_turn>{{ message.role }}\n"
-    "{{ message.content }}<end_of_turn>\n{% endfor %}"
-    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
-)
-GEMMA_SAMPLE = llama.TEXT + "  if x:\n\n\n       <b>the stone</b>\t🙂 "
+def has_norms_less_one(family: str) -> bool:
+    return family in ("gemma3", "qwen35", "qwen35moe")
 
 
 def random_values(
@@ -149,68 +52,41 @@ def random_values(
         return np.linspace(-5, 1, shape[0])
     if "embed_tokens" in name and family != "gemma3":
         return rng.normal(0, 1, shape)
+    if name.endswith("sinks"):
+        return np.linspace(3, 6, shape[0])
     if name.endswith("bias"):
         return rng.normal(0, 0.5, shape)
     if len(shape) == 1:
-        is_stored_less_one = (
-            family in ("gemma3", "qwen35") and "linear_attn" not in name
-        )
+        is_stored_less_one = has_norms_less_one(family) and "linear_attn" not in name
         # Few enough bits that the converter can add the 1 in F16.
         return rng.integers(150, 400, shape) / 256 - is_stored_less_one
     gain = 1.4 if "q_proj" in name or "k_proj" in name else 1.0
     return rng.normal(0, gain / np.sqrt(shape[-1]), shape)
 
 
-def make_model(family: str) -> Any:
+def make_model(family: str, changes: dict[str, Any]) -> Any:
     class_name, settings = FAMILIES[family]
+    settings = copy.deepcopy(settings | changes)
     model_class = getattr(transformers, class_name)
     model = model_class(model_class.config_class(**settings)).eval()
     rng = np.random.default_rng(0)
     for name, parameter in model.named_parameters():
         values = random_values(name, tuple(parameter.shape), family, rng)
         parameter.data = torch.from_numpy(values.astype(np.float16).astype(np.float32))
+    if any("experts" in name for name, _ in model.named_parameters()):
+        tiny_mixtures.separate_routes(model, has_norms_less_one(family), rng)
     return model
 
 
-def write_byte_level_tokenizer(folder: Path) -> None:
-    for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]:
-        shutil.copy(llama.OUT / "hf" / name, folder)
-
-
-def write_sentencepiece_tokenizer(folder: Path) -> list[int]:
-    """Trains one with Gemma's settings. Returns SentencePiece's own ids for the sample."""
-    trained = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(llama.TEXT.splitlines()),
-        model_writer=trained,
-        model_type="bpe",
-        vocab_size=GEMMA_VOCAB,
-        byte_fallback=True,
-        split_digits=True,
-        add_dummy_prefix=False,
-        remove_extra_whitespaces=False,
-        normalization_rule_name="identity",
-        user_defined_symbols=GEMMA_SPECIAL[4:] + GEMMA_WHOLE,
-        **{f"{role}_id": i for i, role in enumerate(["pad", "eos", "bos", "unk"])},
-        eos_piece="<eos>",
-        bos_piece="<bos>",
-        minloglevel=2,
-    )
-    (folder / "tokenizer.model").write_bytes(trained.getvalue())
-    tokenizer = transformers.GemmaTokenizer.from_pretrained(folder, add_bos_token=True)
-    tokenizer.add_special_tokens({"extra_special_tokens": GEMMA_SPECIAL[5:]})
-    tokenizer.chat_template = GEMMA_TEMPLATE
-    tokenizer.save_pretrained(folder)
-    # The converter takes the kinds of tokens from here, where Google's files list them.
-    config = json.loads((folder / "tokenizer_config.json").read_text())
-    del config["vocab_file"]
-    config["added_tokens_decoder"] = {
-        str(i): {"content": token, "special": token in GEMMA_SPECIAL}
-        for i, token in enumerate(GEMMA_SPECIAL + GEMMA_WHOLE)
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    processor = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
-    return list(processor.encode(GEMMA_SAMPLE))
+def transformers_logits(model: Any, tokens: NDArray[np.uint32]) -> NDArray[np.float32]:
+    margins = tiny_mixtures.watch_margins(model)
+    with torch.no_grad():
+        logits = model(torch.tensor(tokens[None].astype(np.int64))).logits[0]
+    if margins:
+        print(f"the narrowest margin of a router is {min(margins):.2f}")
+        if min(margins) < tiny_mixtures.LEAST_MARGIN:
+            raise ValueError("a router comes too near a tie")
+    return np.asarray(logits.numpy(), np.float32)
 
 
 def convert(llama_cpp: Path, family: str) -> None:
@@ -226,6 +102,7 @@ def convert(llama_cpp: Path, family: str) -> None:
         if family == "gemma3":
             self.gguf_writer.add_sliding_window_pattern(2)
 
+    pre_tokenizer = "gpt-4o" if family == "gpt-oss" else "llama-bpe"
     folder = OUT / family
     arguments = [
         "",
@@ -235,13 +112,11 @@ def convert(llama_cpp: Path, family: str) -> None:
         "--outfile",
         str(folder / "model.gguf"),
     ]
-    arguments += ["--model-name", f"tiny-{family}"] + ["--no-mtp"] * (
-        family == "qwen35"
-    )
+    arguments += ["--model-name", f"tiny-{family}", *CONVERTER_FLAGS.get(family, [])]
     with (
         mock.patch.object(sys, "argv", arguments),
         mock.patch.object(text_model, "prepare_metadata", with_pattern),
-        mock.patch.object(text_model, "get_vocab_base_pre", return_value="llama-bpe"),
+        mock.patch.object(text_model, "get_vocab_base_pre", return_value=pre_tokenizer),
     ):
         runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")
 
@@ -260,16 +135,55 @@ def write_expected(
     family: str,
     tokens: NDArray[np.uint32],
     logits: NDArray[np.float32],
-    sample: list[int],
+    sample: tuple[str, list[int]] | None = None,
 ) -> None:
     tensors = {"tokens": tokens, "logits": logits[:, :KEPT_LOGITS].copy()}
+    metadata = None
     if sample:
-        tensors["sample"] = np.array(sample, np.uint32)
-    metadata = {"sample": GEMMA_SAMPLE} if sample else None
+        text, ids = sample
+        tensors["sample"] = np.array(ids, np.uint32)
+        metadata = {"sample": text}
     save_file(tensors, OUT / family / "expected.safetensors", metadata)
 
 
-def main(llama_cpp: Path, libraries: Path, scratch: Path) -> None:
+def make_family(
+    family: str, tokens: NDArray[np.uint32], llama_cpp: Path, runner: Path
+) -> None:
+    model = make_model(family, {})
+    folder = OUT / family / "hf"
+    packed = {}
+    if family == "gpt-oss":
+        packed = tiny_mixtures.use_mxfp4(model, np.random.default_rng(2))
+    logits = transformers_logits(model, tokens)
+    wanted_opinion, bound = logits, SECOND_OPINION_ERROR
+    if family == "gpt-oss":
+        # llama.cpp always rounds the ends of YaRN's ramp.
+        rope = model.config.rope_parameters | {"truncate": True}
+        rounding = make_model(family, {"rope_parameters": rope})
+        rounding.load_state_dict(model.state_dict())
+        wanted_opinion = transformers_logits(rounding, tokens)
+        bound = SECOND_OPINION_ERROR_MXFP4
+
+    for name, parameter in model.named_parameters():
+        if not name.endswith("A_log"):
+            parameter.data = parameter.data.half()
+    model.save_pretrained(folder)
+    if packed:
+        shutil.copytree(folder, folder.with_name("hf-unpacked"))
+        tiny_mixtures.store_mxfp4(folder, packed)
+    sample = write_tokenizer(family, folder)
+    convert(llama_cpp, family)
+    (folder / "tokenizer.model").unlink(missing_ok=True)
+    write_expected(family, tokens, logits, sample)
+
+    opinion = llama_cpp_logits(runner, OUT / family / "model.gguf", tokens)
+    error = np.linalg.norm(opinion - wanted_opinion) / np.linalg.norm(wanted_opinion)
+    print(f"{family}: llama.cpp is {error:.1e} from transformers")
+    if not error <= bound:
+        raise ValueError(f"llama.cpp and transformers disagree on {family}")
+
+
+def main(llama_cpp: Path, libraries: Path, names: list[str], scratch: Path) -> None:
     runner = scratch / "llama_cpp_logits"
     includes = [f"-I{llama_cpp / folder}" for folder in ["include", "ggml/include"]]
     linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"]
@@ -277,50 +191,39 @@ def main(llama_cpp: Path, libraries: Path, scratch: Path) -> None:
         ["cc", SCRIPTS / "llama_cpp_logits.c", "-o", runner, *includes, *linking],
         check=True,
     )
-    shutil.rmtree(OUT, ignore_errors=True)
+    for name in names:
+        shutil.rmtree(OUT / name, ignore_errors=True)
     # With a tied output, a token's own logit is large and says little. None of those is kept.
     tokens = np.random.default_rng(1).integers(
         KEPT_LOGITS, llama.VOCAB, POSITIONS, np.uint32
     )
 
-    for family in FAMILIES:
-        model, folder = make_model(family), OUT / family / "hf"
-        with torch.no_grad():
-            logits = (
-                model(torch.tensor(tokens[None].astype(np.int64))).logits[0].numpy()
-            )
-        for name, parameter in model.named_parameters():
-            if not name.endswith("A_log"):
-                parameter.data = parameter.data.half()
-        model.save_pretrained(folder)
-        sample = []
-        if family == "gemma3":
-            sample = write_sentencepiece_tokenizer(folder)
-        else:
-            write_byte_level_tokenizer(folder)
-        convert(llama_cpp, family)
-        (folder / "tokenizer.model").unlink(missing_ok=True)
-        write_expected(family, tokens, logits, sample)
-
-        opinion = llama_cpp_logits(runner, OUT / family / "model.gguf", tokens)
-        error = np.linalg.norm(opinion - logits) / np.linalg.norm(logits)
-        print(f"{family}: llama.cpp is {error:.1e} from transformers")
-        if not error <= SECOND_OPINION_ERROR:
-            raise ValueError(f"llama.cpp and transformers disagree on {family}")
+    for family in names:
+        if family in FAMILIES:
+            make_family(family, tokens, llama_cpp, runner)
 
     for family, shape in QRWKV_SHAPES.items():
-        (OUT / family).mkdir()
         tokens = KEPT_LOGITS + tokens % (shape.vocab - KEPT_LOGITS)
+        if family not in names:
+            continue
+        (OUT / family).mkdir()
         random_qrwkv.write(OUT / family / "model.gguf", shape)
         # The same values in F32, with which llama.cpp rounds nothing.
         random_qrwkv.write(scratch / "exact.gguf", shape, np.float32)
         write_expected(
-            family, tokens, llama_cpp_logits(runner, scratch / "exact.gguf", tokens), []
+            family, tokens, llama_cpp_logits(runner, scratch / "exact.gguf", tokens)
         )
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
+    known = [*FAMILIES, *QRWKV_SHAPES]
+    chosen = sys.argv[3:] or known
+    if len(sys.argv) < 3 or not set(chosen) <= set(known):
+        sys.exit(f"{__doc__}\nThe families are {', '.join(known)}.")
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), Path(temporary))
+        main(
+            Path(sys.argv[1]).resolve(),
+            Path(sys.argv[2]).resolve(),
+            chosen,
+            Path(temporary),
+        )

@@ -126,3 +126,11 @@ fn flags_are_the_defaults_of_requests() {
     assert_eq!(ask(json!({ "seed": 1 }))["content"], first["content"]);
     assert_ne!(ask(json!({ "seed": 2 }))["content"], first["content"]);
 }
+
+#[test]
+fn yarn_lets_a_request_pass_the_trained_context() {
+    let body = json!({ "prompt": vec![9; 1100], "n_predict": 2, "ignore_eos": true });
+    Server::tiny("-c 4096").post("/completion", &body).refuses(400, "1024");
+    let stretched = Server::tiny("-c 4096 --rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 1024");
+    assert_eq!(stretched.ask("/completion", &body)["tokens_predicted"], 2);
+}

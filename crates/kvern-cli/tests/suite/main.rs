@@ -9,4 +9,5 @@ mod hub;
 mod measure;
 mod mock_hub;
 mod ops;
+mod rope;
 mod support;

@@ -3,25 +3,15 @@
 use std::fs;
 
 use kvern_model::ErrorKind::{Invalid, Unsupported};
-use kvern_model::{Model, ModelFiles, Result};
+use kvern_model::{Model, ModelFiles, Tokenizer};
 use safetensors::SafeTensors;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::gguf_writer::{GgufWriter, WIDTH};
-use crate::support::{HfCopy, assert_refused, attention, family, load, parsed, plain};
+use crate::support::{HfCopy, assert_refused, attention, family, load, parsed, plain, with_config};
 
 fn windows(model: &Model) -> Vec<Option<usize>> {
     model.layers.iter().map(|layer| attention(layer).window).collect()
-}
-
-/// A family's model with other settings for its text.
-fn with_config(name: &str, fields: Value) -> Result<Model> {
-    let copy = HfCopy::of(&family(name, "hf")).edit("config.json", |config| {
-        let text =
-            if config["text_config"].is_object() { &mut config["text_config"] } else { config };
-        text.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    });
-    copy.open().model()
 }
 
 fn gemma(layers: u32) -> GgufWriter {
@@ -35,7 +25,8 @@ fn gemma(layers: u32) -> GgufWriter {
 
 #[test]
 fn both_formats_have_the_same_weights() {
-    for name in ["mistral", "qwen2", "qwen3", "gemma3", "qwen35"] {
+    let dense = ["mistral", "qwen2", "qwen3", "gemma3", "qwen35", "granite"];
+    for name in dense.into_iter().chain(["granitemoe", "mixtral", "qwen3moe", "qwen35moe"]) {
         let [gguf, hf] = ["model.gguf", "hf"].map(|file| load(family(name, file)).unwrap());
         assert_eq!((&gguf.architecture, gguf.parameters()), (&hf.architecture, hf.parameters()));
 
@@ -52,7 +43,7 @@ fn both_formats_have_the_same_weights() {
 
 #[test]
 fn a_model_saved_without_its_part_for_images_loads_too() {
-    for name in ["gemma3", "qwen35"] {
+    for name in ["gemma3", "qwen35", "qwen35moe"] {
         let file = fs::read(family(name, "hf/model.safetensors")).unwrap();
         let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
         let text = tensors.filter(|(name, _)| name.contains("language_model."));
@@ -181,18 +172,83 @@ fn variants_that_kvern_cannot_run_are_refused_by_name() {
     assert_refused(other, Unsupported, &["qwen2moe", "qwen2, qwen3, qwen3moe, qwen35"]);
 }
 
-#[test]
-fn gemmas_vocabulary_gives_sentencepieces_own_ids() {
-    let file = fs::read(family("gemma3", "expected.safetensors")).unwrap();
+/// A family's tokenizers, each checked against the ids that its maker gave for a sample.
+fn checked_tokenizers(name: &str) -> [Tokenizer; 2] {
+    let file = fs::read(family(name, "expected.safetensors")).unwrap();
     let (_, header) = SafeTensors::read_metadata(&file).unwrap();
     let text = &header.metadata().as_ref().unwrap()["sample"];
     let ids = SafeTensors::deserialize(&file).unwrap().tensor("sample").unwrap();
     let ids: Vec<_> = ids.data().as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-    for file in ["model.gguf", "hf"] {
-        let tokenizer = ModelFiles::open(family("gemma3", file)).unwrap().tokenizer().unwrap();
+    ["model.gguf", "hf"].map(|file| {
+        let tokenizer = ModelFiles::open(family(name, file)).unwrap().tokenizer().unwrap();
         assert_eq!(plain(&tokenizer, text), ids, "{file}");
         assert_eq!(&tokenizer.decode(&ids), text, "{file}");
+        tokenizer
+    })
+}
+
+#[test]
+fn gemmas_vocabulary_gives_sentencepieces_own_ids() {
+    for tokenizer in checked_tokenizers("gemma3") {
         assert_eq!(parsed(&tokenizer, "<start_of_turn><end_of_turn>"), [5, 6]);
-        assert!(tokenizer.adds_bos() && tokenizer.is_end_of_generation(6), "{file}");
+        assert!(tokenizer.adds_bos() && tokenizer.is_end_of_generation(6));
     }
+}
+
+#[test]
+fn gpt_oss_splits_text_as_the_tokenizers_package_does_and_goes_on_after_a_message() {
+    for tokenizer in checked_tokenizers("gpt-oss") {
+        let ids = parsed(&tokenizer, "<|end|><|return|><|call|>");
+        assert!(ids.iter().all(|&id| tokenizer.is_control(id)));
+        let ends = ids.iter().map(|&id| tokenizer.is_end_of_generation(id));
+        assert_eq!(Vec::from_iter(ends), [false, true, true]);
+    }
+}
+
+#[test]
+fn gpt_oss_has_a_window_in_every_other_layer() {
+    for file in ["model.gguf", "hf"] {
+        assert_eq!(windows(&load(family("gpt-oss", file)).unwrap()), [Some(100), None]);
+    }
+    let unlisted = with_config("gpt-oss", json!({ "layer_types": null })).unwrap();
+    assert_eq!(windows(&unlisted), [Some(100), None]);
+}
+
+#[test]
+fn granite_without_rope_or_with_absurd_scales_is_refused() {
+    let granite = || GgufWriter::decoder("granite", 1);
+    let listed_heads = granite().set("granite.attention.head_count_kv", vec![2, 2]);
+    assert_eq!(attention(&listed_heads.model().unwrap().layers[0]).kv_heads, 2);
+    let uneven = granite().set("granite.attention.head_count_kv", vec![2, 0]);
+    assert_refused(uneven.model(), Invalid, &["head_count_kv"]);
+    let unturned = granite().set("granite.rope.scaling.finetuned", false);
+    assert_refused(unturned.model(), Unsupported, &["rope.scaling.finetuned"]);
+    assert_refused(granite().set("granite.logit_scale", -1.0).model(), Invalid, &["logit_scale"]);
+    let tiny = granite().set("granite.residual_scale", 1e-30);
+    assert_refused(tiny.model(), Invalid, &["residual scale"]);
+}
+
+#[test]
+fn fused_queries_keys_and_values_are_sliced_with_either_kind_of_bias() {
+    let fused = |rows| {
+        let names = ["q", "k", "v"].map(|name| format!("blk.0.attn_{name}.weight"));
+        let writer = GgufWriter::decoder("qwen2", 1).set("qwen2.attention.head_count_kv", 1);
+        let writer = names.iter().fold(writer, |writer, name| writer.without(name));
+        writer.in_layers(1, &["attn_qkv"], &[rows, WIDTH])
+    };
+    let biases: Vec<f32> = (0..128u8).map(f32::from).collect();
+    let together = fused(128).values("blk.0.attn_qkv.bias", &[128], &biases);
+    let apart = fused(128)
+        .values("blk.0.attn_q.bias", &[64], &biases[..64])
+        .values("blk.0.attn_k.bias", &[32], &biases[64..96])
+        .values("blk.0.attn_v.bias", &[32], &biases[96..]);
+    for writer in [together, apart] {
+        let model = writer.model().unwrap();
+        let block = attention(&model.layers[0]);
+        let parts = [&block.query, &block.key, &block.value];
+        assert_eq!(parts.map(|part| part.bias.as_deref().unwrap()).concat(), biases);
+        let [query, key, value] = parts.map(|part| part.matrix.data().as_ptr_range());
+        assert_eq!((query.end, key.end), (key.start, value.start));
+    }
+    assert_refused(fused(192).model(), Invalid, &["blk.0.attn_qkv.weight", "[128, 64]"]);
 }

@@ -51,8 +51,8 @@ fn string(text: &str) -> Vec<u8> {
 #[derive(Default)]
 pub struct GgufWriter {
     fields: BTreeMap<String, Field>,
-    /// Shape (outermost first), type id and data length.
-    tensors: BTreeMap<String, (Vec<u64>, u32, usize)>,
+    /// Shape (outermost first), type id and data.
+    tensors: BTreeMap<String, (Vec<u64>, u32, Vec<u8>)>,
 }
 
 impl GgufWriter {
@@ -106,7 +106,14 @@ impl GgufWriter {
     }
 
     pub fn tensor(mut self, name: &str, shape: &[u64], type_id: u32, data_len: usize) -> Self {
-        self.tensors.insert(name.to_owned(), (shape.to_vec(), type_id, data_len));
+        self.tensors.insert(name.to_owned(), (shape.to_vec(), type_id, vec![0; data_len]));
+        self
+    }
+
+    /// An F32 tensor that is not all zeros.
+    pub fn values(mut self, name: &str, shape: &[u64], values: &[f32]) -> Self {
+        let data = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        self.tensors.insert(name.to_owned(), (shape.to_vec(), 0, data));
         self
     }
 
@@ -118,15 +125,19 @@ impl GgufWriter {
             bytes.extend([&string(key)[..], &type_id.to_le_bytes(), value].concat());
         }
         let mut offset = 0;
-        for (name, (shape, type_id, data_len)) in &self.tensors {
+        for (name, (shape, type_id, data)) in &self.tensors {
             bytes.extend(string(name));
             bytes.extend((shape.len() as u32).to_le_bytes());
             bytes.extend(shape.iter().rev().flat_map(|size| size.to_le_bytes()));
             bytes.extend(type_id.to_le_bytes());
             bytes.extend((offset as u64).to_le_bytes());
-            offset += data_len.next_multiple_of(32);
+            offset += data.len().next_multiple_of(32);
         }
-        bytes.resize(bytes.len().next_multiple_of(32) + offset, 0);
+        bytes.resize(bytes.len().next_multiple_of(32), 0);
+        for (_, _, data) in self.tensors.values() {
+            bytes.extend(data);
+            bytes.resize(bytes.len().next_multiple_of(32), 0);
+        }
         bytes
     }
 

@@ -1,12 +1,13 @@
-//! llama.cpp's tokenizer cases, from the folder that `KVERN_LLAMA_CPP_MODELS` names.
+//! llama.cpp's tokenizer cases and chat templates, from the folder that `KVERN_LLAMA_CPP_MODELS` names.
 
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
 
-use kvern_model::ModelFiles;
+use kvern_model::{Message, ModelFiles};
+use serde_json::json;
 
-use crate::support::plain;
+use crate::support::{HfCopy, plain};
 
 const VOCABULARIES: &[&str] = &[
     "llama-bpe",
@@ -24,14 +25,36 @@ const VOCABULARIES: &[&str] = &[
     "starcoder",
 ];
 
+fn models_folder(what: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("KVERN_LLAMA_CPP_MODELS").map(PathBuf::from);
+    if folder.is_none() {
+        // Written directly, because the test harness hides what `eprintln!` prints.
+        let advice = "set KVERN_LLAMA_CPP_MODELS to its models folder";
+        writeln!(std::io::stderr(), "skipped llama.cpp's {what}: {advice}").unwrap();
+    }
+    folder
+}
+
+#[test]
+fn gpt_osss_own_template_renders() {
+    let Some(folder) = models_folder("chat templates") else { return };
+    let source = fs::read(folder.join("templates/openai-gpt-oss-120b.jinja")).unwrap();
+    let template = HfCopy::new().write("chat_template.jinja", source).open().chat_template();
+    let parameters = json!({ "type": "object", "properties": { "city": { "type": "string" } } });
+    let function = json!({ "name": "weather", "description": "Rain?", "parameters": parameters });
+    let variables = json!({ "tools": [{ "type": "function", "function": function }] });
+    let template =
+        template.unwrap().unwrap().with_variables(variables.as_object().unwrap().clone());
+
+    let text = template.render(&[Message::new("user", "Hi")], true).unwrap();
+    assert!(text.starts_with("<|start|>system<|message|>"), "{text}");
+    assert!(text.contains("type weather = (_: {\ncity?: string,\n}) => any;"), "{text}");
+    assert!(text.ends_with("<|start|>user<|message|>Hi<|end|><|start|>assistant"), "{text}");
+}
+
 #[test]
 fn every_case_gives_llama_cpps_ids() {
-    let Some(folder) = std::env::var_os("KVERN_LLAMA_CPP_MODELS").map(PathBuf::from) else {
-        // Written directly, because the test harness hides what `eprintln!` prints.
-        let notice =
-            "skipped llama.cpp's tokenizer cases: set KVERN_LLAMA_CPP_MODELS to its models folder";
-        return writeln!(std::io::stderr(), "{notice}").unwrap();
-    };
+    let Some(folder) = models_folder("tokenizer cases") else { return };
     for name in VOCABULARIES {
         let path = |extension| folder.join(format!("ggml-vocab-{name}.gguf{extension}"));
         let tokenizer = ModelFiles::open(path("")).unwrap().tokenizer().unwrap();

@@ -55,6 +55,19 @@ pub fn assert_refused<T: Debug>(result: Result<T>, kind: ErrorKind, words: &[&st
     }
 }
 
+/// A family's folder with other settings for its text.
+pub fn reconfigured(name: &str, fields: Value) -> HfCopy {
+    HfCopy::of(&family(name, "hf")).edit("config.json", |config| {
+        let text =
+            if config["text_config"].is_object() { &mut config["text_config"] } else { config };
+        text.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    })
+}
+
+pub fn with_config(name: &str, fields: Value) -> Result<Model> {
+    reconfigured(name, fields).open().model()
+}
+
 /// A copy of a tiny model's Hugging Face folder, for a test to alter.
 pub struct HfCopy(TempDir);
 

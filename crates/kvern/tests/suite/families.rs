@@ -10,6 +10,17 @@ use crate::support::*;
 
 /// How much of a cache type's loss reaches each family's logits, beside the tiny Llama's.
 const GAINS: [(&str, f32); 4] = [("qwen2", 1.1), ("qwen3", 0.6), ("gemma3", 2.4), ("qwen35", 0.3)];
+/// The same for the families with experts, of which the Qwens and gpt-oss have YaRN too. A software
+/// adapter takes gpt-oss, which has the most that is new to a backend.
+const MIXTURES: [(&str, f32); 5] = [
+    ("gpt-oss", 1.8),
+    ("granitemoe", 0.7),
+    ("mixtral", 1.0),
+    ("qwen3moe", 0.4),
+    ("qwen35moe", 0.15),
+];
+/// Kernels for MXFP4 may round their inputs to 8 bits.
+const MXFP4_ERROR: f32 = 0.02;
 /// Kernels may round to f16, and these narrow models have few values to average that over.
 const EXACT_ERROR: f32 = 0.005;
 
@@ -52,8 +63,9 @@ fn each_gguf_agrees_with_transformers_for_every_cache_type_on_a_gpu() {
 }
 
 #[test]
-fn each_familys_safetensors_agree_with_transformers_as_does_mistrals_gguf() {
+fn each_familys_safetensors_agree_with_transformers_as_do_the_ggufs_most_like_llama() {
     let mut files = vec![("mistral", "model.gguf"), ("mistral", "hf")];
+    files.extend([("granite", "model.gguf"), ("granite", "hf"), ("gpt-oss", "hf-unpacked")]);
     files.extend(GAINS.map(|(name, _)| (name, "hf")));
     for device in devices() {
         for &(name, file) in affordable(device, &files, &files[..1]) {
@@ -62,6 +74,21 @@ fn each_familys_safetensors_agree_with_transformers_as_does_mistrals_gguf() {
                 check(&family, &family.load(file), device, &options(F32, F32), EXACT_ERROR),
                 []
             );
+        }
+    }
+}
+
+#[test]
+fn each_mixture_agrees_with_transformers_from_both_kinds_of_file() {
+    let cases = [("model.gguf", F32), ("hf", F32), ("model.gguf", Q8_0), ("model.gguf", Kv4)];
+    for device in devices() {
+        for &(name, gain) in affordable(device, &MIXTURES, &MIXTURES[..1]) {
+            let family = Family::new(name);
+            let exact = if name == "gpt-oss" { MXFP4_ERROR } else { EXACT_ERROR };
+            for &(file, ty) in affordable(device, &cases, &cases[..1]) {
+                let bound = exact.max(gain * bound(ty));
+                assert_eq!(check(&family, &family.load(file), device, &options(ty, ty), bound), []);
+            }
         }
     }
 }

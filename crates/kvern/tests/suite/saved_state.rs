@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use kvern::CacheType::{self, *};
-use kvern::formats::Rope;
-use kvern::{Device, Error, Model, SequenceId, Session};
+use kvern::formats::{MatrixStack, Rope};
+use kvern::{Device, Error, Model, ModelFiles, RopeOptions, SequenceId, Session};
 
 use crate::requests::{models, text};
 use crate::support::*;
@@ -94,6 +94,37 @@ fn another_model_type_or_context_is_refused_by_name() {
     let rope = &mut attention(&mut stretched.layers[0].mixer).rope;
     *rope = Rope::new(rope.pairing(), rope.inverse_frequencies().iter().map(|f| f / 2.0).collect());
     assert_refused(&stretched, Kv4, &path, "RoPE");
+}
+
+#[test]
+fn a_mixture_is_known_by_its_experts_its_routing_and_its_yarn() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a");
+    for name in ["qwen3moe", "qwen35moe"] {
+        let files = ModelFiles::open(Family::path(name, "model.gguf")).unwrap();
+        let model = files.model().unwrap();
+        saved(&model, cpu(), [Kv4; 2], &path);
+        let (mut session, sequence) = start(&files.model().unwrap(), cpu(), &options(Kv4, Kv4));
+        assert_eq!(session.restore(sequence, &path).unwrap().tokens, 300);
+
+        let mut tuned = model.clone();
+        let up = &mut tuned.layers[0].feed_forward.experts.as_mut().unwrap().up;
+        let mut experts = up.matrices().to_vec();
+        experts[3] = experts[2].clone();
+        *up = MatrixStack::new(experts).unwrap();
+        assert_refused(&tuned, Kv4, &path, "another model");
+        let mut wider = model.clone();
+        wider.layers[0].feed_forward.experts.as_mut().unwrap().router.used += 1;
+        assert_refused(&wider, Kv4, &path, "experts");
+
+        let mut changes = [(); 3].map(|()| RopeOptions::default());
+        changes[0].scale = Some(4.1);
+        changes[1].yarn_orig_ctx = Some(256);
+        changes[2].yarn_attn_factor = Some(1.01);
+        for rope in changes {
+            assert_refused(&files.model_with_rope(&rope).unwrap(), Kv4, &path, "RoPE");
+        }
+    }
 }
 
 #[test]

@@ -1,0 +1,174 @@
+"""The settings of the models that make_tiny_families.py makes."""
+
+from typing import Any
+
+import make_tiny_llama as llama
+import random_qrwkv
+from tiny_mixtures import EXPERTS
+
+# As in real models, there are spare rows, where transformers may add tokens of its own.
+VOCAB, GEMMA_VOCAB = llama.VOCAB + 16, 384
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}
+GEMMA_TEXT = COMMON | {
+    "vocab_size": GEMMA_VOCAB,
+    "hidden_size": 32,
+    "head_dim": 256,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 100,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+    },
+}
+QWEN35_ROPE: dict[str, Any] = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [6, 5, 5],
+    "mrope_interleaved": True,
+}
+QWEN35_TEXT = COMMON | {
+    "hidden_size": 32,
+    "head_dim": 128,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "rope_parameters": QWEN35_ROPE,
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+QWEN35_VISION = VISION | {
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+}
+# The converter drops Granite's head size, so its one head has the model's width. The epsilon is
+# large enough to show whether the residual scale reaches it.
+GRANITE = COMMON | {
+    "hidden_size": 64,
+    "num_attention_heads": 1,
+    "rms_norm_eps": 0.25,
+    "embedding_multiplier": 1.5,
+    "attention_multiplier": 0.17,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 3.0,
+}
+MIXTURE = COMMON | {"hidden_size": 32, "head_dim": 64, "num_experts_per_tok": 2}
+# The tests' positions reach three times the original context.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+# By folder: the class in transformers, and its settings. Three are saved as their makers save them,
+# with a part for images.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "mistral": (
+        "MistralForCausalLM",
+        COMMON
+        | {
+            "hidden_size": 32,
+            "head_dim": 64,
+            "sliding_window": None,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "qwen2": ("Qwen2ForCausalLM", COMMON | {"hidden_size": 128, "rope_theta": 1e6}),
+    "qwen3": ("Qwen3ForCausalLM", COMMON | {"hidden_size": 32, "head_dim": 128}),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": GEMMA_TEXT,
+            "vision_config": VISION
+            | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4},
+            "mm_tokens_per_image": 1,
+        },
+    ),
+    "qwen35": (
+        "Qwen3_5ForConditionalGeneration",
+        {
+            "text_config": QWEN35_TEXT,
+            "vision_config": QWEN35_VISION,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "granite": ("GraniteForCausalLM", GRANITE),
+    "granitemoe": (
+        "GraniteMoeSharedForCausalLM",
+        GRANITE
+        | {
+            "num_local_experts": EXPERTS,
+            "num_experts_per_tok": 3,
+            "shared_intermediate_size": 64,
+        },
+    ),
+    "mixtral": ("MixtralForCausalLM", MIXTURE | {"num_local_experts": EXPERTS}),
+    "qwen3moe": (
+        "Qwen3MoeForCausalLM",
+        MIXTURE
+        | {
+            "num_experts": EXPERTS,
+            "intermediate_size": 96,
+            "moe_intermediate_size": 32,
+            "norm_topk_prob": True,
+            "max_position_embeddings": 128,
+            "rope_parameters": YARN | {"rope_theta": 1e4},
+        },
+    ),
+    "qwen35moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        {
+            "text_config": {
+                key: value
+                for key, value in QWEN35_TEXT.items()
+                if key != "intermediate_size"
+            }
+            | {
+                "num_hidden_layers": 2,
+                "layer_types": ["linear_attention", "full_attention"],
+                "linear_num_key_heads": 1,
+                "linear_num_value_heads": 2,
+                "num_experts": EXPERTS,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 32,
+                "shared_expert_intermediate_size": 64,
+                "rope_parameters": QWEN35_ROPE | YARN,
+            },
+            "vision_config": QWEN35_VISION,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gpt-oss": (
+        "GptOssForCausalLM",
+        MIXTURE
+        | {
+            "hidden_size": 64,
+            "num_local_experts": EXPERTS,
+            "sliding_window": 100,
+            "tie_word_embeddings": False,
+            "rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False},
+        },
+    ),
+}
+# Files come in several layouts, so each family has another. These are the converter's flags.
+CONVERTER_FLAGS = {
+    "qwen35": ["--no-mtp"],
+    "granite": ["--fuse-qkv"],
+    "qwen35moe": ["--no-mtp", "--fuse-gate-up-exps", "--fuse-qkv"],
+    "gpt-oss": ["--fuse-qkv"],
+}
+QRWKV_SHAPES = {
+    "rwkv6qwen2": random_qrwkv.Shape(2, 2, 1, 64, 32, 64, 8, 16),
+    # A head size that no GPU kernel takes, and enough heads to show which share their keys.
+    "rwkv6qwen2-16": random_qrwkv.Shape(2, 4, 2, 16, 32, 64, 4, 8),
+}
