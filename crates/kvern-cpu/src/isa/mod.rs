@@ -61,14 +61,18 @@ pub trait Isa: Simd {
     /// The f16 in the low half of each lane.
     fn low_halves(self, words: Self::u32s) -> Self::f32s;
 
-    /// `table[index % N]` for the index in each lane. `N` must be a power of two.
+    /// The entry at each lane's index.
+    ///
+    /// On Zen 3 these loads beat AVX2's gather instruction by a third, but only if the indices
+    /// were stored well before. So a kernel works out those of a whole block first.
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::u32s) -> Self::u32s {
-        let mut entries = indices;
-        for lane in 0..Self::LANES {
-            entries[lane] = table[indices[lane] as usize % N];
+    fn gather<const N: usize>(self, table: &[u32; N], indices: &Indices<Self, N>) -> Self::u32s {
+        let mut entries = [0; MAX_LANES];
+        for (entry, &index) in entries.iter_mut().zip(indices.0.as_slice()) {
+            // SAFETY: every index is below `N`.
+            *entry = unsafe { *table.get_unchecked(index as usize) };
         }
-        entries
+        Self::u32s::from_slice(self, &entries[..Self::LANES])
     }
 
     /// Transposes 16 bytes of each of `LANES` rows: lane `r` of vector `i` is word `i` of row `r`.
@@ -96,6 +100,18 @@ pub trait Isa: Simd {
 
     /// Starts to bring a line into the cache. Any address is allowed.
     fn prefetch(self, address: *const u8);
+}
+
+/// An index below `N` in each lane.
+#[derive(Clone, Copy)]
+pub struct Indices<S: Isa, const N: usize>(S::u32s);
+
+impl<S: Isa, const N: usize> Indices<S, N> {
+    /// Takes the low bits of each word. `N` must be a power of two.
+    #[inline(always)]
+    pub fn new(words: S::u32s) -> Self {
+        Self(words & const { N as u32 - 1 })
+    }
 }
 
 #[inline(always)]

@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use fearless_simd::prelude::*;
 use fearless_simd::{Avx2, Avx512, u32x16};
 
-use super::{Isa, joined};
+use super::{Indices, Isa, joined};
 
 impl Isa for Avx512 {
     const ROW_BLOCK: usize = 6;
@@ -51,10 +51,9 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::u32s) -> Self::u32s {
-        let indices = indices & const { N as u32 - 1 };
-        // SAFETY: the token proves AVX-512, and the mask keeps every index inside the table.
-        unsafe { _mm512_i32gather_epi32::<4>(indices.into(), table.as_ptr().cast()) }
+    fn gather<const N: usize>(self, table: &[u32; N], indices: &Indices<Self, N>) -> Self::u32s {
+        // SAFETY: the token proves AVX-512, and every index is below `N`.
+        unsafe { _mm512_i32gather_epi32::<4>(indices.0.into(), table.as_ptr().cast()) }
             .simd_into(self)
     }
 
@@ -193,14 +192,6 @@ impl Isa for Avx2 {
                 _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));
             _mm256_cvtph_ps(halves).simd_into(self)
         }
-    }
-
-    #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], indices: Self::u32s) -> Self::u32s {
-        let indices = indices & const { N as u32 - 1 };
-        // SAFETY: the token proves AVX2, and the mask keeps every index inside the table.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices.into()) }
-            .simd_into(self)
     }
 
     #[inline(always)]

@@ -54,47 +54,66 @@ fn add_run<S: Isa, const WIDE: usize, const TOKENS: usize>(
     tokens: [&ActivationRun; TOKENS],
     sums: &mut [[S::f32s; WIDE]; TOKENS],
 ) {
+    // The optimiser would not unroll a loop this large, and would then copy the weights to index them.
+    add_part(simd, codes, 0, weights, tokens, sums);
+    if codes.parts() == 2 {
+        add_part(simd, codes, 1, weights, tokens, sums);
+    }
+}
+
+/// As [`add_run`], for the part of the runs that has one scale.
+#[inline(always)]
+fn add_part<S: Isa, const WIDE: usize, const TOKENS: usize>(
+    simd: S,
+    codes: Codes,
+    part: usize,
+    weights: [Run<S>; WIDE],
+    tokens: [&ActivationRun; TOKENS],
+    sums: &mut [[S::f32s; WIDE]; TOKENS],
+) {
     let parts = codes.parts();
+    let is_short = codes.short_quads() > 1;
     // The quads that are summed in one chain.
     let span = match codes {
-        _ if S::HAS_SHORT_SUMS && codes != Codes::Wide => codes.short_quads(),
+        _ if S::HAS_SHORT_SUMS && is_short => codes.short_quads(),
         // A lone sum would wait on itself, so it is kept as two.
         _ if WIDE * TOKENS == 1 => 4 / parts,
         _ => 8 / parts,
     };
-    for part in 0..parts {
-        let mut dots = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
-        for first in (part * 8 / parts..(part + 1) * 8 / parts).step_by(span) {
-            let mut short = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
-            for quad in first..first + span {
-                for token in 0..TOKENS {
-                    let activations = S::u32s::splat(simd, tokens[token].quads[quad]);
-                    for w in 0..WIDE {
-                        let (dot, weights) = (&mut short[token][w], weights[w].quads[quad]);
-                        *dot = match codes {
-                            Codes::Wide => simd.dot_wide(*dot, weights, activations),
-                            _ => simd.dot_short(*dot, weights, activations),
-                        };
-                    }
-                }
-            }
+    let mut dots = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
+    for first in (part * 8 / parts..(part + 1) * 8 / parts).step_by(span) {
+        let mut short = [[S::i32s::splat(simd, 0); WIDE]; TOKENS];
+        for quad in first..first + span {
             for token in 0..TOKENS {
+                let activations = S::u32s::splat(simd, tokens[token].quads[quad]);
                 for w in 0..WIDE {
-                    let dot = short[token][w];
-                    dots[token][w] += if codes == Codes::Wide { dot } else { simd.widened(dot) };
+                    let (dot, weights) = (&mut short[token][w], weights[w].quads[quad]);
+                    *dot = match codes {
+                        Codes::Wide => simd.dot_wide(*dot, weights, activations),
+                        Codes::LargeHalved => simd.dot_small(*dot, weights, activations),
+                        Codes::Nibbles | Codes::Small | Codes::Halved => {
+                            simd.dot_short(*dot, weights, activations)
+                        }
+                    };
                 }
             }
         }
         for token in 0..TOKENS {
-            let ActivationRun { step, sum, half_sums, .. } = *tokens[token];
             for w in 0..WIDE {
-                let total = &mut sums[token][w];
-                let dot: S::f32s = dots[token][w].to_float();
-                *total = dot.mul_add(weights[w].scales[part] * step, *total);
-                if codes != Codes::Wide || S::BIAS != 0 {
-                    *total = weights[w].offsets[part]
-                        .mul_add(if parts == 2 { half_sums[part] } else { sum }, *total);
-                }
+                let dot = short[token][w];
+                dots[token][w] += if is_short { simd.widened(dot) } else { dot };
+            }
+        }
+    }
+    for token in 0..TOKENS {
+        let ActivationRun { step, sum, half_sums, .. } = *tokens[token];
+        for w in 0..WIDE {
+            let total = &mut sums[token][w];
+            let dot: S::f32s = dots[token][w].to_float();
+            *total = dot.mul_add(weights[w].scales[part] * step, *total);
+            if codes != Codes::Wide || S::BIAS != 0 {
+                *total = weights[w].offsets[part]
+                    .mul_add(if parts == 2 { half_sums[part] } else { sum }, *total);
             }
         }
     }

@@ -134,6 +134,16 @@ fn low_then_high<S: Isa>(words: [S::u32s; 4]) -> [S::u32s; 8] {
     quads
 }
 
+/// Fills each word with its own byte at `index`.
+#[inline(always)]
+fn repeat_byte<S: Isa>(simd: S, words: S::u32s, index: usize) -> S::u32s {
+    let mut sources = S::u32s::splat(simd, 0);
+    for lane in 0..S::LANES {
+        sources[lane] = 0x0101_0101 * (lane % 4 * 4 + index) as u32;
+    }
+    words.to_bytes().swizzle_dyn_within_blocks(sources.to_bytes()).bitcast()
+}
+
 /// Adds `amount` to value `i` where bit `i` of `bits` is set.
 #[inline(always)]
 fn add_where_set<S: Isa>(
@@ -142,14 +152,8 @@ fn add_where_set<S: Isa>(
     bits: S::u32s,
     amount: u8,
 ) -> [S::u32s; 8] {
-    let mut own_first_byte = S::u32s::splat(simd, 0);
-    for lane in 0..S::LANES {
-        own_first_byte[lane] = 0x0404_0404 * (lane as u32 % 4);
-    }
     for i in 0..8 {
-        let byte = bits
-            .to_bytes()
-            .swizzle_dyn_within_blocks((own_first_byte + 0x0101_0101 * (i as u32 / 2)).to_bytes());
+        let byte = repeat_byte(simd, bits, i / 2).to_bytes();
         let wanted = S::u32s::splat(simd, 0x0804_0201 << (i % 2 * 4)).to_bytes();
         let codes = quads[i].to_bytes();
         quads[i] = (byte & wanted).simd_eq(0).select(codes, codes + amount).bitcast();
