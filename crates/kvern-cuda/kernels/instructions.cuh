@@ -17,7 +17,7 @@
         return value;                                           \
     }())
 
-// A value divided by such a number. The driver's compiler simplifies only a division by a literal.
+// A value divided by such a number. The host replaces the instruction by quicker ones.
 #define DIVIDED(value, name)                                                           \
     ([](u32 dividend) {                                                                \
         u32 quotient;                                                                  \

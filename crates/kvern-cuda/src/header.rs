@@ -29,9 +29,7 @@ mod tests {
         SCALE_TRIALS, SINK_TOKENS, STRIP_COLUMNS, ScaleRule, WeightType,
     };
 
-    use crate::plan::{
-        Family, Finish, GateKind, MAX_TARGETS, PORTABLE_RING_DEPTH, activation_code,
-    };
+    use crate::plan::{Family, Finish, GateKind, MAX_TARGETS, RING_DEPTH, activation_code};
     use crate::tiles::{Codes, Scaling, TILE_COLUMNS, TILE_ROWS};
 
     /// `SixBits` as `SIX_BITS`.
@@ -70,8 +68,9 @@ mod tests {
             ("TILE_ROWS", TILE_ROWS),
             ("TILE_COLUMNS", TILE_COLUMNS),
             ("MAX_TARGETS", MAX_TARGETS),
-            ("PORTABLE_RING_DEPTH", PORTABLE_RING_DEPTH),
+            ("RING_DEPTH", RING_DEPTH),
             ("MAX_EXPERTS", Mixture::MAX_EXPERTS),
+            ("MAX_TAPS", kvern_ops::Convolve::MAX_TAPS),
         ] {
             text += &format!("constexpr u32 {name} = {value};\n");
         }

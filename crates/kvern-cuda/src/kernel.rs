@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use bytemuck::Pod;
 use kvern_ops::{Error, Result};
 
+use crate::divide;
 use crate::driver::{Context, Module};
 
 pub(crate) const WARP: usize = 32;
@@ -26,11 +27,11 @@ macro_rules! modules {
 }
 modules! {
     "repack", "embed", "matvec", "panels", "matmul_16", "matmul_64", "matmul_128",
-    "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
+    "logits", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments", "factor", "seal", "convert",
     "decode", "align", "prefill_64", "prefill_128", "merge",
     "select_rows", "normalize", "elementwise",
-    "convolve", "gla_64", "gla_128", "delta_64", "delta_128",
+    "convolve", "gla_64", "gla_128", "delta_64", "delta_128", "delta_step",
 }
 
 /// A module, with everything that is fixed when the driver compiles it.
@@ -88,11 +89,19 @@ impl Kernel {
         for line in shipped.lines() {
             let _ = if let Some((start, name)) = line.split_once(" 1; // constant ") {
                 let found = self.constants.iter().rfind(|(known, _)| known == name);
-                writeln!(
-                    ptx,
-                    "{start} {}; // constant {name}",
-                    found.ok_or_else(|| broken(name))?.1
-                )
+                let value = found.ok_or_else(|| broken(name))?.1;
+                let operands =
+                    start.trim().strip_prefix("div.u32 ").and_then(|rest| rest.split_once(", "));
+                match operands {
+                    Some((quotient, dividend)) => {
+                        let dividend = dividend.trim_end_matches(',');
+                        let division =
+                            divide::instructions(quotient, dividend, value.max(1) as u32);
+                        // The emulator reads the constants' values from such comments.
+                        writeln!(ptx, "{division} // divided, {value}; // constant {name}")
+                    }
+                    None => writeln!(ptx, "{start} {value}; // constant {name}"),
+                }
             } else if is_in_entry && line == "{" {
                 is_in_entry = false;
                 writeln!(ptx, ".maxntid {}, 1, 1\n.minnctapersm {}\n{{", self.threads, self.blocks)

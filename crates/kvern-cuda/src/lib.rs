@@ -16,6 +16,7 @@
 
 mod cache;
 mod constants;
+mod divide;
 mod driver;
 mod executor;
 mod header;

@@ -68,8 +68,9 @@ pub(crate) struct WeightFormat {
     nibbles_offset: u32,
     factors_offset: u32,
     pub tile_bytes: u32,
-    pub grid_bytes: u32,
+    grid_bytes: u32,
     grid_offset: u32,
+    grid_copies: u32,
 }
 
 impl WeightFormat {
@@ -172,9 +173,26 @@ impl WeightFormat {
         }
     }
 
-    /// Gives a kernel its `WEIGHT_FORMAT(name)`, with any grid at an offset in shared memory.
-    pub fn specialise(&self, kernel: Kernel, name: &str, grid_offset: usize) -> Kernel {
-        const FIELDS: [&str; 16] = [
+    /// The same, with any grid at an offset in shared memory, in as many copies as help and fit in
+    /// `room` bytes. One copy is kept whatever its size.
+    pub fn with_grid_at(self, offset: usize, room: usize) -> Self {
+        if self.grid_bytes == 0 {
+            return self;
+        }
+        // Shared memory gives a warp 128 bytes at a time, and an entry has 4 or 8.
+        let helpful = [32, 16, 8, 4].into_iter().filter(|&copies| copies <= 16 * self.low_bits);
+        let fitting = helpful.filter(|&copies| (copies * self.grid_bytes) as usize <= room);
+        Self { grid_offset: offset as u32, grid_copies: fitting.max().unwrap_or(1), ..self }
+    }
+
+    /// The shared memory that its grid takes, once that has a place.
+    pub fn shared_bytes(&self) -> usize {
+        (self.grid_copies * self.grid_bytes) as usize
+    }
+
+    /// Gives a kernel its `WEIGHT_FORMAT(name)`.
+    pub fn specialise(&self, kernel: Kernel, name: &str) -> Kernel {
+        const FIELDS: [&str; 17] = [
             "low_bits",
             "high_bits",
             "codes",
@@ -191,9 +209,9 @@ impl WeightFormat {
             "tile_bytes",
             "grid_bytes",
             "grid_offset",
+            "grid_copies",
         ];
-        let grid_offset = if self.grid_bytes == 0 { 0 } else { grid_offset as u32 };
-        let values: [u32; FIELDS.len()] = bytemuck::cast(Self { grid_offset, ..*self });
+        let values: [u32; FIELDS.len()] = bytemuck::cast(*self);
         let fields = FIELDS.iter().zip(values);
         fields.fold(kernel, |kernel, (field, value)| {
             kernel.with(format!("{name}_{field}"), value as usize)

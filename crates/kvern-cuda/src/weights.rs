@@ -79,6 +79,7 @@ struct Repack {
     rows_per_tile: u32,
     cols: u32,
     tile_count: u32,
+    padding: u32,
 }
 
 /// Copies one expert's bytes a piece at a time, and has the card rearrange each into tiles. The
@@ -135,6 +136,7 @@ fn upload(
             rows_per_tile: rows_per_tile as u32,
             cols: matrix.cols() as u32,
             tile_count: tile_count as u32,
+            padding: 0,
         };
         let grid = [tile_count.div_ceil(REPACK_WARPS), 1, 1];
         let launches = [Kernel::new("repack", REPACK_WARPS).launch(grid, 0, parameters)];

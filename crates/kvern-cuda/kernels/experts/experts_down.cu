@@ -12,7 +12,6 @@ struct ExpertsDown {
     Grids grids;
     const float* hidden;  // as in `experts_up.cu`
     float* stream;        // [tokens][rows]
-    Upcoming upcoming;
     u32 hidden_pitch, slot_pitch;
 };
 
@@ -45,10 +44,10 @@ KERNEL(experts_down, ExpertsDown) {
         const u8* start = part.is_shared ? p.stacks[1].tiles : routed.tiles_of(choices[part.slot].expert);
         return Tile{start + u64(index) * Tile::tile_bytes(part.is_shared), part.is_shared};
     });
-    p.grids.start_copies();
+    p.grids.fill();
     shared.clear(turns);
     __syncthreads();
-    tiles.start_copies(0, Ring::depth());
+    tiles.start_copies(0, Ring::DEPTH);
     // The biases start the sums of warp 0.
     if (CONSTANT(has_bias)) {
         ROLLED for (u32 i = threadIdx.x; i < turns * TILE_ROWS; i += WARP * block_warps()) {
@@ -71,10 +70,8 @@ KERNEL(experts_down, ExpertsDown) {
                        choices[part.slot].weight};
     };
     round_activations(shared, nullptr, columns_of, [] {});
-    p.grids.wait();
     __syncthreads();
     tiles.multiply(shared);
-    if (token == 0) p.upcoming.prefetch();
     const Output output = {{}, routed.output.rows};
     finish_rows(shared, turns, 1, 0.0f, [&](u32 turn, u32, float upper, float lower) {
         output.finish(p.stream + u64(token) * output.rows, turn * gridDim.x + blockIdx.x, quad(), upper, lower);

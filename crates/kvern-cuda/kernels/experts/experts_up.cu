@@ -13,9 +13,6 @@ struct ExpertsUp {
     const float* input;  // [tokens][cols]
     const float* norm;   // [cols]
     float* hidden;       // [tokens][hidden_pitch]: for each slot in turn, `slot_pitch` apart
-    // By stack: the start of expert 0's down matrix, and the distance to the next expert's.
-    Upcoming downs[2];
-    u64 down_bytes;
     u32 hidden_pitch, slot_pitch;
     u32 slot_blocks[2];  // by stack; 0 for one that this launch leaves out
     float epsilon;
@@ -37,8 +34,8 @@ KERNEL(experts_up, ExpertsUp) {
         const u32 index = (turn * blocks + block) * column_tiles() + column_tile;
         return Tile{start + u64(index) * Tile::tile_bytes(is_shared), is_shared};
     });
-    p.grids.start_copies();
-    if (is_shared) tiles.start_copies(0, Ring::depth());
+    if (is_shared) tiles.start_copies(0, Ring::DEPTH);
+    p.grids.fill();
     if (32 * threadIdx.x < cols) prefetch_line(p.norm + 32 * threadIdx.x);
     shared.clear(turns);
     wait_for_inputs();
@@ -53,25 +50,22 @@ KERNEL(experts_up, ExpertsUp) {
         }
         __syncthreads();
         start = stack.tiles_of(*chosen);
-        tiles.start_copies(0, Ring::depth());
+        tiles.start_copies(0, Ring::DEPTH);
     };
     const auto columns_of = [&](u32, u32 column_tile) {
         return Columns{p.input + token * cols, column_tile * TILE_COLUMNS, cols};
     };
     round_activations(shared, p.norm, columns_of, choose);
-    p.grids.wait();
     __syncthreads();
 
     const u32 expert = is_shared ? 0 : *chosen;
     const Output output = stack.output_of(expert);
-    if (CONSTANT(has_bias) && threadIdx.x < 2 * turns && output.biases[threadIdx.x % 2]) {
+    const float* bias = threadIdx.x % 2 ? output.biases[1] : output.biases[0];
+    if (CONSTANT(has_bias) && threadIdx.x < 2 * turns && bias) {
         const u32 rows_per_tile = CONSTANT(finish) == GATE_PAIRS ? TILE_ROWS / 2 : TILE_ROWS;
-        prefetch_line(output.biases[threadIdx.x % 2] + (threadIdx.x / 2 * blocks + block) * rows_per_tile);
+        prefetch_line(bias + (threadIdx.x / 2 * blocks + block) * rows_per_tile);
     }
     tiles.multiply(shared);
-    Upcoming down = p.downs[is_shared];
-    down.start += expert * p.down_bytes;
-    down.prefetch(block * block_warps() + warp(), blocks * block_warps());
     float* hidden = p.hidden + u64(token) * p.hidden_pitch + slot * p.slot_pitch;
     finish_rows(shared, turns, cols, p.epsilon, [&](u32 turn, u32, float upper, float lower) {
         output.finish(hidden, turn * blocks + block, quad(), upper, lower);

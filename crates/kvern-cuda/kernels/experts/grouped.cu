@@ -27,13 +27,13 @@ KERNEL(grouped, Grouped) {
     // Each place's scale, and the row of the output that it goes to.
     float* scales = (float*)(shared_memory() + CONSTANT(places_offset));
     u32* rows = (u32*)(scales + TOKENS);
-    format.start_grid_copy(p.grid);
     const bool has_place = threadIdx.x < tile.count;
     const u32 place = index * TOKENS + threadIdx.x;
     const float own_scale = has_place ? p.scales[place] : 0.0f;
     const u32 own_row = CONSTANT(is_by_pair) && has_place ? tile.pairs[threadIdx.x] : place;
     Sums<TOKENS> sums;
-    multiply(format, p.stack.tiles_of(tile.expert) + u64(first_tile) * format.tile_bytes, panels, p.column_tiles, sums);
+    multiply(format, p.grid, p.stack.tiles_of(tile.expert) + u64(first_tile) * format.tile_bytes, panels,
+             p.column_tiles, sums);
     start_next_kernel();
     if (has_place) scales[threadIdx.x] = own_scale, rows[threadIdx.x] = own_row;
     __syncthreads();

@@ -37,43 +37,43 @@ struct Router {
     DEVICE Choice choose(u32 token, u32 count) const {
         constexpr u32 MOST_OWN = MAX_EXPERTS / WARP;
         const bool is_sigmoid = CONSTANT(is_sigmoid);
-        // A lane has a run of experts, so that of equals the lowest lane has the earliest.
-        const u32 own_count = CONSTANT(lane_experts), first = own_count * lane();
+        const u32 own_count = CONSTANT(lane_experts);
+        const auto own_expert = [](u32 i) { return WARP * i + lane(); };
         // The loads pass the L1 cache, since a kernel may call this before `wait_for_inputs`.
         const float* row = logits + u64(token) * experts();
         const float shared_logit = shared_logits ? __ldcg(shared_logits + token) : 0.0f;
         u32 keys[MOST_OWN];
         UNROLL for (u32 i = 0; i < MOST_OWN; i++) {
             if (i >= own_count) continue;
-            const u32 expert = min(first + i, experts() - 1);
+            const u32 expert = min(own_expert(i), experts() - 1);
             float merit = make_finite(__ldcg(row + expert));
             if (is_sigmoid) merit = make_finite(sigmoid(merit) + (choice_bias ? choice_bias[expert] : 0.0f));
-            keys[i] = first + i < experts() ? to_key(merit) : 0;
+            keys[i] = own_expert(i) < experts() ? to_key(merit) : 0;
         }
 
-        u32 own_expert = 0, own_key = 0;
+        u32 chosen = 0, chosen_key = 0;
         ROLLED for (u32 slot = 0; slot < min(count, used()); slot++) {
-            u32 own_best = 0;
+            u32 own_best = 0, earliest = NONE;
             UNROLL for (u32 i = 0; i < MOST_OWN; i++) {
                 if (i < own_count) own_best = max(own_best, keys[i]);
             }
             const u32 best = __reduce_max_sync(ALL_LANES, own_best);
-            u32 place = 0;
-            UNROLL for (u32 i = MOST_OWN; i-- > 0;) {
-                if (i < own_count && keys[i] == own_best) place = i;
-            }
-            const u32 expert = ~__reduce_max_sync(ALL_LANES, own_best == best ? ~(first + place) : 0);
             UNROLL for (u32 i = 0; i < MOST_OWN; i++) {
-                if (i < own_count && expert - first == i) keys[i] = 0;
+                if (i < own_count) earliest = min(earliest, keys[i] == best ? own_expert(i) : NONE);
             }
-            if (lane() == slot) own_expert = expert, own_key = best;
+            const u32 expert = __reduce_min_sync(ALL_LANES, earliest);
+            // A mask, since the compiler makes a choice of one key an index, and so moves them to memory.
+            UNROLL for (u32 i = 0; i < MOST_OWN; i++) {
+                if (i < own_count) keys[i] &= 0 - u32(own_expert(i) != expert);
+            }
+            if (lane() == slot) chosen = expert, chosen_key = best;
         }
 
-        const float highest = from_key(__shfl_sync(ALL_LANES, own_key, 0));
-        float score = is_sigmoid ? sigmoid(make_finite(__ldcg(row + own_expert)))
-                                 : fast_exp2(LOG2_E * (from_key(own_key) - highest));
+        const float highest = from_key(__shfl_sync(ALL_LANES, chosen_key, 0));
+        float score = is_sigmoid ? sigmoid(make_finite(__ldcg(row + chosen)))
+                                 : fast_exp2(LOG2_E * (from_key(chosen_key) - highest));
         if (lane() >= used()) score = 0.0f;
         const float weight = scale * __fdividef(score, fmaxf(warp_sum(score), LEAST_SCORE_SUM));
-        return {own_expert, lane() < used() ? weight : shared_logits ? sigmoid(shared_logit) : 1.0f};
+        return {chosen, lane() < used() ? weight : shared_logits ? sigmoid(shared_logit) : 1.0f};
     }
 };

@@ -10,7 +10,6 @@ struct Convolve {
     u32 width, padding;
 };
 
-constexpr u32 MAX_TAPS = 8;
 constexpr u32 OWN_TOKENS = 8;
 
 KERNEL(convolve, Convolve) {

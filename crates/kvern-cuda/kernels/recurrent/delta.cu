@@ -2,7 +2,7 @@
 //
 // The grid is `[strips of columns][heads][sequences]`. The state stays in registers. Each token needs
 // a sum down every column before it can change them, so only eight lanes share a pair of columns.
-#include <activation.cuh>
+#include <recurrent/delta_rule.cuh>
 #include <recurrent/states.cuh>
 
 struct Delta {
@@ -20,13 +20,6 @@ constexpr u32 THREADS = 4 * WARP;
 constexpr u32 ROW_LANES = 8, COLUMNS = 2;
 constexpr u32 ROWS = SIZE / ROW_LANES;
 constexpr u32 STRIP = THREADS / ROW_LANES * COLUMNS;
-
-struct Factors {
-    float decay, beta;
-    float query_scale, key_scale;  // what normalises them; the first with the output's scale
-    float overlap;                 // of the query and the key as they are given
-    float padding[3];
-};
 
 struct Stage {
     float queries[STAGE_TOKENS][SIZE], keys[STAGE_TOKENS][SIZE];
@@ -50,10 +43,9 @@ DEVICE void find_factors(const Delta& p, Stage& stage, u64 token_head, float rat
     UNROLL for (u32 i = 0; i < ROWS; i++) products[0] += q[i] * q[i], products[1] += k[i] * k[i],
         products[2] += q[i] * k[i];
     UNROLL for (float& sum : products) sum = warp_sum<1, ROW_LANES>(sum);
-    const float softplus = fmaxf(alpha, 0.0f) + log1pf(expf(-fabsf(alpha)));
     if (lane() % ROW_LANES != 0) return;
-    stage.factors[token] = {expf(rate * softplus), sigmoid(beta), rsqrtf((products[0] + p.epsilon) * SIZE),
-                            rsqrtf(products[1] + p.epsilon), products[2]};
+    stage.factors[token] =
+        make_factors(decay_of(rate, alpha), sigmoid(beta), products[0], products[1], products[2], p.epsilon, SIZE);
 }
 
 KERNEL(delta, Delta) {
@@ -92,8 +84,7 @@ KERNEL(delta, Delta) {
                 by_query.x += q[i] * state[i].x, by_query.y += q[i] * state[i].y;
             }
             const auto update = [&](float value, float read) {
-                return factors.key_scale * factors.beta *
-                       (value - factors.decay * factors.key_scale * warp_sum<1, ROW_LANES>(read));
+                return factors.change(value, warp_sum<1, ROW_LANES>(read));
             };
             const float2 value = load<float2>(stage.values[token] + own_column),
                          change = {update(value.x, by_key.x), update(value.y, by_key.y)};
@@ -101,7 +92,7 @@ KERNEL(delta, Delta) {
                 state[i] = {factors.decay * state[i].x + k[i] * change.x, factors.decay * state[i].y + k[i] * change.y};
             }
             const auto result = [&](float read, float added) {
-                return factors.query_scale * (factors.decay * warp_sum<1, ROW_LANES>(read) + factors.overlap * added);
+                return factors.output(warp_sum<1, ROW_LANES>(read), added);
             };
             const float2 output = {result(by_query.x, change.x), result(by_query.y, change.y)};
             if (lane() % ROW_LANES == 0) store(p.output + token_head(token) * SIZE + column, output);

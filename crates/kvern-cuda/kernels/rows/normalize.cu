@@ -13,7 +13,8 @@ KERNEL(normalize, Normalize) {
     start_next_kernel();
     const u32 length = CONSTANT(length), threads = CONSTANT(run_threads);
     const u32 run = threads == WARP ? blockIdx.x * warps() + warp() : blockIdx.x, own = threadIdx.x % threads;
-    if (32 * own < length) prefetch_line(p.weights + 32 * own);
+    // Requests for one line wait for each other, so only the first run asks.
+    if (run == 0 && 32 * own < length) prefetch_line(p.weights + 32 * own);
     wait_for_inputs();
     if (run >= p.runs) return;
 

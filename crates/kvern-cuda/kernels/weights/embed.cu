@@ -19,8 +19,7 @@ KERNEL(embed, Embed) {
     TileScales stored;
     slab.fetch(format, tile, warp());
     stored.fetch(format, tile);
-    format.start_grid_copy(p.grid);
-    format.wait_for_grid();
+    format.fill_grid(p.grid);
     if (format.grid_bytes != 0) __syncthreads();
     wait_for_inputs();
     if (quad() != row % 8) return;

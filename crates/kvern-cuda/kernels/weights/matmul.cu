@@ -38,8 +38,7 @@ KERNEL(matmul, Matmul) {
     const u8* panels = p.panels + u64(blockIdx.x * column_tiles + first) * SLABS * SLAB_BYTES;
     Sums<TOKENS> sums;
     const auto multiply_as = [&](const WeightFormat& format, const u8* grid) {
-        format.start_grid_copy(grid);
-        multiply(format, target.tiles + u64(first_tile) * format.tile_bytes, panels, end - first, sums);
+        multiply(format, grid, target.tiles + u64(first_tile) * format.tile_bytes, panels, end - first, sums);
     };
     if (CONSTANT(has_second_format) && target.is_second_format)
         multiply_as(WEIGHT_FORMAT(second), p.product.grids.second);

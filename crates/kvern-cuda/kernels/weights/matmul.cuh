@@ -62,8 +62,7 @@ struct Ring {
 };
 
 // A warp sums the products of `column_tiles` tiles from `tile` on with as many of the block's panels.
-// The copy of any grid must have been started.
-DEVICE void multiply(const WeightFormat& format, const u8* tile, const u8* panels, u32 column_tiles,
+DEVICE void multiply(const WeightFormat& format, const u8* grid, const u8* tile, const u8* panels, u32 column_tiles,
                      Sums<TOKENS>& sums) {
     const Ring ring = {panels, SLABS * column_tiles};
     Slab slabs[AHEAD];
@@ -71,7 +70,7 @@ DEVICE void multiply(const WeightFormat& format, const u8* tile, const u8* panel
     scales.fetch(format, tile);
     UNROLL for (u32 slab = 0; slab < AHEAD; slab++) slabs[slab].fetch(format, tile, slab);
     ring.prepare();
-    format.wait_for_grid();
+    format.fill_grid(grid);
     if (format.grid_bytes != 0) __syncthreads();
     wait_for_inputs();
     ROLLED for (u32 slab = 0; slab < Ring::COPIED_AHEAD; slab++) ring.start_copy(slab);

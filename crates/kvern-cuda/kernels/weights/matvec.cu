@@ -6,7 +6,6 @@ struct Matvec {
     Product product;
     const float* input;  // [tokens][cols]
     const float* norm;   // [cols]
-    Upcoming upcoming;
     float epsilon;
     u32 early_tiles;  // that a warp copies before it has asked for its activations
 };
@@ -23,8 +22,8 @@ KERNEL(matvec, Matvec) {
         const u32 index = (turn * blocks + block) * column_tiles() + column_tile;
         return Tile{start + u64(index) * Tile::tile_bytes(is_second_format), is_second_format != 0};
     });
-    p.product.grids.start_copies();
     tiles.start_copies(0, p.early_tiles);
+    p.product.grids.fill();
     if (CONSTANT(has_norm) && 32 * threadIdx.x < cols) prefetch_line(p.norm + 32 * threadIdx.x);
     shared.clear(turns);
     wait_for_inputs();
@@ -33,11 +32,9 @@ KERNEL(matvec, Matvec) {
     const auto columns_of = [&](u32 token, u32 column_tile) {
         return Columns{p.input + token * cols, column_tile * TILE_COLUMNS, cols};
     };
-    round_activations(shared, p.norm, columns_of, [&] { tiles.start_copies(p.early_tiles, Ring::depth()); });
-    p.product.grids.wait();
+    round_activations(shared, p.norm, columns_of, [&] { tiles.start_copies(p.early_tiles, Ring::DEPTH); });
     __syncthreads();
     tiles.multiply(shared);
-    p.upcoming.prefetch();
     finish_rows(shared, turns, cols, p.epsilon, [&](u32 turn, u32 token, float upper, float lower) {
         target.output.finish(target.values + u64(token) * target.output.rows, turn * blocks + block, quad(), upper,
                              lower);

@@ -51,17 +51,16 @@ struct Tile {
 struct Ring {
     u32 own_warp;
 
-    static DEVICE u32 depth() { return HOPPER ? CONSTANT(ring_depth) : PORTABLE_RING_DEPTH; }
-    DEVICE u32 index(u32 count) const {
-        return own_warp * depth() + (HOPPER ? REMAINDER(count, ring_depth) : count % depth());
-    }
+    static constexpr u32 DEPTH = RING_DEPTH;
+
+    DEVICE u32 index(u32 count) const { return own_warp * DEPTH + count % DEPTH; }
     DEVICE u8* place(u32 count) const { return shared_memory() + index(count) * CONSTANT(place_bytes); }
 
 #if HOPPER
     DEVICE u64* signal(u32 count) const { return (u64*)(shared_memory() + CONSTANT(ring_bytes)) - 1 - index(count); }
 
     DEVICE void prepare() const {
-        if (lane() < depth()) prepare_signal(signal(lane()), 1);
+        if (lane() < DEPTH) prepare_signal(signal(lane()), 1);
         __syncwarp();
     }
 
@@ -69,7 +68,7 @@ struct Ring {
         if (exists && lane() == 0) start_bulk_stream(place(count), tile.start, tile.bytes(), signal(count));
     }
 
-    DEVICE void wait(u32 count) const { wait_for_signal(signal(count), DIVIDED(count, ring_depth)); }
+    DEVICE void wait(u32 count) const { wait_for_signal(signal(count), count / DEPTH); }
 #else
     DEVICE void prepare() const {}
 
@@ -81,7 +80,7 @@ struct Ring {
     }
 
     DEVICE void wait(u32) const {
-        wait_for_copies<PORTABLE_RING_DEPTH - 1>();
+        wait_for_copies<DEPTH - 1>();
         __syncwarp();
     }
 #endif
@@ -154,12 +153,14 @@ template <class TileOf> struct OwnTiles {
 
     DEVICE Tile tile(u32 index) const { return tile_of(DIVIDED(index, column_tiles), REMAINDER(index, column_tiles)); }
 
+    DEVICE void start_copy(u32 count) const {
+        const u32 index = count * block_warps() + ring.own_warp;
+        ring.start_copy(count, tile(index), index < block_tiles);
+    }
+
     // Starts to copy the warp's tiles from the `first`-th to before the `end`-th.
     DEVICE void start_copies(u32 first, u32 end) const {
-        ROLLED for (u32 count = first; count < end; count++) {
-            const u32 index = count * block_warps() + ring.own_warp;
-            ring.start_copy(count, tile(index), index < block_tiles);
-        }
+        ROLLED for (u32 count = first; count < end; count++) start_copy(count);
     }
 
     // Adds each tile's products to the block's sums, once the ring has been filled.
@@ -170,7 +171,7 @@ template <class TileOf> struct OwnTiles {
             if (is_second_format) add_tile(WEIGHT_FORMAT(second), shared, count, index);
             else add_tile(WEIGHT_FORMAT(first), shared, count, index);
             __syncwarp();
-            start_copies(count + Ring::depth(), count + Ring::depth() + 1);
+            start_copy(count + Ring::DEPTH);
         }
     }
 
@@ -231,20 +232,3 @@ DEVICE void finish_rows(const Shared& shared, u32 turns, u32 cols, float epsilon
         if (in_quad() == 0) finish(turn, token, upper, lower);
     }
 }
-
-// Weights that a later kernel will read. Memory has little else to do while one kernel ends and the
-// next begins, or during small ones, so they are asked into the L2 cache then.
-struct Upcoming {
-    const u8* start;
-    u32 bytes, padding;
-
-    // A warp asks for part `part` of `parts`.
-    DEVICE void prefetch(u32 part, u32 parts) const {
-        if (!HOPPER || bytes == 0 || lane() != 0) return;
-        const u32 share = divide_up(bytes / 16, parts) * 16, offset = share * part;
-        if (offset < bytes) prefetch_range(start + offset, min(share, bytes - offset));
-    }
-
-    // Each warp of the grid asks for its share.
-    DEVICE void prefetch() const { prefetch(blockIdx.x * block_warps() + warp(), gridDim.x * block_warps()); }
-};

@@ -38,15 +38,10 @@ struct Output {
 struct Grids {
     const u8 *first, *second;  // null for a format with no grid
 
-    DEVICE void start_copies() const {
-        WEIGHT_FORMAT(first).start_grid_copy(first);
-        if (CONSTANT(has_second_format)) WEIGHT_FORMAT(second).start_grid_copy(second);
-    }
-
     // After this and a barrier of the block, they can be read.
-    DEVICE void wait() const {
-        WEIGHT_FORMAT(first).wait_for_grid();
-        if (CONSTANT(has_second_format)) WEIGHT_FORMAT(second).wait_for_grid();
+    DEVICE void fill() const {
+        WEIGHT_FORMAT(first).fill_grid(first);
+        if (CONSTANT(has_second_format)) WEIGHT_FORMAT(second).fill_grid(second);
     }
 };
 

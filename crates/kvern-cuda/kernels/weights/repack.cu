@@ -12,7 +12,7 @@ struct Repack {
     u32 rows[2];
     float matrix_scales[2];
     u32 rows_per_tile;  // how far each half moves on for the next row tile: 16, or 8 for two matrices
-    u32 cols, tile_count;
+    u32 cols, tile_count, padding;
 };
 
 // The weights of a tile that one lane owns.

@@ -27,7 +27,8 @@ struct WeightFormat {
     u32 index_bits;   // of a grid index, beyond its low byte
     u32 scale_shift;  // odd scales are divided by two this many times
     u32 nibbles_offset, factors_offset, tile_bytes;
-    u32 grid_bytes, grid_offset;  // the grid's place in shared memory
+    u32 grid_bytes;
+    u32 grid_offset, grid_copies;  // in shared memory: one copy, or a power of two from 4 up
 
     DEVICE u32 high_offset() const { return 512 * low_bits; }
     // A lane has 16 grid indices for each bit of the low plane.
@@ -49,18 +50,32 @@ struct WeightFormat {
 
     DEVICE u32 high_word_offset(u32 slab) const { return high_offset() + 4 * high_bits * (WARP * slab + lane()); }
 
-    // The block starts to copy the grid, if there is one, into shared memory.
-    DEVICE void start_grid_copy(const u8* grid) const {
-        if (grid_bytes == 0) return;
-        ROLLED for (u32 offset = 16 * threadIdx.x; offset < grid_bytes; offset += 16 * blockDim.x) {
-            start_copy_16(shared_memory() + grid_offset + offset, grid + offset);
+    // An entry of the grid has a byte for each of its weights.
+    DEVICE u32 entry_bytes() const { return low_bits == 2 ? 4 : 8; }
+
+    // The block puts the grid, if there is one, in shared memory, where it can be read after a barrier.
+    // Each entry's copies lie side by side, so that lanes that read their own copies meet in no bank.
+    DEVICE void fill_grid(const u8* grid) const {
+        const u32 entry_shift = __ffs(entry_bytes() * grid_copies) - 1;
+        UNROLL_8 for (u32 offset = 16 * threadIdx.x; offset < grid_bytes * grid_copies; offset += 16 * blockDim.x) {
+            const u8* entry = grid + (offset >> entry_shift) * entry_bytes();
+            uint4 piece;
+            if (grid_copies == 1) {
+                piece = load<uint4>(entry);
+            } else if (entry_bytes() == 4) {
+                piece.x = piece.y = piece.z = piece.w = load<u32>(entry);
+            } else {
+                const uint2 both = load<uint2>(entry);
+                piece = {both.x, both.y, both.x, both.y};
+            }
+            store(shared_memory() + grid_offset + offset, piece);
         }
-        end_copy_group();
     }
 
-    // After this and a barrier of the block, the grid can be read.
-    DEVICE void wait_for_grid() const {
-        if (grid_bytes != 0) wait_for_copies<0>();
+    // A lane's own copy of an entry.
+    DEVICE const u8* grid_entry(u32 index) const {
+        return shared_memory() + grid_offset + entry_bytes() * (lane() & (grid_copies - 1)) +
+               index * (entry_bytes() * grid_copies);
     }
 };
 
@@ -70,7 +85,8 @@ struct WeightFormat {
             CONSTANT(name##_scaling), CONSTANT(name##_scale_words), CONSTANT(name##_scale_zero),              \
             CONSTANT(name##_has_minimum), CONSTANT(name##_group), CONSTANT(name##_index_bits),                \
             CONSTANT(name##_scale_shift), CONSTANT(name##_nibbles_offset), CONSTANT(name##_factors_offset),   \
-            CONSTANT(name##_tile_bytes), CONSTANT(name##_grid_bytes), CONSTANT(name##_grid_offset)            \
+            CONSTANT(name##_tile_bytes), CONSTANT(name##_grid_bytes), CONSTANT(name##_grid_offset),           \
+            CONSTANT(name##_grid_copies)                                                                      \
     }
 
 // Where a tile is read.

@@ -141,7 +141,6 @@ struct Slab {
     // This comes between `fetch` and any use.
     DEVICE void look_up(const WeightFormat& format, const TileScales& tile, u32 slab) {
         if (!format.is_looked_up()) return;
-        const u8* grid = shared_memory() + format.grid_offset;
         const u32 indices[2] = {low[0], low[1]};
         // The third and fourth bytes are the sign of an upper byte, which is 0.
         const auto index = [](u32 lower, u32 upper, u32 byte) {
@@ -149,15 +148,15 @@ struct Slab {
         };
         if (format.codes == SIGNS) {
             UNROLL for (u32 word = 0; word < 8; word++) low[word] = 0x01010101;
-        } else if (format.low_bits == 2) {
+        } else if (format.entry_bytes() == 4) {
             UNROLL for (u32 word = 0; word < 8; word++) {
                 const u32 upper = tile.upper_index_bits(format, 2 * slab + word / 4);
-                low[word] = load<u32>(grid + 4 * index(indices[word / 4], upper, word % 4));
+                low[word] = load<u32>(format.grid_entry(index(indices[word / 4], upper, word % 4)));
             }
         } else {
             const u32 upper = tile.upper_index_bits(format, slab);
             UNROLL for (u32 byte = 0; byte < 4; byte++) {
-                const uint2 entry = load<uint2>(grid + 8 * index(indices[0], upper & 0x07070707, byte));
+                const uint2 entry = load<uint2>(format.grid_entry(index(indices[0], upper & 0x07070707, byte)));
                 // The fourth upper bit says whether the offset is added or taken away.
                 const u32 offset = format.codes == OFFSET_GRID && (upper >> 8 * byte & 8) == 0 ? 0x02020202 : 0;
                 low[byte / 2 * 4 + byte % 2] = entry.x + offset;

@@ -6,6 +6,7 @@
 mod append;
 mod attend;
 mod convert;
+mod delta_step;
 mod experts;
 mod pages;
 mod product;
@@ -19,12 +20,13 @@ use std::sync::Arc;
 use kvern_ops::gpu::used_rows;
 use kvern_ops::{BufferId, Error, Feature, Op, OpView, Program, Result};
 
+use self::delta_step::DeltaStep;
 use self::experts::ExpertsOp;
 use self::product::ProductOp;
 #[cfg(test)]
 pub(crate) use self::{
     pages::Family,
-    product::matvec::PORTABLE_RING_DEPTH,
+    product::matvec::RING_DEPTH,
     product::{Finish, GateKind, MAX_TARGETS},
     rows::activation_code,
 };
@@ -131,10 +133,6 @@ impl Needs {
     }
 }
 
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-
 fn limit(what: &str, count: usize, most: usize) -> Result<()> {
     if count <= most {
         return Ok(());
@@ -151,12 +149,15 @@ pub(crate) fn launches(
     traits: Traits,
 ) -> Result<Vec<Launch>> {
     let ops = &program.ops()[ops];
-    let first_source = |op| Ok(Needs::of(program, [op], traits)?.sources.into_iter().next());
-    let first_sources = ops.iter().map(first_source).collect::<Result<_>>()?;
-    let mut step =
-        Step { program, ops, first_sources, index: 0, shape, memory, traits, launches: Vec::new() };
-    for (index, op) in ops.iter().enumerate() {
-        step.index = index;
+    let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
+    while let Some(op) = ops.get(step.index) {
+        if shape.longest_recurrence == 1
+            && let Some(fused) = DeltaStep::find(&ops[step.index..])
+        {
+            step.delta_step(&fused)?;
+            step.index += DeltaStep::OPS;
+            continue;
+        }
         match op.view() {
             OpView::Embed(op) => step.embed(op)?,
             OpView::Project(op) => step.product(ProductOp::plain(op)?),
@@ -173,6 +174,7 @@ pub(crate) fn launches(
             OpView::SetRows(op) => step.convert(op.source, op.target, true, false)?,
             OpView::Cpy(op) => step.convert(op.source, op.target, false, op.qjl)?,
         }
+        step.index += 1;
     }
     Ok(step.launches)
 }
@@ -181,8 +183,6 @@ pub(crate) fn launches(
 struct Step<'a> {
     program: &'a Program,
     ops: &'a [Op],
-    /// By op: the first weights that it reads, if any.
-    first_sources: Vec<Option<Source>>,
     /// The op that is being planned.
     index: usize,
     shape: Shape,

@@ -17,7 +17,7 @@ const CONVOLVED_TOKENS: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct States {
+pub(super) struct States {
     start: u64,
     recurrences: u64,
     len: u64,
@@ -69,7 +69,7 @@ pub(super) fn check_heads(heads: usize, head_size: usize) -> Result<()> {
 }
 
 impl Step<'_> {
-    fn states(&self, id: CacheId) -> Result<States> {
+    pub(super) fn states(&self, id: CacheId) -> Result<States> {
         Ok(States {
             start: self.memory.cache(id)?.address(Region::Slots),
             recurrences: self.table(Table::Recurrences),

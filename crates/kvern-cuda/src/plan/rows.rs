@@ -105,9 +105,10 @@ impl Step<'_> {
             cols: op.table.cols() as u32,
             scale: op.scale,
         };
-        let kernel = source.format.specialise(Kernel::new("embed", 4), "first", 0);
+        let format = source.format.with_grid_at(0, 0);
+        let kernel = format.specialise(Kernel::new("embed", 4), "first");
         let grid = [self.shape.tokens, source.column_tiles(), 1];
-        self.push(kernel.launch(grid, source.format.grid_bytes as usize, parameters));
+        self.push(kernel.launch(grid, format.shared_bytes(), parameters));
         Ok(())
     }
 

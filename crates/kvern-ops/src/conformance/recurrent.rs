@@ -7,8 +7,8 @@ use super::check::{Loaded, expect, expect_close};
 use super::{Case, Check};
 use crate::random::Random;
 use crate::{
-    Backend, Batch, BufferId, CacheId, Capacity, Convolve, GatedDeltaNet, GatedLinearAttn, Limits,
-    OpKind, Program, Reference, Region, Rows, Span,
+    Backend, Batch, BufferId, CacheId, Capacity, Columns, Convolve, Elementwise, GatedDeltaNet,
+    GatedLinearAttn, Limits, Normalize, OpKind, Program, Reference, Region, Rows, Span,
 };
 
 /// Products and sums in f32, in any order, with decays that may go through logarithms.
@@ -30,9 +30,28 @@ enum Gates {
 
 #[derive(Clone, Copy)]
 enum Layer {
-    Convolve { width: usize, taps: usize, activation: Activation },
-    Linear { heads: usize, size: usize, gates: Gates },
-    Delta { heads: usize, key_heads: usize, size: usize, sharing: HeadSharing, gates: Gates },
+    Convolve {
+        width: usize,
+        taps: usize,
+        activation: Activation,
+    },
+    Linear {
+        heads: usize,
+        size: usize,
+        gates: Gates,
+    },
+    Delta {
+        heads: usize,
+        key_heads: usize,
+        size: usize,
+        sharing: HeadSharing,
+        gates: Gates,
+    },
+    /// The delta rule among the ops around it in a layer, which a backend may run as one.
+    DeltaLayer {
+        size: usize,
+        sharing: HeadSharing,
+    },
 }
 
 pub fn cases() -> Vec<Case> {
@@ -67,6 +86,10 @@ pub fn cases() -> Vec<Case> {
             scenarios.extend([(layer, every_length()), (layer, vec![vec![700, 300]])]);
         }
         scenarios.push((delta(16, 16, HeadSharing::Tiled, Gates::Spread), vec![vec![32], vec![1]]));
+        for sharing in [HeadSharing::Grouped, HeadSharing::Tiled] {
+            let steps = vec![vec![1, 1], vec![5, 1], vec![1, 0], vec![1, 1], vec![2, 3]];
+            scenarios.push((Layer::DeltaLayer { size, sharing }, steps));
+        }
     }
     scenarios.into_iter().map(case).collect()
 }
@@ -97,12 +120,16 @@ fn case((layer, steps): (Layer, Steps)) -> Case {
                 "heads={heads},key_heads={key_heads},head_size={size},sharing={sharing:?},gates={gates:?}"
             ),
         ),
+        Layer::DeltaLayer { size, sharing } => (
+            OpKind::GatedDeltaNet,
+            format!("head_size={size},sharing={sharing:?},whole_layer=true"),
+        ),
     };
     let (sequences, tokens) = (steps[0].len(), steps.iter().flatten().sum::<usize>());
     let name = format!("{shape},sequences={sequences},tokens={tokens},steps={}", steps.len());
     // The largest cases meet no edge that the small ones miss.
     let is_essential = match layer {
-        Layer::Convolve { .. } => true,
+        Layer::Convolve { .. } | Layer::DeltaLayer { .. } => true,
         Layer::Linear { heads, size, .. } | Layer::Delta { heads, size, .. } => {
             tokens * heads * size <= 1 << 18
         }
@@ -133,6 +160,40 @@ pub fn linear_program(heads: usize, size: usize, scale: f32, tokens: usize) -> C
     Ok(program)
 }
 
+/// A convolution, the delta rule, a norm and a gate, and then two ops that bring the results of all
+/// four into the output.
+fn delta_layer(size: usize, sharing: HeadSharing, tokens: usize) -> Check<Program> {
+    use Activation::{Identity, Silu};
+    let (heads, key_heads) = (4, 2);
+    let width = heads * size;
+    let channels = 2 * key_heads * size + width;
+    let mut program = Program::new(Limits::new(tokens + 2, 1));
+    let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
+    let [input, convolved] = [buffer(channels)?, buffer(channels)?];
+    let [alpha, beta] = [buffer(heads)?, buffer(heads)?];
+    let [gate, recalled, normed] = [buffer(width)?, buffer(width)?, buffer(width)?];
+    let [gated, sum, output] = [buffer(width)?, buffer(width)?, buffer(width)?];
+    let state = program.add_state(width * size);
+    let recent = program.add_state(3 * channels);
+
+    let mut random = Random::new(0);
+    let taps = random.normal(4 * channels, 1.0).into();
+    program.push(Convolve::new(input, taps, recent, convolved).with_activation(Silu))?;
+    let rates = [-0.02, -0.1, -0.5, -2.0].into();
+    let delta =
+        GatedDeltaNet::new([convolved, alpha, beta], rates, [key_heads, size], state, recalled);
+    program.push(delta.with_sharing(sharing))?;
+    program.push(Normalize::new(recalled, random.norm(size), normed))?;
+    program.push(Elementwise::new(gate, Silu, gated).with_factor(normed))?;
+    for (first, factor, addend, output) in [(0, normed, gated, sum), (width, recalled, sum, output)]
+    {
+        let op = Elementwise::new(convolved, Identity, output)
+            .with_columns(Columns::range(first, width));
+        program.push(op.with_factor(factor).with_addend(addend))?;
+    }
+    Ok(program)
+}
+
 impl Layer {
     fn program(self, tokens: usize) -> Check<Program> {
         let mut program = Program::new(Limits::new(tokens + 2, 1));
@@ -146,6 +207,7 @@ impl Layer {
                     .push(Convolve::new(input, taps, state, output).with_activation(activation))?;
             }
             Self::Linear { heads, size, .. } => return linear_program(heads, size, 0.3, tokens),
+            Self::DeltaLayer { size, sharing } => return delta_layer(size, sharing, tokens),
             Self::Delta { heads, key_heads, size, sharing, .. } => {
                 let inputs =
                     [buffer((2 * key_heads + heads) * size)?, buffer(heads)?, buffer(heads)?];
@@ -164,7 +226,7 @@ impl Layer {
         let mut inputs: Vec<_> =
             specs.iter().map(|spec| random.normal(tokens * spec.width, 1.0)).collect();
         match self {
-            Self::Convolve { .. } => {}
+            Self::Convolve { .. } | Self::DeltaLayer { .. } => {}
             Self::Linear { gates, .. } => inputs[3].iter_mut().for_each(|x| {
                 *x = match (gates, *x) {
                     (Gates::Spread, x) => Activation::Decay.apply(2.0 * x - 2.0),

@@ -2,11 +2,33 @@
 //! token has blocks of its own.
 
 use bytemuck::{Pod, Zeroable};
+use kvern_formats::WeightType;
 
 use super::{ExpertsOp, Router, Stack};
-use crate::plan::product::matvec::{Block, Job, MOST_TOKENS, Upcoming};
+use crate::kernel::Kernel;
+use crate::plan::Step;
+use crate::plan::product::matvec::{Block, Job, MOST_TOKENS};
 use crate::plan::product::{Finish, Formats, Pass, with_finish};
-use crate::plan::{Step, tune};
+
+/// The warps of the kernel for f32 routers, four for each column tile that it reads at once.
+const LOGIT_WARPS: usize = 8;
+/// The most times that it does so.
+const LOGIT_TURNS: usize = 8;
+/// The most warps in a block of the gate and up products, and of the down products.
+const UP_WARPS: usize = 20;
+const DOWN_WARPS: usize = 24;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Logits {
+    tiles: [u64; 2],
+    logits: [u64; 2],
+    bias: u64,
+    input: u64,
+    norm: u64,
+    epsilon: f32,
+    padding: u32,
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -17,8 +39,6 @@ struct ExpertsUp {
     input: u64,
     norm: u64,
     hidden: u64,
-    downs: [Upcoming; 2],
-    down_bytes: u64,
     hidden_pitch: u32,
     slot_pitch: u32,
     slot_blocks: [u32; 2],
@@ -34,7 +54,6 @@ struct ExpertsDown {
     grids: [u64; 2],
     hidden: u64,
     stream: u64,
-    upcoming: Upcoming,
     hidden_pitch: u32,
     slot_pitch: u32,
 }
@@ -107,19 +126,39 @@ impl Step<'_> {
 
     pub(super) fn few_experts(&mut self, op: &ExpertsOp, tokens: usize) {
         let [logits, shared_logits, hidden] = self.work(work(op));
-        let shared_up = op
-            .shared
-            .as_ref()
-            .map(|bank| self.start_of(&bank.up[0].source, tune("SHARED_KB", 0) << 10));
-        self.matvec(
-            &self.router_products(op, [logits, shared_logits]),
-            shared_up.unwrap_or(Zeroable::zeroed()),
-        );
+        self.logits(op, tokens, [logits, shared_logits]);
         let router = self.router(op, [logits, shared_logits]);
         for passes in op.up_launches() {
             self.experts_up(op, tokens, passes, router, hidden);
         }
         self.experts_down(op, tokens, router, hidden);
+    }
+
+    /// GGUF files keep their routers in f32, for which there is a kernel. Others take the matvec.
+    fn logits(&mut self, op: &ExpertsOp, tokens: usize, logits: [u64; 2]) {
+        let router = &op.routers[0].source;
+        let turns = router.column_tiles().div_ceil(LOGIT_WARPS / 4);
+        let are_f32 = op.routers.iter().all(|pass| pass.source.ty() == WeightType::F32);
+        if !are_f32 || turns > LOGIT_TURNS || !router.cols().is_multiple_of(2) {
+            return self.matvec(&self.router_products(op, logits));
+        }
+        let shared = op.routers.get(1);
+        let parameters = Logits {
+            tiles: [self.tiles(router), shared.map_or(0, |pass| self.tiles(&pass.source))],
+            logits,
+            bias: self.floats(router.stack.bias()),
+            input: self.buffer(op.op.stream),
+            norm: self.floats(&op.op.norm.weight),
+            epsilon: op.op.norm.epsilon,
+            padding: 0,
+        };
+        let kernel = Kernel::new("logits", LOGIT_WARPS)
+            .with_blocks(4)
+            .with("experts", router.rows())
+            .with("cols", router.cols())
+            .with("turns", turns);
+        let blocks = 8 * router.row_tiles() + usize::from(shared.is_some());
+        self.push(kernel.launch([blocks, tokens, 1], 16 * LOGIT_WARPS, parameters));
     }
 
     fn experts_up(
@@ -138,12 +177,7 @@ impl Step<'_> {
             op.used() * routed + shared
         };
         let job = up_job(passes);
-        let sizes = [tune("UP_WARPS", 20), tune("UP_DEPTH", 2)];
-        let block = Block::new(job, self.traits, sizes, |turns| tokens * token_blocks(turns));
-        let prefetched = (tune("DOWN_KB", 8192) << 10) / (tokens * op.slots());
-        let downs = [Some(&op.routed), op.shared.as_ref()].map(|bank| {
-            bank.map_or(Zeroable::zeroed(), |bank| self.start_of(&bank.down.source, prefetched))
-        });
+        let block = Block::new(job, self.traits, UP_WARPS, |turns| tokens * token_blocks(turns));
         let parameters = ExpertsUp {
             router,
             stacks: passes.map(|pass| {
@@ -153,8 +187,6 @@ impl Step<'_> {
             input: self.buffer(op.op.stream),
             norm: self.floats(&op.op.norm.weight),
             hidden,
-            downs,
-            down_bytes: op.routed.down.source.expert_bytes() as u64,
             hidden_pitch: op.hidden_pitch() as u32,
             slot_pitch: op.slot_pitch() as u32,
             slot_blocks: slot_blocks(block.turns).map(|blocks| blocks as u32),
@@ -177,8 +209,8 @@ impl Step<'_> {
         let shared = op.shared.as_ref().map(|bank| &bank.down.source);
         let job = op.down_job();
         let token_blocks = |turns| routed.row_tiles().div_ceil(turns);
-        let sizes = [tune("DOWN_WARPS", 24).min(job.column_tiles.max(8)), tune("DOWN_DEPTH", 2)];
-        let block = Block::new(job, self.traits, sizes, |turns| tokens * token_blocks(turns));
+        let warps = job.column_tiles.clamp(8, DOWN_WARPS);
+        let block = Block::new(job, self.traits, warps, |turns| tokens * token_blocks(turns));
         let parameters = ExpertsDown {
             router,
             stacks: [Some(routed), shared].map(|source| {
@@ -187,7 +219,6 @@ impl Step<'_> {
             grids: self.grids(job.formats),
             hidden,
             stream: self.buffer(op.op.stream),
-            upcoming: self.upcoming(),
             hidden_pitch: op.hidden_pitch() as u32,
             slot_pitch: op.slot_pitch() as u32,
         };

@@ -7,13 +7,16 @@ use kvern_formats::Mixture;
 use super::{ExpertsOp, Router, Stack};
 use crate::driver::Traits;
 use crate::kernel::{Kernel, WARP};
+use crate::plan::Step;
 use crate::plan::product::matmul::{self, Block, Panels, TILE_TOKENS, panel_bytes};
 use crate::plan::product::{Formats, Operands, Pass, with_finish};
-use crate::plan::{Step, tune};
 use crate::tiles::TILE_COLUMNS;
 
 /// By [`TILE_TOKENS`].
 const MODULES: [&str; 3] = ["grouped_16", "grouped_64", "grouped_128"];
+/// The most tokens, on average, that an expert may have for each of the two smaller tiles. Experts
+/// are chosen unevenly, so a tile should have room for more than the mean.
+const MOST_MEANS: [usize; 2] = [12, 80];
 const GROUP_TILE_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -91,12 +94,8 @@ struct Scratch {
 
 impl<'a> Sizes<'a> {
     pub fn new(op: &'a ExpertsOp<'a>, tokens: usize) -> Self {
-        // Experts are chosen unevenly, so a tile should have room for more than the mean.
         let mean = tokens * op.used() / op.mixture.experts();
-        let size = [tune("MEAN_16", 12), tune("MEAN_64", 80)]
-            .iter()
-            .take_while(|&&most| mean > most)
-            .count();
+        let size = MOST_MEANS.iter().take_while(|&&most| mean > most).count();
         Self { op, tokens, size }
     }
 

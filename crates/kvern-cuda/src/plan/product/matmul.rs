@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::Norm;
 
-use super::{Formats, Operands, Product, with_finish};
+use super::{Formats, MOST_GRID_BYTES, Operands, Product, with_finish};
 use crate::driver::Traits;
 use crate::kernel::{Kernel, WARP};
 use crate::plan::Step;
@@ -15,6 +15,8 @@ const MODULES: [&str; 3] = ["matmul_16", "matmul_64", "matmul_128"];
 /// A block has a row tile for each warp.
 pub(super) const LEAST_WARPS: usize = 8;
 const MOST_WARPS: usize = 16;
+/// Of a block's share of shared memory: what the driver keeps, and what a kernel adds to [`Block`].
+const RESERVED_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -89,11 +91,14 @@ impl Block {
         let kernel = Kernel::new(module, warps)
             .with_blocks(sharing)
             .with("overlaps_slabs", warps < MOST_WARPS);
+        let grid_room = (traits.shared_bytes / sharing)
+            .saturating_sub(ring_bytes + RESERVED_BYTES)
+            .min(MOST_GRID_BYTES);
         Self {
-            kernel: formats.specialise(kernel, ring_bytes),
+            kernel: formats.specialise(kernel, ring_bytes, grid_room),
             warps,
             sharing,
-            shared_bytes: ring_bytes + formats.grid_bytes(),
+            shared_bytes: ring_bytes + formats.grid_bytes(grid_room),
         }
     }
 }

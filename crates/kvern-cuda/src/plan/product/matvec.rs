@@ -3,28 +3,19 @@
 use bytemuck::{Pod, Zeroable};
 use kvern_ops::Op;
 
-use super::{Formats, Group, Operands, Product, with_finish};
+use super::{Formats, Group, MOST_GRID_BYTES, Operands, Product, with_finish};
 use crate::driver::Traits;
 use crate::kernel::{Kernel, Launch, WARP};
-use crate::plan::{Step, tune};
-use crate::source::Source;
+use crate::plan::Step;
 use crate::tiles::{TILE_COLUMNS, TILE_ROWS};
 
 /// The most tokens that the matvec takes: the columns of one tensor-core product.
 pub(in crate::plan) const MOST_TOKENS: usize = 8;
 const WARPS: usize = 16;
-/// The tiles that each warp has on their way, on cards other than Hopper.
-pub(crate) const PORTABLE_RING_DEPTH: usize = 2;
+/// The tiles that each warp has on their way.
+pub(crate) const RING_DEPTH: usize = 2;
 /// A token's choices of experts: a `Choice` for each lane.
 const CHOICES_BYTES: usize = 8 * WARP;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(in crate::plan) struct Upcoming {
-    start: u64,
-    bytes: u32,
-    padding: u32,
-}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -32,7 +23,6 @@ struct Matvec {
     product: Product,
     input: u64,
     norm: u64,
-    upcoming: Upcoming,
     epsilon: f32,
     early_tiles: u32,
 }
@@ -54,7 +44,7 @@ impl Job<'_> {
 
     pub fn fits(&self, traits: Traits) -> bool {
         self.tokens <= MOST_TOKENS
-            && self.activation_bytes() + self.formats.grid_bytes() <= traits.shared_bytes / 2
+            && self.activation_bytes() + self.formats.grid_bytes(0) <= traits.shared_bytes / 2
     }
 }
 
@@ -63,8 +53,9 @@ impl Job<'_> {
 pub(in crate::plan) struct Block<'a> {
     job: Job<'a>,
     warps: usize,
-    ring_depth: usize,
     place_bytes: usize,
+    /// The shared memory that copies of the grids may take.
+    grid_room: usize,
     /// The rings, the grids, the choices and the rings' signals.
     ring_bytes: usize,
     pub turns: usize,
@@ -74,22 +65,21 @@ pub(in crate::plan) struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// With at most so many warps, and on Hopper so many tiles on their way for each. `blocks` says
-    /// how many blocks there are if each takes so many row tiles.
+    /// `blocks` says how many blocks there are if each takes so many row tiles.
     pub fn new(
         job: Job<'a>,
         traits: Traits,
-        [most_warps, ring_depth]: [usize; 2],
+        most_warps: usize,
         blocks: impl Fn(usize) -> usize,
     ) -> Self {
-        let Traits { multiprocessors, shared_bytes, is_hopper, .. } = traits;
-        let ring_depth = if is_hopper { ring_depth } else { PORTABLE_RING_DEPTH };
-        let table_bytes = job.formats.grid_bytes() + CHOICES_BYTES;
+        let Traits { multiprocessors, shared_bytes, .. } = traits;
+        let grid_room = (shared_bytes / 2 - job.activation_bytes()).min(MOST_GRID_BYTES);
+        let table_bytes = job.formats.grid_bytes(grid_room) + CHOICES_BYTES;
         let room = shared_bytes - job.activation_bytes() - table_bytes;
         let tile_bytes = job.formats.sources().map(|source| source.format.tile_bytes as usize);
         let place_bytes = tile_bytes.max().unwrap_or(0);
         // Of one warp: its ring with the signals, and its sums for one turn.
-        let own_ring = (ring_depth * (place_bytes + 8)).next_multiple_of(16);
+        let own_ring = RING_DEPTH * (place_bytes + 8);
         let own_sums = 4 * job.tokens * TILE_ROWS;
         let least_turns = blocks(1).div_ceil(multiprocessors).min(16 / job.tokens);
         let warps = (room / (own_ring + least_turns * own_sums)).clamp(1, most_warps);
@@ -102,32 +92,17 @@ impl<'a> Block<'a> {
         let needed = ring_bytes + job.activation_bytes() + turns * warps * own_sums;
         // A block takes over half, or else two would share a multiprocessor while another has none.
         let shared_bytes = needed.max(shared_bytes / 2 + 1024);
-        Self {
-            job,
-            warps,
-            ring_depth,
-            place_bytes,
-            ring_bytes,
-            turns,
-            free_blocks,
-            shared_bytes: if tune("SMALL", 0) >> usize::from(job.has_norm) & 1 == 1
-                && most_warps != 16
-            {
-                needed
-            } else {
-                shared_bytes
-            },
-        }
+        Self { job, warps, place_bytes, grid_room, ring_bytes, turns, free_blocks, shared_bytes }
     }
 
     pub fn kernel(&self, module: &'static str) -> Kernel {
         let Job { formats, tokens, column_tiles, has_norm } = self.job;
-        let choices_offset = self.warps * self.ring_depth * self.place_bytes;
+        let choices_offset = self.warps * RING_DEPTH * self.place_bytes;
+        let grids_offset = choices_offset + CHOICES_BYTES;
         let rounded_at_once = column_tiles.div_ceil(self.warps).min(if has_norm { 2 } else { 4 });
         formats
-            .specialise(Kernel::new(module, self.warps), choices_offset + CHOICES_BYTES)
+            .specialise(Kernel::new(module, self.warps), grids_offset, self.grid_room)
             .with("warps", self.warps)
-            .with("ring_depth", self.ring_depth)
             .with("place_bytes", self.place_bytes)
             .with("ring_bytes", self.ring_bytes)
             .with("choices_offset", choices_offset)
@@ -154,34 +129,15 @@ impl Step<'_> {
         operands.groups().iter().all(|group| operands.job(group).fits(self.traits))
     }
 
-    /// The start of a source's first expert, up to `most_bytes`, for a kernel to prefetch.
-    pub(in crate::plan) fn start_of(&self, source: &Source, most_bytes: usize) -> Upcoming {
-        let bytes = source.expert_bytes().min(most_bytes / 16 * 16) as u32;
-        Upcoming { start: self.tiles(source), bytes, padding: 0 }
-    }
-
-    /// The first weights that are read after the op that is being planned.
-    pub(in crate::plan) fn upcoming(&self) -> Upcoming {
-        let next = self.first_sources[self.index + 1..].iter().flatten().next();
-        let is_next = self.first_sources.get(self.index + 1).is_some_and(Option::is_some);
-        let most = if is_next { tune("NEXT_KB", 4096) } else { tune("LATER_KB", 8192) };
-        next.map_or(Zeroable::zeroed(), |source| self.start_of(source, most << 10))
-    }
-
-    /// The last launch prefetches what is `upcoming`.
-    pub(in crate::plan) fn matvec(&mut self, operands: &Operands, upcoming: Upcoming) {
-        let groups = operands.groups();
-        for (index, group) in groups.iter().enumerate() {
-            let upcoming = if index + 1 == groups.len() { upcoming } else { Zeroable::zeroed() };
-            self.push(self.matvec_launch(operands, group, upcoming));
+    pub(in crate::plan) fn matvec(&mut self, operands: &Operands) {
+        for group in operands.groups() {
+            self.push(self.matvec_launch(operands, &group));
         }
     }
 
-    fn matvec_launch(&self, operands: &Operands, group: &Group, upcoming: Upcoming) -> Launch {
-        let depth = tune("DEPTH", PORTABLE_RING_DEPTH);
-        let block = Block::new(operands.job(group), self.traits, [WARPS, depth], |turns| {
-            group.blocks(turns)
-        });
+    fn matvec_launch(&self, operands: &Operands, group: &Group) -> Launch {
+        let block =
+            Block::new(operands.job(group), self.traits, WARPS, |turns| group.blocks(turns));
         let kernel = block.kernel("matvec").with("cols", operands.cols());
         let kernel = with_finish(kernel, group.finish(), operands.gate, group.sources());
         let mut product = self.product_parameters(operands, group, block.turns);
@@ -191,15 +147,13 @@ impl Step<'_> {
         let grid = [(last.first_block + last.blocks) as usize, 1, 1];
         // Activations queue behind the weights that were asked for first. After attention, which
         // leaves most of the card free, those have long since arrived.
-        let starts_early =
-            matches!(self.previous_op(), Some(Op::Attend(_))) || tune("EARLY", 0) == 1;
+        let starts_early = matches!(self.previous_op(), Some(Op::Attend(_)));
         let parameters = Matvec {
             product,
             input: operands.input,
             norm: self.floats(operands.norm.map(|norm| &norm.weight)),
-            upcoming,
             epsilon: operands.norm.map_or(0.0, |norm| norm.epsilon),
-            early_tiles: if starts_early { block.ring_depth as u32 } else { 1 },
+            early_tiles: if starts_early { RING_DEPTH as u32 } else { 1 },
         };
         kernel.launch(grid, block.shared_bytes, parameters)
     }

@@ -12,7 +12,10 @@ use crate::constants::Constant;
 use crate::header::shared_enum;
 use crate::kernel::Kernel;
 use crate::source::{Source, stack_of};
+use crate::tiles::WeightFormat;
 
+/// The most shared memory that copies of grids take. A block has to fill it before it starts.
+const MOST_GRID_BYTES: usize = 64 << 10;
 /// The most matrices in one launch.
 pub(crate) const MAX_TARGETS: usize = 4;
 
@@ -192,18 +195,30 @@ impl<'a> Formats<'a> {
         [self.first].into_iter().chain(self.second)
     }
 
-    /// The shared memory that their grids take.
-    pub fn grid_bytes(self) -> usize {
-        self.sources().map(|source| source.format.grid_bytes as usize).sum()
+    /// The formats, with their grids from an offset in shared memory. Copies of the grids may take
+    /// `room` bytes in all.
+    fn placed(self, offset: usize, room: usize) -> (WeightFormat, Option<WeightFormat>) {
+        let grids = self.sources().filter(|source| source.ty().grid().is_some()).count();
+        let room = room / grids.max(1);
+        let first = self.first.format.with_grid_at(offset, room);
+        let second_offset = offset + first.shared_bytes();
+        (first, self.second.map(|source| source.format.with_grid_at(second_offset, room)))
+    }
+
+    /// The shared memory that the grids take, given so much room.
+    pub fn grid_bytes(self, room: usize) -> usize {
+        let (first, second) = self.placed(0, room);
+        first.shared_bytes() + second.map_or(0, |format| format.shared_bytes())
     }
 
     /// Gives a kernel the formats, with their grids from an offset in shared memory.
-    pub fn specialise(self, kernel: Kernel, grid_offset: usize) -> Kernel {
-        let second_offset = grid_offset + self.first.format.grid_bytes as usize;
-        let kernel = self.first.format.specialise(kernel, "first", grid_offset);
-        let kernel =
-            self.second.unwrap_or(self.first).format.specialise(kernel, "second", second_offset);
-        kernel.with("has_second_format", self.second.is_some())
+    pub fn specialise(self, kernel: Kernel, offset: usize, room: usize) -> Kernel {
+        let (first, second) = self.placed(offset, room);
+        let kernel = first.specialise(kernel, "first");
+        second
+            .unwrap_or(first)
+            .specialise(kernel, "second")
+            .with("has_second_format", second.is_some())
     }
 }
 
@@ -293,7 +308,7 @@ impl Step<'_> {
             return;
         }
         if self.fits_matvec(&operands) {
-            self.matvec(&operands, self.upcoming());
+            self.matvec(&operands);
         } else {
             let work = self.work(matmul::work(self.traits, operands.tokens, operands.cols()));
             self.matmul(&operands, work);
