@@ -1,13 +1,14 @@
 //! Bad shapes and indices are refused before anything is written.
 
 use kvern_formats::{
-    Activation, CacheLayout, CacheType, Matrix, Norm, Rope, RopePairing, WeightType,
+    Activation, CacheLayout, CacheType, Matrix, MatrixStack, Mixture, Norm, Rope, RopePairing,
+    Router, WeightType,
 };
 use kvern_ops::conformance::{assert_all_pass, vector_cases};
 use kvern_ops::{
     Append, Attend, Attention, Backend, Batch, CacheId, Capacity, Columns, Convolve, Elementwise,
-    Embed, Error, Feature, GatedDeltaNet, GatedLinearAttn, GatedProject, Limits, Normalize, Op,
-    Program, Project, Reference, Region, Result, Rows, Span, Target,
+    Embed, Error, Experts, Feature, GatedDeltaNet, GatedLinearAttn, GatedProject, Limits,
+    Normalize, Op, Program, Project, Reference, Region, Result, Rows, Span, Target,
 };
 
 #[track_caller]
@@ -226,4 +227,29 @@ fn a_window_needs_only_the_pages_that_it_sees_and_a_backend_that_knows_it() {
         Error::Unsupported("there is no kernel for attention with a sliding window".into());
     assert_eq!(program.check_features(&program.ops()[0], &[Feature::Bias]), Err(refusal));
     program.check_features(&program.ops()[0], &[Feature::Window]).unwrap();
+}
+
+#[test]
+fn experts_that_do_not_fit_their_router_or_each_other_are_refused() {
+    let matrix = |rows: usize, cols: usize| {
+        Matrix::new(WeightType::F32, rows, cols, vec![0; 4 * rows * cols].into()).unwrap()
+    };
+    let stack = |experts, rows, cols| MatrixStack::new(vec![matrix(rows, cols); experts]).unwrap();
+    let push = |used, stacks| {
+        let mut program = Program::new(Limits::new(4, 1));
+        let stream = program.add_buffer(Rows::Tokens, 8).unwrap();
+        let mixture = Mixture::new(Router::new(matrix(3, 8), used), stacks);
+        program.push(Experts::new(stream, Norm::new([1.0; 8].into(), 1e-5), mixture))
+    };
+    let [up, down] = [stack(3, 4, 8), stack(3, 8, 4)];
+    push(3, [up.clone(), up.clone(), down.clone()]).unwrap();
+    for (used, stacks, cause) in [
+        (0, [&up, &up, &down], "uses 1 to 3 experts, not 0"),
+        (4, [&up, &up, &down], "uses 1 to 3 experts, not 4"),
+        (2, [&up, &stack(2, 4, 8), &down], "the router has 3 experts, but a stack 2"),
+        (2, [&up, &stack(3, 5, 8), &down], "up matrix must be 4 x 8, not 5 x 8"),
+        (2, [&up, &up, &up], "down matrix must be 8 x 4, not 4 x 8"),
+    ] {
+        assert_refused(push(used, stacks.map(Clone::clone)), cause);
+    }
 }

@@ -261,6 +261,7 @@ impl<'a> Activations<'a> {
         self.multiply(simd, up, tokens, rows, workspace, 1);
         let [gates, ups] = &mut workspace.sums;
         vectorized!(simd, {
+            #[allow(clippy::redundant_locals, reason = "a copy is not read again after each store")]
             let gating = gating;
             let gates = gates[..tokens.len() * 2 * S::LANES].chunks_exact_mut(S::LANES);
             for (gates, ups) in gates.zip(ups.chunks_exact(S::LANES)) {
