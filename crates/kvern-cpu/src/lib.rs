@@ -24,6 +24,7 @@ mod rows;
 mod step;
 mod team;
 mod tile;
+mod top_k;
 mod vector;
 
 pub use backend::{CpuBackend, default_threads};

@@ -22,6 +22,7 @@ use crate::pool::Pool;
 use crate::recurrent::{self, Rule};
 use crate::rows;
 use crate::team::{Team, Worker};
+use crate::top_k;
 use crate::vector::decode_dense;
 
 /// The most working memory that any op of a program needs.
@@ -44,6 +45,7 @@ pub fn needs(program: &Program, threads: usize) -> Needs {
         | OpView::Normalize(_)
         | OpView::Elementwise(_)
         | OpView::Convolve(_)
+        | OpView::TopK(_)
         | OpView::SelectRows(_) => Needs::default(),
     });
     needs.fold(Needs::default(), Needs::max)
@@ -73,6 +75,7 @@ pub fn check_support(program: &Program, op: &Op) -> Result<()> {
         | OpView::Convolve(_)
         | OpView::GatedLinearAttn(_)
         | OpView::GatedDeltaNet(_)
+        | OpView::TopK(_)
         | OpView::SelectRows(_)
         | OpView::SetRows(_)
         | OpView::Cpy(_) => Ok(()),
@@ -279,6 +282,10 @@ impl<S: Isa> HostKernels for Kernels<S> {
                     let (output, read) = buffers.output_and_inputs(op.output);
                     let rule = Rule::Delta(op, [op.input, op.alpha, op.beta].map(read));
                     rule.run(team, batch, states(&mut state.caches[op.state.0].lock()), output);
+                }
+                OpView::TopK(op) => {
+                    let [input, output] = buffers.floats([op.input, op.output]);
+                    top_k::run(team, op, program.buffers()[op.input.0].width, input, output);
                 }
                 OpView::SelectRows(SelectRows { input, output }) => {
                     let width = program.buffers()[input.0].width;

@@ -78,6 +78,18 @@ struct Work {
 
 using Graph = std::vector<Work>;
 
+struct Copy2D {
+    struct End {
+        size_t x, y;
+        enum { HOST = 1, DEVICE = 2 } kind;
+        char *host, *device, *array;
+        size_t pitch;
+
+        char* row(size_t index) const { return (kind == HOST ? host : device) + (y + index) * pitch + x; }
+    } from, to;
+    size_t width, height;
+};
+
 struct Stream {
     Graph* capture = nullptr;
 };
@@ -204,6 +216,10 @@ Status cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { retu
 Status cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream*) { return copy(to, from, bytes); }
 Status cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream*) { return copy(to, from, bytes); }
 Status cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream*) { return copy(to, from, bytes); }
+Status cuMemcpy2DAsync_v2(const Copy2D* rows, Stream*) {
+    for (size_t index = 0; index < rows->height; index++) copy(rows->to.row(index), rows->from.row(index), rows->width);
+    return status();
+}
 Status cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream*) {
     return memset(to, value, bytes), status();
 }

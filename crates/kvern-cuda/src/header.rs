@@ -29,7 +29,9 @@ mod tests {
         SCALE_TRIALS, SINK_TOKENS, STRIP_COLUMNS, ScaleRule, WeightType,
     };
 
-    use crate::plan::{Family, Finish, GateKind, MAX_TARGETS, RING_DEPTH, activation_code};
+    use crate::plan::{
+        Family, Finish, GateKind, MAX_SEALED_LAYERS, MAX_TARGETS, RING_DEPTH, activation_code,
+    };
     use crate::tiles::{Codes, Scaling, TILE_COLUMNS, TILE_ROWS};
 
     /// `SixBits` as `SIX_BITS`.
@@ -70,6 +72,8 @@ mod tests {
             ("MAX_TARGETS", MAX_TARGETS),
             ("RING_DEPTH", RING_DEPTH),
             ("MAX_EXPERTS", Mixture::MAX_EXPERTS),
+            ("MAX_SEALED_LAYERS", MAX_SEALED_LAYERS),
+            ("MAX_TOP_K", kvern_ops::TopK::MAX_COUNT),
             ("MAX_TAPS", kvern_ops::Convolve::MAX_TAPS),
         ] {
             text += &format!("constexpr u32 {name} = {value};\n");

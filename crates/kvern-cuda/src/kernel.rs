@@ -1,7 +1,8 @@
 //! The shipped PTX, and the kernels that are made from it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
+use std::hash::{Hash, Hasher};
 use std::io::Read;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -30,19 +31,28 @@ modules! {
     "logits", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments", "factor", "seal", "convert",
     "decode", "align", "prefill_64", "prefill_128", "merge",
-    "select_rows", "normalize", "elementwise",
+    "select_rows", "normalize", "elementwise", "top_k",
     "convolve", "gla_64", "gla_128", "delta_64", "delta_128", "delta_step",
 }
 
 /// A module, with everything that is fixed when the driver compiles it.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Kernel {
     pub module: &'static str,
     pub threads: usize,
     /// The blocks that must fit a multiprocessor together, which bounds a thread's registers.
     blocks: usize,
-    /// What each `CONSTANT` of the source stands for.
-    constants: Vec<(String, usize)>,
+    /// What each `CONSTANT` of the source stands for. Its name is in two parts.
+    constants: Vec<([&'static str; 2], usize)>,
+}
+
+/// Each launch of each new shape of step is looked up, so this leaves the constants' names out.
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let values = self.constants.iter().map(|(_, value)| *value);
+        let mixed = values.fold(self.threads, |mixed, value| mixed.wrapping_mul(31) ^ value);
+        (self.module, mixed).hash(state);
+    }
 }
 
 impl Kernel {
@@ -55,8 +65,12 @@ impl Kernel {
     }
 
     /// A later value replaces an earlier one.
-    pub fn with(mut self, name: impl Into<String>, value: impl Into<usize>) -> Self {
-        self.constants.push((name.into(), value.into()));
+    pub fn with(self, name: &'static str, value: impl Into<usize>) -> Self {
+        self.with_prefixed("", name, value.into())
+    }
+
+    pub fn with_prefixed(mut self, prefix: &'static str, name: &'static str, value: usize) -> Self {
+        self.constants.push(([prefix, name], value));
         self
     }
 
@@ -88,7 +102,10 @@ impl Kernel {
         let (mut ptx, mut is_in_entry) = (String::with_capacity(shipped.len() + 4096), false);
         for line in shipped.lines() {
             let _ = if let Some((start, name)) = line.split_once(" 1; // constant ") {
-                let found = self.constants.iter().rfind(|(known, _)| known == name);
+                let found = self
+                    .constants
+                    .iter()
+                    .rfind(|([prefix, rest], _)| name.strip_prefix(prefix) == Some(rest));
                 let value = found.ok_or_else(|| broken(name))?.1;
                 let operands =
                     start.trim().strip_prefix("div.u32 ").and_then(|rest| rest.split_once(", "));
@@ -123,42 +140,73 @@ pub(crate) struct Launch {
     pub parameters: Vec<u8>,
 }
 
+/// A launch whose kernel has been compiled.
+#[derive(Debug)]
+pub(crate) struct ReadyLaunch {
+    pub name: &'static str,
+    pub module: Arc<Module>,
+    pub threads: usize,
+    pub grid: [usize; 3],
+    pub shared_bytes: usize,
+    pub parameters: Vec<u8>,
+}
+
 /// The kernels that a card has compiled.
 #[derive(Debug, Default)]
 pub(crate) struct Kernels(Mutex<HashMap<Kernel, Arc<Module>>>);
 
 impl Kernels {
-    /// The module of each launch. Those that are new compile side by side.
-    pub fn for_launches(
+    pub fn count(&self) -> usize {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
+    /// Compiles any kernels of the launches that are new.
+    pub fn ready(&self, context: &Arc<Context>, launches: Vec<Launch>) -> Result<Vec<ReadyLaunch>> {
+        self.compile(context, launches.iter().map(|launch| &launch.kernel))?;
+        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let ready = |Launch { kernel, grid, shared_bytes, parameters }| ReadyLaunch {
+            name: kernel.module,
+            module: Arc::clone(&known[&kernel]),
+            threads: kernel.threads,
+            grid,
+            shared_bytes,
+            parameters,
+        };
+        Ok(launches.into_iter().map(ready).collect())
+    }
+
+    /// Compiles those that are new, on a thread for each core.
+    pub fn compile<'a>(
         &self,
         context: &Arc<Context>,
-        launches: &[Launch],
-    ) -> Result<Vec<Arc<Module>>> {
+        kernels: impl IntoIterator<Item = &'a Kernel>,
+    ) -> Result<()> {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut missing = Vec::new();
-        for Launch { kernel, .. } in launches {
-            if !known.contains_key(kernel) && !missing.contains(&kernel) {
-                missing.push(kernel);
-            }
+        let missing: HashSet<_> =
+            kernels.into_iter().filter(|&kernel| !known.contains_key(kernel)).collect();
+        if missing.is_empty() {
+            return Ok(());
         }
+        let threads =
+            std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let missing = Mutex::new(missing.into_iter());
+        let next = || missing.lock().unwrap_or_else(PoisonError::into_inner).next();
         let compile = |kernel: &Kernel| {
-            Module::load(context, kernel.ptx(context.card.traits.is_hopper)?, kernel.entry())
+            let ptx = kernel.ptx(context.card.traits.is_hopper)?;
+            Ok((kernel.clone(), Arc::new(Module::load(context, ptx, kernel.entry())?)))
         };
+        let compile_some = || std::iter::from_fn(next).map(compile).collect::<Result<Vec<_>>>();
         std::thread::scope(|scope| {
-            let spawn =
-                |&kernel| std::thread::Builder::new().spawn_scoped(scope, move || compile(kernel));
-            let threads: Vec<_> = missing.iter().map(spawn).collect();
-            missing.iter().zip(threads).try_for_each(|(&kernel, thread)| {
-                let module = match thread {
-                    Ok(thread) => {
-                        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                    }
-                    Err(_) => compile(kernel),
-                };
-                known.insert(kernel.clone(), Arc::new(module?));
-                Ok::<_, Error>(())
-            })
-        })?;
-        Ok(launches.iter().map(|launch| Arc::clone(&known[&launch.kernel])).collect())
+            // This thread takes part, so it is no failure if another cannot start.
+            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, compile_some).ok();
+            let helpers = Vec::from_iter((1..threads).filter_map(spawn));
+            known.extend(compile_some()?);
+            for helper in helpers {
+                known.extend(
+                    helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+                );
+            }
+            Ok(())
+        })
     }
 }

@@ -97,6 +97,12 @@ impl CudaBackend {
         };
         Ok(Self { gpu: Arc::new(gpu) })
     }
+
+    /// How many kernels have been compiled so far, for tests.
+    #[doc(hidden)]
+    pub fn compiled_kernels(&self) -> usize {
+        self.gpu.kernels.count()
+    }
 }
 
 impl Backend for CudaBackend {

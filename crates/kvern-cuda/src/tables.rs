@@ -36,9 +36,8 @@ pub(crate) struct Shape {
     /// The segments that attend with the prefill kernel, and the most tokens in one.
     pub long_segments: usize,
     pub longest_segment: usize,
-    /// The segments that complete their page.
-    pub completing: usize,
-    pub has_whole_pages: bool,
+    /// The segments that fill a page alone.
+    pub whole_pages: usize,
     /// Whether a sequence has tokens in more than one page.
     pub has_fresh_pages: bool,
     /// The most full pages before a segment's own, rounded up to a power of two.
@@ -62,7 +61,10 @@ pub(crate) enum Table {
     LongSegments,
     /// For each long segment, where its tokens start among those of all long segments.
     LongStarts,
-    Completing,
+    WholePages,
+    /// The other segments that complete their page. It has room for all, so that decoding keeps its
+    /// shape when a page fills.
+    FilledPages,
     /// Both pools' page tables. They come last, since their length is no part of the shape.
     Pages,
 }
@@ -80,7 +82,8 @@ impl Shape {
             self.row_indices,
             self.long_segments,
             self.long_segments,
-            self.completing,
+            self.whole_pages,
+            self.segments,
         ];
         4 * lengths[..table as usize].iter().sum::<usize>()
     }
@@ -89,6 +92,8 @@ impl Shape {
 #[derive(Debug, Default)]
 pub(crate) struct Tables {
     pub words: Vec<u32>,
+    /// How many entries of [`Table::FilledPages`] are in use.
+    pub filled_pages: usize,
     /// By segment.
     is_long: Vec<bool>,
 }
@@ -96,12 +101,12 @@ pub(crate) struct Tables {
 impl Tables {
     /// The size that holds any batch of a program, unless its tables are enormous.
     pub fn usual_bytes(program: &Program) -> usize {
-        let for_each_token = SEGMENT_WORDS + RECURRENCE_WORDS + 7;
+        let for_each_token = SEGMENT_WORDS + RECURRENCE_WORDS + 8;
         4 * (program.limits().tokens * for_each_token + 2 * PAGE_ENTRIES)
     }
 
     pub fn fill(&mut self, batch: &Batch) -> Shape {
-        let Self { words, is_long } = self;
+        let Self { words, filled_pages, is_long } = self;
         let (segments, recurrences) = (batch.segments(), batch.recurrences());
         let mut partial = 0;
         is_long.clear();
@@ -139,8 +144,14 @@ impl Tables {
             words.push(long_tokens as u32);
             long_tokens += segment.len;
         }
-        let completing = (0..).zip(segments).filter(|(_, segment)| segment.completes_page());
-        words.extend(completing.clone().map(|(index, _)| index));
+        let indices_of = |is_wanted: fn(&Segment) -> bool| {
+            (0u32..).zip(segments).filter_map(move |(index, it)| is_wanted(it).then_some(index))
+        };
+        words.extend(indices_of(Segment::is_whole_page));
+        let filled_start = words.len();
+        words.extend(indices_of(|segment| segment.completes_page() && !segment.is_whole_page()));
+        *filled_pages = words.len() - filled_start;
+        words.resize(filled_start + segments.len(), NONE);
         PagePool::ALL.into_iter().for_each(|pool| words.extend(batch.page_tables(pool)));
 
         let deepest = segments.iter().map(Segment::page_index).max().unwrap_or(0);
@@ -152,8 +163,7 @@ impl Tables {
             short_tokens: batch.tokens().len() - long_tokens,
             long_segments: of_kind(true).count(),
             longest_segment: of_kind(true).map(|(_, segment)| segment.len).max().unwrap_or(0),
-            completing: completing.count(),
-            has_whole_pages: spares.start > 0,
+            whole_pages: spares.start,
             has_fresh_pages: segments.windows(2).any(|pair| pair[0].slot == pair[1].slot),
             depth: deepest.next_power_of_two(),
             recurrences: recurrences.len(),

@@ -190,8 +190,8 @@ impl WeightFormat {
         (self.grid_copies * self.grid_bytes) as usize
     }
 
-    /// Gives a kernel its `WEIGHT_FORMAT(name)`.
-    pub fn specialise(&self, kernel: Kernel, name: &str) -> Kernel {
+    /// Gives a kernel its `WEIGHT_FORMAT(name)`, where the prefix is that name and an underscore.
+    pub fn specialise(&self, kernel: Kernel, prefix: &'static str) -> Kernel {
         const FIELDS: [&str; 17] = [
             "low_bits",
             "high_bits",
@@ -214,7 +214,7 @@ impl WeightFormat {
         let values: [u32; FIELDS.len()] = bytemuck::cast(*self);
         let fields = FIELDS.iter().zip(values);
         fields.fold(kernel, |kernel, (field, value)| {
-            kernel.with(format!("{name}_{field}"), value as usize)
+            kernel.with_prefixed(prefix, field, value as usize)
         })
     }
 }

@@ -140,10 +140,10 @@ fn upload(
         };
         let grid = [tile_count.div_ceil(REPACK_WARPS), 1, 1];
         let launches = [Kernel::new("repack", REPACK_WARPS).launch(grid, 0, parameters)];
-        let modules = gpu.kernels.for_launches(&gpu.context, &launches)?;
+        let launches = gpu.kernels.ready(&gpu.context, launches.into())?;
         // SAFETY: the kernel reads the rows just uploaded and writes their tiles, and the caller
         // waits for it before either allocation goes.
-        unsafe { stream.launch(&modules[0], &launches[0], false)? };
+        unsafe { stream.launch(&launches[0], false)? };
     }
     Ok(())
 }

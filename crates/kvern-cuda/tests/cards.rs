@@ -9,8 +9,8 @@ use kvern_cuda::CudaBackend;
 use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
 use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
 use kvern_ops::{
-    Append, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Limits, Program,
-    Project, Region, Result, Rows,
+    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Limits, Program,
+    Project, Region, Result, Rows, Span,
 };
 
 fn cards() -> Vec<CudaBackend> {
@@ -79,7 +79,7 @@ fn an_unknown_name_is_refused() {
     assert!(message.contains("CUDA99"), "{message}");
 }
 
-/// The first run is launched, the second recorded as a graph, and the rest replayed.
+/// The first run is launched, the second also recorded as a graph, and the rest replayed.
 #[test]
 fn a_replayed_step_reads_new_inputs() -> Result<()> {
     let ones = Matrix::new(WeightType::F32, 1, 8, 1f32.to_le_bytes().repeat(8).into())?;
@@ -125,6 +125,54 @@ fn a_cache_that_cannot_grow_keeps_what_it_held() -> Result<()> {
         let mut bytes = [0; 4];
         executor.read_cache(CacheId(0), Region::Keys, 0, &mut bytes)?;
         assert_eq!(&bytes, b"kept");
+    }
+    Ok(())
+}
+
+#[test]
+fn after_a_warm_up_no_step_waits_for_the_compiler() -> Result<()> {
+    const WIDTH: usize = 64;
+    const PAGES: usize = 32;
+    let zeros = Matrix::new(WeightType::F16, WIDTH, WIDTH, vec![0; 2 * WIDTH * WIDTH].into())?;
+    let mut program = Program::new(Limits::new(256, 24));
+    let mut buffer = || -> Result<BufferId> { program.add_buffer(Rows::Tokens, WIDTH) };
+    let [stream, query, key, value] = [buffer()?, buffer()?, buffer()?, buffer()?];
+    let cache = program.add_cache(CacheLayout::new(CacheType::Kv4, CacheType::Kv4, 1, WIDTH)?);
+    let attention = Attention::new([query, key, value], cache, 1);
+    program
+        .push(Project::new(stream, [query, key, value].map(|output| (zeros.clone(), output))))?;
+    program
+        .push(Append::new(attention.clone(), Rope::new(RopePairing::Adjacent, vec![1.0; 32])))?;
+    program.push(Attend::new(attention, 1.0, stream))?;
+
+    for card in cards() {
+        let mut executor = card.load(&program)?;
+        executor.warm_up()?;
+        let compiled = card.compiled_kernels();
+        executor.reserve(Capacity::new(24 * PAGES, 24))?;
+        // The sequences that decode, their position, and the tokens of a prompt beside them.
+        for (decoding, position, prompt) in [
+            (1, 5, 0),
+            (3, 127, 0),
+            (7, 3000, 0),
+            (23, 300, 0),
+            (0, 0, 37),
+            (5, 1023, 200),
+            (11, 900, 3),
+        ] {
+            let mut batch = Batch::default();
+            for slot in 0..=decoding {
+                let pages = Vec::from_iter((0..PAGES).map(|page| (slot * PAGES + page) as u32));
+                if slot < decoding {
+                    batch.push(Span::new(&[0], position, slot, &pages))?;
+                } else if prompt > 0 {
+                    batch.push(Span::new(&vec![0; prompt], position / 128 * 128, slot, &pages))?;
+                }
+            }
+            executor.run(&batch, 0..3)?;
+            assert_eq!(card.compiled_kernels(), compiled, "{decoding} at {position}, and {prompt}");
+        }
+        executor.finish()?;
     }
     Ok(())
 }

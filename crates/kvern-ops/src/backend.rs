@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Batch, BufferId, CacheId, Capacity, Op, Program, Region, Result};
+use crate::{Batch, BufferId, CacheId, CacheRange, Capacity, Op, Program, Region, Result};
 
 /// What sort of device a backend runs on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -131,4 +131,40 @@ pub trait Executor: Send {
 
     /// What is allocated now.
     fn memory(&self) -> MemoryUse;
+
+    /// Compiles now what the first batch of each shape would otherwise wait for.
+    fn warm_up(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fetches bytes of a buffer, from the start of a word.
+    #[doc(hidden)]
+    fn read_at(&mut self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let mut whole = vec![0; offset + bytes.len()];
+        self.read(buffer, &mut whole)?;
+        bytes.copy_from_slice(&whole[offset..]);
+        Ok(())
+    }
+
+    /// [`Self::write_cache`] for each range, whose bytes lie end to end. A GPU is waited for once.
+    #[doc(hidden)]
+    fn write_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &[u8]) -> Result<()> {
+        CacheRange::check_total(ranges, bytes.len())?;
+        for range in ranges {
+            let own = bytes.split_off(..range.bytes.len()).expect("the total is checked");
+            self.write_cache(range.cache, range.region, range.bytes.start, own)?;
+        }
+        Ok(())
+    }
+
+    /// The same for [`Self::read_cache`].
+    #[doc(hidden)]
+    fn read_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &mut [u8]) -> Result<()> {
+        CacheRange::check_total(ranges, bytes.len())?;
+        for range in ranges {
+            let own = bytes.split_off_mut(..range.bytes.len()).expect("the total is checked");
+            self.read_cache(range.cache, range.region, range.bytes.start, own)?;
+        }
+        Ok(())
+    }
 }

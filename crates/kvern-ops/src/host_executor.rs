@@ -96,8 +96,12 @@ impl<K: HostKernels> Executor for HostExecutor<K> {
     }
 
     fn read(&mut self, buffer: BufferId, bytes: &mut [u8]) -> Result<()> {
-        self.program.check_transfer(buffer, bytes.len())?;
-        bytes.copy_from_slice(&self.state.buffers[buffer.0].as_slice()[..bytes.len()]);
+        self.read_at(buffer, 0, bytes)
+    }
+
+    fn read_at(&mut self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.program.check_transfer(buffer, offset.saturating_add(bytes.len()))?;
+        bytes.copy_from_slice(&self.state.buffers[buffer.0].as_slice()[offset..][..bytes.len()]);
         Ok(())
     }
 

@@ -31,12 +31,15 @@ pub use host::{HostBuffer, HostCache, HostRegions};
 pub use host_executor::{HostExecutor, HostKernels, HostState};
 pub use op::{
     Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, Embed, Experts,
-    GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Target,
+    GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Target, TopK,
 };
 // What kvern's own backends match on. It is not for other crates.
 #[doc(hidden)]
-pub use op::{Cpy, OpView, SelectRows, SetRows};
+pub use op::{Candidate, Cpy, OpView, SelectRows, SetRows};
 pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};
 pub use reference::Reference;
 pub use routing::{CachePlacement, Fallback, Routing, RoutingOptions};
+// For moving a sequence's rows. It is not for other crates.
+#[doc(hidden)]
+pub use shape::CacheRange;
 pub use shape::{CacheShape, Capacity, PagePool, Region};

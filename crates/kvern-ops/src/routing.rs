@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use crate::{
-    Backend, Batch, BufferId, CacheId, Capacity, Error, Executor, MemoryUse, OpKind, Program,
-    Region, Result,
+    Backend, Batch, BufferId, CacheId, CacheRange, Capacity, Error, Executor, MemoryUse, OpKind,
+    Program, Region, Result,
 };
 
 /// Where the caches that the GPU uses should lie.
@@ -259,9 +259,38 @@ impl Executor for Routed {
     }
 
     fn read(&mut self, buffer: BufferId, bytes: &mut [u8]) -> Result<()> {
-        self.program.check_transfer(buffer, bytes.len())?;
+        self.read_at(buffer, 0, bytes)
+    }
+
+    fn read_at(&mut self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.program.check_transfer(buffer, offset.saturating_add(bytes.len()))?;
         let current = self.current[buffer.0];
-        self.executors[if current[CPU] >= current[GPU] { CPU } else { GPU }].read(buffer, bytes)
+        let device = if current[CPU] >= current[GPU] { CPU } else { GPU };
+        self.executors[device].read_at(buffer, offset, bytes)
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        self.executors.iter_mut().try_for_each(|executor| executor.warm_up())
+    }
+
+    fn write_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &[u8]) -> Result<()> {
+        CacheRange::check_total(ranges, bytes.len())?;
+        for ranges in ranges.chunk_by(|a, b| a.cache == b.cache) {
+            let len: usize = ranges.iter().map(|range| range.bytes.len()).sum();
+            let own = bytes.split_off(..len).expect("the total is checked");
+            self.cache_owner(ranges[0].cache).write_cache_ranges(ranges, own)?;
+        }
+        Ok(())
+    }
+
+    fn read_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &mut [u8]) -> Result<()> {
+        CacheRange::check_total(ranges, bytes.len())?;
+        for ranges in ranges.chunk_by(|a, b| a.cache == b.cache) {
+            let len: usize = ranges.iter().map(|range| range.bytes.len()).sum();
+            let own = bytes.split_off_mut(..len).expect("the total is checked");
+            self.cache_owner(ranges[0].cache).read_cache_ranges(ranges, own)?;
+        }
+        Ok(())
     }
 
     fn write_cache(

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use kvern_formats::{CacheLayout, Side};
 
-use crate::Result;
 use crate::error::require;
+use crate::{CacheId, Result};
 
 /// What one layer remembers of its sequences.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -160,5 +160,23 @@ impl Region {
             "a cache transfer must cover whole 32-bit words"
         );
         Ok(offset..end)
+    }
+}
+
+/// Whole words of one region of a cache.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs, reason = "only kvern's own crates use it")]
+pub struct CacheRange {
+    pub cache: CacheId,
+    pub region: Region,
+    pub bytes: Range<usize>,
+}
+
+impl CacheRange {
+    /// Checks that ranges, end to end, are as long as what they are moved to or from.
+    pub fn check_total(ranges: &[Self], len: usize) -> Result<()> {
+        let total: usize = ranges.iter().map(|range| range.bytes.len()).sum();
+        require!(total == len, "the ranges of a transfer have {total} bytes, not {len}");
+        Ok(())
     }
 }

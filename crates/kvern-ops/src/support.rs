@@ -8,7 +8,7 @@ use crate::random::Random;
 use crate::{
     Append, Attend, Attention, Convolve, Elementwise, Embed, Experts, GatedDeltaNet,
     GatedLinearAttn, GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rows,
-    Target,
+    Target, TopK,
 };
 
 /// One op on one type.
@@ -105,10 +105,12 @@ fn push_f32_ops(program: &mut Program) -> Result<()> {
     let inputs = [buffer(WIDTH)?, buffer(WIDTH)?, buffer(WIDTH)?, buffer(WIDTH)?];
     let (input, output) = (inputs[0], buffer(WIDTH)?);
     let delta_inputs = [buffer(3 * WIDTH)?, buffer(2)?, buffer(2)?];
+    let highest = buffer(TopK::output_width(TopK::MAX_COUNT))?;
     let selected = program.add_buffer(Rows::Outputs, WIDTH)?;
     let [shifted, linear, delta] =
         [WIDTH, WIDTH * WIDTH / 2, WIDTH * WIDTH / 2].map(|values| program.add_state(values));
     program.push(Op::SelectRows { input, output: selected })?;
+    program.push(TopK::new(input, TopK::MAX_COUNT, highest))?;
     program.push(Normalize::new(input, Random::new(0).norm(WIDTH), output))?;
     program.push(Elementwise::new(input, Activation::Sigmoid, output))?;
     program.push(Convolve::new(input, [1.0; 2 * WIDTH].into(), shifted, output))?;

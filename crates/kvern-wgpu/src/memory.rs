@@ -1,6 +1,8 @@
 //! A device's buffers: allocating them, and moving bytes in and out.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
+use std::ops::Range;
 use std::sync::mpsc;
 
 use kvern_ops::{Error, Result};
@@ -60,37 +62,60 @@ impl Gpu {
         Ok(())
     }
 
-    /// Fetches bytes from the start of a word, after all earlier work.
+    /// Fetches ranges of buffers end to end, after all earlier work. Each starts at a word, and all
+    /// but the last are whole words. It waits once for each time that they fill `readback`.
     pub fn download(
         &self,
-        buffer: &wgpu::Buffer,
-        offset: usize,
+        ranges: &[(&wgpu::Buffer, Range<usize>)],
         readback: &wgpu::Buffer,
-        bytes: &mut [u8],
+        mut bytes: &mut [u8],
     ) -> Result<()> {
-        let step = readback.size() as usize;
-        for (start, chunk) in (offset..).step_by(step).zip(bytes.chunks_mut(step)) {
-            let size = chunk.len().next_multiple_of(4) as u64;
+        let room = readback.size() as usize;
+        let mut ranges = VecDeque::from_iter(ranges.iter().cloned());
+        ranges.retain(|(_, range)| !range.is_empty());
+        while !ranges.is_empty() {
             self.attempt("reading a result", || {
-                let failed = |error: &dyn Display| {
-                    Error::Device(format!("{} gave no result: {error}", self.info.name))
-                };
                 let mut encoder = self.device.create_command_encoder(&Default::default());
-                encoder.copy_buffer_to_buffer(buffer, start as u64, readback, 0, size);
+                let mut filled = 0;
+                while let Some((buffer, range)) = ranges.front_mut().filter(|_| filled < room) {
+                    let len = range.len().min(room - filled);
+                    let size = len.next_multiple_of(4) as u64;
+                    encoder.copy_buffer_to_buffer(
+                        buffer,
+                        range.start as u64,
+                        readback,
+                        filled as u64,
+                        size,
+                    );
+                    filled += len;
+                    range.start += len;
+                    if range.start == range.end {
+                        ranges.pop_front();
+                    }
+                }
                 self.queue.submit([encoder.finish()]);
-                // Another thread's wait may be the one that completes the mapping.
-                let (sender, mapped) = mpsc::sync_channel(1);
-                readback.map_async(wgpu::MapMode::Read, ..size, move |result| {
-                    drop(sender.send(result))
-                });
-                self.wait()?;
-                mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
-                let copied = (readback.get_mapped_range(..size))
-                    .map(|view| chunk.copy_from_slice(&view[..chunk.len()]));
-                readback.unmap();
-                copied.map_err(|error| failed(&error))
+                let own = bytes.split_off_mut(..filled).expect("the ranges fit the bytes");
+                self.read_back(readback, own)
             })?;
         }
         Ok(())
+    }
+
+    /// Waits for the device, and copies the start of `readback`.
+    fn read_back(&self, readback: &wgpu::Buffer, bytes: &mut [u8]) -> Result<()> {
+        let failed = |error: &dyn Display| {
+            Error::Device(format!("{} gave no result: {error}", self.info.name))
+        };
+        let size = bytes.len().next_multiple_of(4) as u64;
+        // Another thread's wait may be the one that completes the mapping.
+        let (sender, mapped) = mpsc::sync_channel(1);
+        readback.map_async(wgpu::MapMode::Read, ..size, move |result| drop(sender.send(result)));
+        self.wait()?;
+        mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
+        let copied = readback
+            .get_mapped_range(..size)
+            .map(|view| bytes.copy_from_slice(&view[..bytes.len()]));
+        readback.unmap();
+        copied.map_err(|error| failed(&error))
     }
 }

@@ -45,7 +45,8 @@ impl Profile {
         let mut encoder = gpu.device.create_command_encoder(&Default::default());
         encoder.resolve_query_set(&self.timestamps, 0..ticks.len() as u32, &self.resolved, 0);
         gpu.queue.submit([encoder.finish()]);
-        gpu.download(&self.resolved, 0, &self.readback, bytemuck::cast_slice_mut(&mut ticks))?;
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut ticks);
+        gpu.download(&[(&self.resolved, 0..bytes.len())], &self.readback, bytes)?;
         let nanoseconds = f64::from(gpu.queue.get_timestamp_period());
         for ((label, grid), pair) in dispatches.into_iter().zip(ticks.windows(2)) {
             let time = pair[1].saturating_sub(pair[0]) as f64 * nanoseconds;

@@ -9,7 +9,7 @@
 constexpr u32 OPEN_TILES = PAGE_TOKENS / RUN + 1;
 
 DEVICE u32 teams() { return CONSTANT(teams); }
-DEVICE u32 open_teams() { return min(OPEN_TILES, teams() / 2); }
+DEVICE u32 open_teams() { return CONSTANT(open_teams); }
 // Of this block.
 DEVICE u32 paged_teams() { return blockIdx.x + 1 == gridDim.x ? teams() - open_teams() : teams(); }
 

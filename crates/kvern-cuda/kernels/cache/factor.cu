@@ -1,6 +1,6 @@
 // The second half of the key metric: rotates the other side, damps it, and factors `M = G^T G`.
 //
-// The grid is `[segments x KV heads][diagonal blocks]`, with 16 x 16 threads.
+// The grid is `[pages x KV heads][diagonal blocks]`, with 16 x 16 threads.
 #include <cache/metric.cuh>
 
 struct Factor {

@@ -1,15 +1,15 @@
 // The first half of the key metric (`MetricTables::fit`): the second moments of a page's queries,
 // averaged over later turns and rotated on one side.
 //
-// The grid is `[segments x KV heads][strips of rows]`, with 8 warps.
-#include <cache/pages.cuh>
+// The grid is `[pages x KV heads][strips of rows]`, with 8 warps.
+#include <cache/full_pages.cuh>
 
 struct Moments {
     Cache cache;
-    const u32* completing;      // the segments
+    FullPages full;
     const float2* to_last_row;  // [PAGE_TOKENS][pairs]: cosine and sine
     const float* products;      // [stride][stride][3]
-    float* half_rotated;        // [segments x KV heads][stride + 1][stride]: R M, and then M's diagonal
+    float* half_rotated;        // [pages x KV heads][stride + 1][stride]: R M, and then M's diagonal
     u32 pairs, padding;
 };
 
@@ -23,8 +23,7 @@ KERNEL(moments, Moments) {
     start_next_kernel();
     const Cache& cache = p.cache;
     const u32 size = cache.pages(KEYS).stride, head = blockIdx.x % cache.kv_heads(), first_row = STRIP * blockIdx.y;
-    const Segment segment = cache.segments[p.completing[blockIdx.x / cache.kv_heads()]];
-    const u16* queries = (const u16*)(cache.open_slot(segment) + cache.kept_query(head, 0));
+    const u16* queries = (const u16*)(p.full.slot(cache, blockIdx.x / cache.kv_heads()) + cache.kept_query(head, 0));
     uint4* turned = (uint4*)shared_memory();                  // f16 [size][PAGE_TOKENS]
     float* rows = (float*)(turned + size * PAGE_TOKENS / 8);  // [STRIP][size]
     const auto partner = [&](u32 i) { return i < p.pairs ? i + p.pairs : i < 2 * p.pairs ? i - p.pairs : i; };

@@ -2,12 +2,13 @@
 //
 // The grid is `[runs of 32 rows][pages x KV heads][sides]`, with 8 warps. Lane `l` of warp `w` tries
 // the `w`-th scale on row `l`.
+#include <cache/full_pages.cuh>
 #include <cache/metric.cuh>
 
 struct Seal {
     Cache cache;
-    // The segments whose page is full. Null for a buffer, whose page `i` comes from spare slot `i`.
-    const u32* completing;
+    // It has no segments for a buffer, whose page `i` comes from spare slot `i`.
+    FullPages full;
     const float* factors;  // from `factor.cu`, for keys
     float* row_scales;     // [sides][pages x KV heads][PAGE_TOKENS]
     u32* counters;         // [sides][pages x KV heads]
@@ -196,11 +197,11 @@ KERNEL(seal, Seal) {
     const Pages pages = cache.pages(side);
     const Codec& codec = pages.codec;
     const u32 stride = pages.stride, first_row = RUN * blockIdx.x;
-    Segment segment = {0, PAGE_TOKENS, PAGE_TOKENS, 0, index};
-    if (p.completing) segment = cache.segments[p.completing[index]];
-    u8* page = p.completing ? cache.own_page(side, segment) : pages.page(index);
-    const u16* source = (const u16*)(cache.open_slot(segment) + pages.open_row(head, 0));
-    const u32 sinks = segment.page_index() == 0 ? SINK_TOKENS : 0;
+    const bool is_buffer = p.full.segments == nullptr;
+    u8* page = is_buffer ? pages.page(index) : p.full.page(cache, side, index);
+    const u8* slot = is_buffer ? cache.spare_slots + u64(index) * cache.slot_bytes() : p.full.slot(cache, index);
+    const u16* source = (const u16*)(slot + pages.open_row(head, 0));
+    const u32 sinks = !is_buffer && p.full.segment(cache, index).page_index() == 0 ? SINK_TOKENS : 0;
     const Shared shared(stride);
     const u32 own_warp = uniform_warp();
     wait_for_inputs();

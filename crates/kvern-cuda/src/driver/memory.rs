@@ -56,6 +56,72 @@ impl Drop for Allocation {
     }
 }
 
+/// Ranges of one length that lie evenly spaced in an allocation, which the card moves in one copy.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    memory: &'a Allocation,
+    offset: usize,
+    pub(super) len: usize,
+    /// From the start of one to that of the next.
+    pitch: usize,
+    count: usize,
+}
+
+impl<'a> Rows<'a> {
+    /// Every card takes a pitch up to this.
+    const MOST_PITCH: usize = 1 << 20;
+
+    pub fn one(memory: &'a Allocation, offset: usize, len: usize) -> Self {
+        Self { memory, offset, len, pitch: len, count: 1 }
+    }
+
+    /// Takes in a single row if it can be the next, and says whether it did.
+    pub fn join(&mut self, next: &Self) -> bool {
+        let pitch = match self.count {
+            1 => next.offset.saturating_sub(self.offset),
+            _ => self.pitch,
+        };
+        let follows = std::ptr::eq(self.memory, next.memory)
+            && next.len == self.len
+            && (self.len..=Self::MOST_PITCH).contains(&pitch)
+            && next.offset == self.offset + self.count * pitch;
+        if follows {
+            self.pitch = pitch;
+            self.count += 1;
+        }
+        follows
+    }
+
+    /// Without the gaps.
+    pub fn bytes(&self) -> usize {
+        self.count * self.len
+    }
+
+    /// A copy with these rows at both ends, of which the caller replaces one. Panics unless they lie
+    /// inside their allocation.
+    pub(super) fn onto_themselves(&self) -> sys::CUDA_MEMCPY2D {
+        let address = self.memory.range(self.offset, (self.count - 1) * self.pitch + self.len);
+        sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: std::ptr::null(),
+            srcDevice: address,
+            srcArray: std::ptr::null_mut(),
+            srcPitch: self.pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: address,
+            dstArray: std::ptr::null_mut(),
+            dstPitch: self.pitch,
+            WidthInBytes: self.len,
+            Height: self.count,
+        }
+    }
+}
+
 /// Host memory that the card copies to at full speed.
 #[derive(Debug)]
 pub(crate) struct Pinned {

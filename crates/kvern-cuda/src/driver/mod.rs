@@ -12,7 +12,7 @@ use cudarc::driver::sys::{self, CUresult};
 use kvern_ops::{Error, Result};
 
 pub(crate) use self::card::{Context, Traits, cards};
-pub(crate) use self::memory::{Allocation, Mapping, Pinned};
+pub(crate) use self::memory::{Allocation, Mapping, Pinned, Rows};
 pub(crate) use self::module::Module;
 pub(crate) use self::stream::{Graph, Stream};
 

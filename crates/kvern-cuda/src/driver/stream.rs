@@ -8,8 +8,8 @@ use std::time::Duration;
 use cudarc::driver::sys;
 use kvern_ops::Result;
 
-use super::{Allocation, Context, Module, Pinned};
-use crate::kernel::Launch;
+use super::{Allocation, Context, Pinned, Rows};
+use crate::kernel::ReadyLaunch;
 
 /// Work runs in the order in which it is queued. Dropping a stream waits for it.
 #[derive(Debug)]
@@ -101,13 +101,55 @@ impl Stream {
         Ok(())
     }
 
+    /// Replaces rows by `bytes`, which has them end to end.
+    pub fn upload_rows(&self, bytes: &[u8], to: &Rows) -> Result<()> {
+        assert_eq!(bytes.len(), to.bytes());
+        let copy = sys::CUDA_MEMCPY2D {
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+            srcHost: bytes.as_ptr().cast(),
+            srcPitch: to.len,
+            ..to.onto_themselves()
+        };
+        // SAFETY: the rows lie inside their allocation, and the source is as long as they are. It
+        // is ordinary pageable memory, which the driver has read by the time it returns.
+        self.context.call("to upload", || unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.handle) })
+    }
+
+    /// Waits for all queued work, and fetches sets of rows end to end. They must fit `staging`.
+    pub fn download_rows(
+        &self,
+        from: &[Rows],
+        staging: &mut Pinned,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        assert!(bytes.len() <= Pinned::BYTES);
+        assert_eq!(bytes.len(), from.iter().map(Rows::bytes).sum::<usize>());
+        let mut offset = 0;
+        let queued = from.iter().try_for_each(|rows| {
+            let copy = sys::CUDA_MEMCPY2D {
+                dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+                dstHost: staging.start.wrapping_add(offset).cast(),
+                dstPitch: rows.len,
+                ..rows.onto_themselves()
+            };
+            offset += rows.bytes();
+            // SAFETY: the rows lie inside their allocation, and all of them fit the staging memory.
+            self.context
+                .call("to download", || unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.handle) })
+        });
+        queued.and(self.finish())?;
+        // SAFETY: the staging memory is ours alone, and the copies to it have finished.
+        bytes.copy_from_slice(unsafe { std::slice::from_raw_parts(staging.start, bytes.len()) });
+        Ok(())
+    }
+
     /// Queues a kernel. With `overlaps`, it may start while the kernel before it runs.
     ///
     /// # Safety
     ///
-    /// `module` must be the launch's kernel, and all memory that the launch names must be as large
-    /// as the kernel takes it to be, until the kernel has finished.
-    pub unsafe fn launch(&self, module: &Module, launch: &Launch, overlaps: bool) -> Result<()> {
+    /// All memory that the launch names must be as large as the kernel takes it to be, until the
+    /// kernel has finished.
+    pub unsafe fn launch(&self, launch: &ReadyLaunch, overlaps: bool) -> Result<()> {
         // SAFETY: zeros are a valid attribute: the one that means nothing.
         let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         attribute.id =
@@ -117,7 +159,7 @@ impl Stream {
             gridDimX: launch.grid[0] as u32,
             gridDimY: launch.grid[1] as u32,
             gridDimZ: launch.grid[2] as u32,
-            blockDimX: launch.kernel.threads as u32,
+            blockDimX: launch.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: launch.shared_bytes as u32,
@@ -136,7 +178,7 @@ impl Stream {
         ];
         // SAFETY: the driver copies the configuration and the parameters; the rest is the caller's.
         self.context.call("to launch a kernel", || unsafe {
-            sys::cuLaunchKernelEx(&config, module.function, null_mut(), extra.as_mut_ptr())
+            sys::cuLaunchKernelEx(&config, launch.module.function, null_mut(), extra.as_mut_ptr())
         })
     }
 

@@ -6,8 +6,8 @@ use kvern_formats::{
 };
 use kvern_ops::{BufferId, BufferSpec, Program, Result};
 
-use super::append::{Seal, WARPS};
 use super::pages::Pages;
+use super::seal::{Seal, WARPS};
 use super::{MOST_BLOCKS, Needs, Step, limit};
 use crate::kernel::Kernel;
 use crate::tables::{NONE, Table};

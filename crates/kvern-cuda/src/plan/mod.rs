@@ -12,6 +12,7 @@ mod pages;
 mod product;
 mod recurrent;
 mod rows;
+mod seal;
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -29,6 +30,7 @@ pub(crate) use self::{
     product::matvec::RING_DEPTH,
     product::{Finish, GateKind, MAX_TARGETS},
     rows::activation_code,
+    seal::MAX_SEALED_LAYERS,
 };
 use crate::constants::{Constant, Constants};
 use crate::driver::Traits;
@@ -89,7 +91,7 @@ impl Needs {
                 OpView::Append(op) => needs.add_append(program, op)?,
                 OpView::Attend(op) => needs.add_attend(program, op)?,
                 OpView::Normalize(op) => needs.add_floats([&op.norm.weight]),
-                OpView::Elementwise(_) | OpView::SelectRows(_) => {}
+                OpView::Elementwise(_) | OpView::TopK(_) | OpView::SelectRows(_) => {}
                 OpView::Convolve(op) => needs.add_floats([&op.taps]),
                 OpView::GatedLinearAttn(op) => recurrent::check_heads(op.heads, op.head_size)?,
                 OpView::GatedDeltaNet(op) => {
@@ -170,6 +172,7 @@ pub(crate) fn launches(
             OpView::Convolve(op) => step.convolve(op)?,
             OpView::GatedLinearAttn(op) => step.gla(op)?,
             OpView::GatedDeltaNet(op) => step.delta_net(op)?,
+            OpView::TopK(op) => step.top_k(op),
             OpView::SelectRows(op) => step.select_rows(op.input, op.output),
             OpView::SetRows(op) => step.convert(op.source, op.target, true, false)?,
             OpView::Cpy(op) => step.convert(op.source, op.target, false, op.qjl)?,
@@ -177,6 +180,25 @@ pub(crate) fn launches(
         step.index += 1;
     }
     Ok(step.launches)
+}
+
+/// The launches that follow those, if `count` segments have filled the open pages of their slots.
+pub(crate) fn sealing_launches(
+    program: &Program,
+    ops: Range<usize>,
+    shape: Shape,
+    count: usize,
+    memory: &Memory,
+    traits: Traits,
+) -> Result<Vec<Launch>> {
+    let ops = &program.ops()[ops];
+    let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
+    step.seal_open_pages(count)?;
+    Ok(step.launches)
+}
+
+pub(crate) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
 }
 
 /// A step that is being planned.

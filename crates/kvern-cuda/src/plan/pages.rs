@@ -69,11 +69,11 @@ pub(super) fn strips(page: &PageLayout) -> usize {
 
 impl Kernel {
     /// Gives the values of `OF_SIDE`.
-    pub(super) fn with_side(self, side: Side, constants: &[(&str, usize)]) -> Self {
-        let prefix = if side == Side::Key { "key" } else { "value" };
+    pub(super) fn with_side(self, side: Side, constants: &[(&'static str, usize)]) -> Self {
+        let prefix = if side == Side::Key { "key_" } else { "value_" };
         constants
             .iter()
-            .fold(self, |kernel, (name, value)| kernel.with(format!("{prefix}_{name}"), *value))
+            .fold(self, |kernel, (name, value)| kernel.with_prefixed(prefix, name, *value))
     }
 
     /// Gives a side its type and layout. Its f16 rows lie `slot_offset` bytes into a slot.

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::Activation;
-use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, TopK};
 
 use super::Step;
 use crate::kernel::{Kernel, WARP};
@@ -57,7 +57,29 @@ struct ElementwiseParameters {
     padding: u32,
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct TopKParameters {
+    input: u64,
+    output: u64,
+    width: u32,
+    count: u32,
+}
+
 impl Step<'_> {
+    pub(super) fn top_k(&mut self, op: &TopK) {
+        let kernel = Kernel::new("top_k", 32);
+        // The kernel's `Shared`.
+        let shared_bytes = 8 * (kernel.threads + TopK::MAX_COUNT) + 4 * WARP + 8;
+        let parameters = TopKParameters {
+            input: self.buffer(op.input),
+            output: self.buffer(op.output),
+            width: self.width(op.input) as u32,
+            count: op.count as u32,
+        };
+        self.push(kernel.launch([self.rows(op.input), 1, 1], shared_bytes, parameters));
+    }
+
     pub(super) fn normalize(&mut self, op: &Normalize) {
         const WARPS: usize = 16;
         let length = op.norm.weight.len();
@@ -106,7 +128,7 @@ impl Step<'_> {
             scale: op.scale,
         };
         let format = source.format.with_grid_at(0, 0);
-        let kernel = format.specialise(Kernel::new("embed", 4), "first");
+        let kernel = format.specialise(Kernel::new("embed", 4), "first_");
         let grid = [self.shape.tokens, source.column_tiles(), 1];
         self.push(kernel.launch(grid, format.shared_bytes(), parameters));
         Ok(())

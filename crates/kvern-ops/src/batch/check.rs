@@ -56,6 +56,7 @@ impl Batch {
                 | Op::Convolve(_)
                 | Op::GatedLinearAttn(_)
                 | Op::GatedDeltaNet(_)
+                | Op::TopK(_)
                 | Op::SelectRows { .. }
                 | Op::Cpy { .. } => continue,
             };

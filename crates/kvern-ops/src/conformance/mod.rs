@@ -11,6 +11,7 @@ mod feedback;
 mod matmul;
 mod recurrent;
 mod rows;
+mod top_k;
 mod vectors;
 
 use std::fmt;
@@ -99,6 +100,7 @@ pub fn cases() -> Vec<Case> {
         feedback::cases,
         rows::cases,
         recurrent::cases,
+        top_k::cases,
     ];
     let mut cases: Vec<_> = groups.into_iter().flat_map(|cases| cases()).collect();
     cases.sort_by_key(|case| case.op);

@@ -37,6 +37,8 @@ pub enum OpKind {
     GatedDeltaNet,
     /// [`Op::Experts`]
     Experts,
+    /// [`Op::TopK`]
+    TopK,
 }
 
 impl OpKind {
@@ -55,6 +57,7 @@ impl OpKind {
         Self::GatedLinearAttn,
         Self::GatedDeltaNet,
         Self::Experts,
+        Self::TopK,
     ];
 
     /// The name that flags take.
@@ -73,6 +76,7 @@ impl OpKind {
             Self::GatedLinearAttn => "gated_linear_attn",
             Self::GatedDeltaNet => "gated_delta_net",
             Self::Experts => "experts",
+            Self::TopK => "top_k",
         }
     }
 }

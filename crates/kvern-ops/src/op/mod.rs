@@ -7,6 +7,7 @@ mod experts;
 mod kind;
 mod recurrent;
 mod rows;
+mod top_k;
 mod weights;
 
 use kvern_formats::Matrix;
@@ -18,6 +19,7 @@ pub use self::experts::Experts;
 pub use self::kind::OpKind;
 pub use self::recurrent::{Convolve, GatedDeltaNet, GatedLinearAttn};
 pub use self::rows::{Columns, Elementwise, Normalize, SelectRows};
+pub use self::top_k::{Candidate, TopK};
 pub use self::weights::{Embed, GatedProject, Project, Target};
 use crate::{Feature, Program, Result};
 
@@ -79,6 +81,8 @@ pub enum Op {
     },
     /// A norm and a mixture of experts, added to its input.
     Experts(Experts),
+    /// The highest values of each row.
+    TopK(TopK),
 }
 
 /// Makes [`OpView`], and what goes through all the ops. Those in the first list hold a struct of
@@ -123,7 +127,7 @@ macro_rules! ops {
 }
 ops! {
     Embed, Project, GatedProject, Experts, Append, Attend, Normalize, Elementwise, Convolve,
-    GatedLinearAttn, GatedDeltaNet;
+    GatedLinearAttn, GatedDeltaNet, TopK;
     SelectRows { input, output }, SetRows { source, target }, Cpy { source, target, qjl }
 }
 

@@ -13,7 +13,7 @@ pub(crate) use self::experts::router_logits;
 use crate::{
     Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed, Executor,
     GatedProject, HostExecutor, HostKernels, HostState, Normalize, Op, Program, Project, Result,
-    Target,
+    Target, TopK,
 };
 
 /// The backend that all others are tested against. It sums in `f64`.
@@ -110,6 +110,12 @@ impl Step<'_> {
             Op::Convolve(op) => self.convolve(op),
             Op::GatedLinearAttn(op) => self.gated_linear_attn(op),
             Op::GatedDeltaNet(op) => self.gated_delta_net(op),
+            Op::TopK(TopK { input, count, output }) => {
+                self.store(
+                    *output,
+                    self.load(*input).iter().map(|row| top_k(row, *count)).collect(),
+                );
+            }
             Op::SelectRows { input, output } => {
                 let rows = self.load(*input);
                 let selected =
@@ -185,6 +191,20 @@ fn normalised(mut rows: Table, norm: Option<&Norm>) -> Table {
         runs.for_each(|run| normalise(run, norm));
     }
     rows
+}
+
+fn top_k(row: &[f32], count: usize) -> Vec<f32> {
+    let mut columns = Vec::from_iter(0..row.len());
+    columns.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
+    columns.truncate(count);
+    let highest = f64::from(row[columns[0]]);
+    let sum: f64 = row.iter().map(|&value| (f64::from(value) - highest).exp()).sum();
+    let is_finite = row.iter().all(|value| value.is_finite());
+
+    let mut output = Vec::from_iter(columns.iter().map(|&column| row[column]));
+    output.extend(columns.iter().map(|&column| column as f32));
+    output.push(if is_finite { sum as f32 } else { 0.0 });
+    output
 }
 
 fn product(matrix: &Matrix, input: &Table) -> Table {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use kvern_formats::MetricTables;
 use kvern_ops::gpu::{check_placement, used_cache, used_caches};
 use kvern_ops::{
-    Append, Batch, BufferId, CacheId, Capacity, Executor, MemoryUse, Op, Program, Region, Result,
+    Append, Batch, BufferId, CacheId, CacheRange, Capacity, Executor, MemoryUse, Op, Program,
+    Region, Result,
 };
 
 use crate::cache::GpuCache;
@@ -110,6 +111,18 @@ impl GpuExecutor {
         used_cache(&self.caches, id)
     }
 
+    /// The cache that a range lies in, if it lies inside.
+    fn checked_cache(&self, range: &CacheRange) -> Result<&GpuCache> {
+        let cache = self.cache(range.cache)?;
+        range.region.check(
+            &cache.spec.shape,
+            self.capacity,
+            range.bytes.start,
+            range.bytes.len(),
+        )?;
+        Ok(cache)
+    }
+
     fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         let ops = &self.program.ops()[ops];
         let ropes = self.plan.ropes.iter().map(|known| {
@@ -181,7 +194,11 @@ impl Executor for GpuExecutor {
         self.gpu.upload(&buffer, 0, words)?;
         if !tail.is_empty() {
             let mut last = [0; 4];
-            self.gpu.download(&buffer, words.len(), &self.readback, &mut last)?;
+            self.gpu.download(
+                &[(&buffer, words.len()..words.len() + 4)],
+                &self.readback,
+                &mut last,
+            )?;
             last[..tail.len()].copy_from_slice(tail);
             self.gpu.upload(&buffer, words.len(), &last)?;
         }
@@ -189,43 +206,87 @@ impl Executor for GpuExecutor {
     }
 
     fn read(&mut self, id: BufferId, bytes: &mut [u8]) -> Result<()> {
-        self.program.check_transfer(id, bytes.len())?;
+        self.read_at(id, 0, bytes)
+    }
+
+    fn read_at(&mut self, id: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.program.check_transfer(id, offset.saturating_add(bytes.len()))?;
         let buffer = self.buffer(id)?;
-        self.gpu.download(&buffer, 0, &self.readback, bytes)
+        self.gpu.download(&[(&buffer, offset..offset + bytes.len())], &self.readback, bytes)
     }
 
     fn write_cache(
         &mut self,
-        id: CacheId,
+        cache: CacheId,
         region: Region,
         offset: usize,
         bytes: &[u8],
     ) -> Result<()> {
-        let cache = self.cache(id)?;
-        region.check(&cache.spec.shape, self.capacity, offset, bytes.len())?;
-        if let Some(host) = &cache.spec.host {
-            host.lock().slice_mut(region, offset, bytes.len())?.copy_from_slice(bytes);
-        } else if let Some(buffer) = cache.buffer(region) {
-            self.gpu.upload(buffer, offset, bytes)?;
-            // Restoring a sequence would otherwise pile up a second copy of it in staging memory.
-            self.gpu.finish()?;
-        }
-        Ok(())
+        let range = CacheRange { cache, region, bytes: offset..offset.saturating_add(bytes.len()) };
+        self.write_cache_ranges(&[range], bytes)
     }
 
     fn read_cache(
         &mut self,
-        id: CacheId,
+        cache: CacheId,
         region: Region,
         offset: usize,
         bytes: &mut [u8],
     ) -> Result<()> {
-        let cache = self.cache(id)?;
-        region.check(&cache.spec.shape, self.capacity, offset, bytes.len())?;
-        if let Some(host) = &cache.spec.host {
-            bytes.copy_from_slice(host.lock().slice_mut(region, offset, bytes.len())?);
-        } else if let Some(buffer) = cache.buffer(region) {
-            self.gpu.download(buffer, offset, &self.readback, bytes)?;
+        let range = CacheRange { cache, region, bytes: offset..offset.saturating_add(bytes.len()) };
+        self.read_cache_ranges(&[range], bytes)
+    }
+
+    fn write_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &[u8]) -> Result<()> {
+        CacheRange::check_total(ranges, bytes.len())?;
+        for range in ranges {
+            let cache = self.checked_cache(range)?;
+            let own = bytes.split_off(..range.bytes.len()).expect("the total is checked");
+            if let Some(host) = &cache.spec.host {
+                host.lock()
+                    .slice_mut(range.region, range.bytes.start, own.len())?
+                    .copy_from_slice(own);
+            } else if let Some(buffer) = cache.buffer(range.region) {
+                self.gpu.upload(buffer, range.bytes.start, own)?;
+            }
+        }
+        // Restoring a sequence would otherwise pile up a second copy of it in staging memory.
+        self.gpu.finish()
+    }
+
+    fn read_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &mut [u8]) -> Result<()> {
+        CacheRange::check_total(ranges, bytes.len())?;
+        let is_on_host = |range: &CacheRange| {
+            self.cache(range.cache).is_ok_and(|cache| cache.spec.host.is_some())
+        };
+        for ranges in ranges.chunk_by(|a, b| !is_on_host(a) && !is_on_host(b)) {
+            let len: usize = ranges.iter().map(|range| range.bytes.len()).sum();
+            let own = bytes.split_off_mut(..len).expect("the total is checked");
+            let mut pieces = Vec::new();
+            for range in ranges {
+                let cache = self.checked_cache(range)?;
+                if let Some(host) = &cache.spec.host {
+                    own.copy_from_slice(host.lock().slice_mut(
+                        range.region,
+                        range.bytes.start,
+                        len,
+                    )?);
+                } else if let Some(buffer) = cache.buffer(range.region) {
+                    pieces.push((buffer, range.bytes.clone()));
+                }
+            }
+            self.gpu.download(&pieces, &self.readback, own)?;
+        }
+        Ok(())
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        // A software adapter would take minutes over kernels that may never be used.
+        if self.gpu.traits.is_software {
+            return Ok(());
+        }
+        for (kernel, dispatch) in self.kernels.iter_mut().zip(&self.plan.dispatches) {
+            *kernel = Some(self.gpu.kernel(&dispatch.label, &dispatch.shader)?);
         }
         Ok(())
     }

@@ -59,6 +59,7 @@ fn rounded_input(op: &Op) -> Option<(BufferId, Option<&Norm>)> {
         | OpView::Convolve(_)
         | OpView::GatedLinearAttn(_)
         | OpView::GatedDeltaNet(_)
+        | OpView::TopK(_)
         | OpView::SelectRows(_)
         | OpView::SetRows(_)
         | OpView::Cpy(_) => None,

@@ -269,6 +269,7 @@ impl Planner<'_, '_> {
             OpView::Convolve(op) => self.convolve(op),
             OpView::GatedLinearAttn(op) => self.gated_linear_attn(op),
             OpView::GatedDeltaNet(op) => self.gated_delta_net(op),
+            OpView::TopK(op) => self.top_k(op),
             OpView::SelectRows(SelectRows { input, output }) => Ok(self.select_rows(input, output)),
             OpView::SetRows(SetRows { source, target }) => {
                 Ok(self.convert(source, target, true, false))

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result};
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, TopK};
 
 use super::operand::PartParams;
 use super::{Binding, Planner, Step, check_groups, named};
@@ -79,6 +79,20 @@ impl Planner<'_, '_> {
             let rows = tables.rows(spec.rows);
             let params = [spec.width, input.width, offset, run, step, repeats, rows];
             launches.push(dispatch, [spec.width.div_ceil(THREADS), rows, 1], &params);
+        }))
+    }
+
+    pub(super) fn top_k(&mut self, op: &TopK) -> Result<Step> {
+        let spec = self.program.buffers()[op.input.0];
+        check_groups("rows in a top-k", spec.max_rows)?;
+        let bindings =
+            named([("input", Binding::Buffer(op.input)), ("output", Binding::Buffer(op.output))]);
+        // With twice as many threads as values are kept, the threshold is the median of their best.
+        let shader = Shader::new().with_threads(2 * TopK::MAX_COUNT).count("COUNT", op.count);
+        let shader = shader.file(wgsl!("reduce")).file(wgsl!("rows/top_k"));
+        let dispatch = self.dispatch("top-k", shader, bindings);
+        Ok(Box::new(move |tables, launches| {
+            launches.push(dispatch, [tables.rows(spec.rows), 1, 1], &[spec.width]);
         }))
     }
 

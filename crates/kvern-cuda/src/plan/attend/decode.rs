@@ -6,14 +6,24 @@ use kvern_ops::{Attend, Result};
 
 use super::{HELD_STRIPS, Heads, MOST_SPLITS, Partials};
 use crate::kernel::WARP;
-use crate::plan::Step;
 use crate::plan::pages::{Cache, has_dense_rotation};
+use crate::plan::{Step, tune};
 use crate::tables::Table;
 
 /// The queries of a KV head that a block takes.
 const QUERIES: usize = 8;
 /// The positions in a tile.
 const TILE: usize = 32;
+/// The tiles of a token's own page, and that of the sinks.
+const OPEN_TILES: usize = PAGE_TOKENS / TILE + 1;
+/// The shared memory that the driver keeps for each block.
+const RESERVED_BYTES: usize = 1024;
+/// What a block's start and end cost, and what a merge does, in the time of one tile.
+const BLOCK_COST: usize = 4;
+const MERGE_COST: usize = 3;
+/// A team takes no more tiles than this if the positions can be split further. Otherwise one long
+/// sequence among short ones would be left with a few multiprocessors.
+const MOST_TEAM_TILES: usize = 48;
 /// The warps that apply a dense rotation together.
 const ROTATING_WARPS: usize = 8;
 
@@ -32,7 +42,11 @@ struct Decode {
 
 /// How a block is laid out.
 pub(super) struct Block {
+    /// How many share a multiprocessor.
+    sharing: usize,
     teams: usize,
+    /// Those that take the token's own page.
+    open_teams: usize,
     /// The warps of a team, which share a head's values.
     parts: usize,
     table_copies: usize,
@@ -55,18 +69,58 @@ fn buffer_bytes(page: &PageLayout, strips: usize) -> usize {
     (128 * page.ty().bits() * strips + scales).next_multiple_of(128)
 }
 
+impl Heads<'_> {
+    /// The warps that share a head's values.
+    fn value_parts(&self) -> usize {
+        self.value_strips.div_ceil(HELD_STRIPS)
+    }
+
+    /// On one multiprocessor. With more, their registers would spill.
+    fn most_decode_warps(&self) -> usize {
+        if self.widest_window() <= 128 { 12 } else { 8 }
+    }
+}
+
 impl Block {
     /// The best that fits the card, or else the smallest.
     pub fn of(heads: &Heads) -> Self {
-        let parts = heads.value_strips.div_ceil(HELD_STRIPS);
-        // With more warps, their registers would spill.
-        let most_warps = if heads.widest_window() <= 128 { 12 } else { 8 };
-        let teams = (2..=most_warps / parts).rev();
+        let parts = heads.value_parts();
+        let teams = (2..=heads.most_decode_warps() / parts).rev();
         let mut blocks = teams.flat_map(|teams| {
             heads.tables().map(move |table| Self::new(heads, teams, parts, table))
         });
         let found = blocks.find(|block| block.shared_bytes <= heads.traits.shared_bytes);
         found.unwrap_or_else(|| Self::new(heads, 2, parts, (1, 0)))
+    }
+
+    /// For many tokens: one of two that share a multiprocessor, so that each reads the cache while
+    /// the other starts or ends. `None` if they do not fit.
+    fn halved(heads: &Heads) -> Option<Self> {
+        let sharing = tune("SHARING", 2);
+        let parts = heads.value_parts();
+        let teams = tune("WARPS", heads.most_decode_warps()) / parts / sharing;
+        let room = (heads.traits.shared_bytes + RESERVED_BYTES) / sharing - RESERVED_BYTES;
+        let mut blocks = heads.tables().take(2).map(|table| Self::new(heads, teams, parts, table));
+        let block = blocks.find(|block| teams >= 2 && block.shared_bytes <= room)?;
+        Some(Self { sharing, open_teams: tune("OPEN", 1), ..block })
+    }
+
+    /// The splits with which `blocks` blocks for each end soonest, when they fill the card already.
+    fn best_splits(
+        &self,
+        blocks: usize,
+        tiles: usize,
+        most: usize,
+        multiprocessors: usize,
+    ) -> usize {
+        let cost = |&splits: &usize| {
+            let waves = (blocks * splits).div_ceil(self.sharing * multiprocessors);
+            let team_tiles = tiles.div_ceil(splits * self.teams - self.open_teams);
+            waves * (team_tiles + tune("BLOCK_COST", BLOCK_COST))
+                + if splits > 1 { MERGE_COST } else { 0 }
+        };
+        let least = tiles.div_ceil(self.teams * MOST_TEAM_TILES).clamp(1, most);
+        (least..=most).min_by_key(cost).unwrap_or(1)
     }
 
     fn new(
@@ -90,7 +144,9 @@ impl Block {
         let shared_bytes =
             join_bytes + operand_bytes + totals_bytes + 4 * windows * heads.widest_window();
         Self {
+            sharing: 1,
             teams,
+            open_teams: OPEN_TILES.min(teams / 2),
             parts,
             table_copies,
             table_bytes,
@@ -108,15 +164,23 @@ impl Step<'_> {
         if tokens == 0 {
             return Ok(());
         }
-        let block = Block::of(heads);
         let passes = heads.group.div_ceil(QUERIES);
         let head_blocks = heads.layout.kv_heads() * passes;
-        let tiles = self.paged_positions(op).div_ceil(TILE) + PAGE_TOKENS / TILE + 1;
-        let filling = self.traits.multiprocessors / (head_blocks * tokens);
-        let most = filling.min(heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
-        // A second tile for each team takes less time than a merge.
-        let splits =
-            if tiles <= 2 * block.teams { 1 } else { tiles.div_ceil(block.teams).min(most) };
+        let multiprocessors = self.traits.multiprocessors;
+        let filling = multiprocessors / (head_blocks * tokens);
+        let paged_tiles = self.paged_positions(op).div_ceil(TILE);
+        let most_splits = (heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
+        let is_crowded = filling < tune("CROWDED", 2);
+        let halved = is_crowded.then(|| Block::halved(heads)).flatten();
+        let block = halved.unwrap_or_else(|| Block::of(heads));
+        let splits = if is_crowded {
+            block.best_splits(head_blocks * tokens, paged_tiles, most_splits, multiprocessors)
+        } else if paged_tiles + OPEN_TILES <= 2 * block.teams {
+            // A second tile for each team takes less time than a merge.
+            1
+        } else {
+            (paged_tiles + OPEN_TILES).div_ceil(block.teams).min(filling).clamp(1, most_splits)
+        };
 
         let [sums, totals, ..] = self.work(heads.work(self.program));
         let parameters = Decode {
@@ -131,7 +195,9 @@ impl Step<'_> {
         };
         let kernel = self
             .cache_kernel("decode", block.teams * block.parts, &op.attention)
+            .with_blocks(block.sharing)
             .with("teams", block.teams)
+            .with("open_teams", block.open_teams)
             .with("parts", block.parts)
             .with("part_strips", heads.value_strips.div_ceil(block.parts))
             .with("passes", passes)

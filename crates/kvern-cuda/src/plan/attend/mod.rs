@@ -111,7 +111,7 @@ impl Step<'_> {
     pub(super) fn attend(&mut self, op: &Attend) -> Result<()> {
         let heads = Heads::of(self.program, op, self.traits);
         let are_staged = follows_its_append(op, self.previous_op());
-        if self.shape.has_whole_pages && heads.layout.is_sealed() && !are_staged {
+        if self.shape.whole_pages > 0 && heads.layout.is_sealed() && !are_staged {
             self.fill_spare_slots(&op.attention)?;
         }
         match prefill::Block::of(&heads) {

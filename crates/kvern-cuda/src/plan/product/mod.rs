@@ -214,10 +214,10 @@ impl<'a> Formats<'a> {
     /// Gives a kernel the formats, with their grids from an offset in shared memory.
     pub fn specialise(self, kernel: Kernel, offset: usize, room: usize) -> Kernel {
         let (first, second) = self.placed(offset, room);
-        let kernel = first.specialise(kernel, "first");
+        let kernel = first.specialise(kernel, "first_");
         second
             .unwrap_or(first)
-            .specialise(kernel, "second")
+            .specialise(kernel, "second_")
             .with("has_second_format", second.is_some())
     }
 }

@@ -120,6 +120,12 @@ pub fn cases() -> Vec<Case> {
             add(ty == Tbq3_0, Scenario { heads: 40, kv_heads: 2, head_size: 16, ..short });
         }
     }
+    // So many heads and tokens that decoding fills the largest GPU without splitting.
+    let steps = &[[384, 130], [256, 0], [4, 4], [3, 4]];
+    add(
+        false,
+        Scenario { types: [Kv4; 2], heads: 40, kv_heads: 20, head_size: 128, steps, ..BASE },
+    );
     for types in [[Kv4, Kv3], [Kv4, F16], [Q8_0, Q4_0]] {
         add(false, Scenario { types, ..SHORT });
     }

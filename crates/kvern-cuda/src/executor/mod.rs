@@ -1,41 +1,31 @@
-//! A loaded program, and the replay of its steps.
+//! A loaded program: its memory, and what moves in and out.
 
-use std::collections::HashMap;
+mod ranges;
+mod steps;
+mod warm_up;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_ops::gpu::KernelTimes;
 use kvern_ops::{
-    Batch, BufferId, CacheId, Capacity, Error, Executor, MemoryUse, Program, Region, Result,
+    Batch, BufferId, CacheId, CacheRange, Capacity, Error, Executor, MemoryUse, Program, Region,
+    Result,
 };
 
+use self::steps::Steps;
 use crate::Gpu;
 use crate::cache::Cache;
-use crate::driver::{Allocation, Graph, Module, Pinned, Stream};
-use crate::kernel::Launch;
+use crate::driver::{Allocation, Pinned, Stream};
 use crate::memory::Memory;
-use crate::plan::{self, Needs};
+use crate::plan::Needs;
 use crate::tables::{Shape, Tables};
-
-/// The shapes of step that are remembered. Beyond that, all are forgotten.
-const MOST_STEPS: usize = 128;
-
-/// A longer step takes the card more time than its launches take the host, and so needs no graph.
-const GRAPH_TOKENS: usize = 64;
-
-/// The launches of one shape of step.
-struct Planned {
-    launches: Vec<Launch>,
-    modules: Vec<Arc<Module>>,
-    /// Recorded when the shape comes a second time.
-    graph: Option<Graph>,
-}
 
 pub(crate) struct CudaExecutor {
     /// It comes first, so that dropping it waits for the card before any memory goes.
     stream: Stream,
     /// The steps that have run since memory last moved.
-    steps: HashMap<(Range<usize>, Shape), Planned>,
+    steps: Steps,
     memory: Memory,
     readback: Pinned,
     gpu: Arc<Gpu>,
@@ -52,7 +42,7 @@ impl CudaExecutor {
         Ok(Self {
             memory: Memory::new(&gpu, &stream, program, needs)?,
             stream,
-            steps: HashMap::new(),
+            steps: Steps::default(),
             readback: Pinned::new(&gpu.context)?,
             gpu,
             program: program.clone(),
@@ -91,69 +81,6 @@ impl CudaExecutor {
         self.stream.upload(bytes, &self.memory.tables, 0)?;
         Ok(shape)
     }
-
-    /// Queues a step.
-    ///
-    /// # Safety
-    ///
-    /// The tables of a checked batch of this shape must have been queued, and any host cache that
-    /// the ops touch must be mapped, and locked until they have finished.
-    unsafe fn queue(&mut self, ops: Range<usize>, shape: Shape) -> Result<()> {
-        let Self { stream, steps, gpu, .. } = self;
-        let key = (ops.clone(), shape);
-        let is_new = !steps.contains_key(&key);
-        if is_new {
-            if steps.len() >= MOST_STEPS {
-                steps.clear();
-            }
-            let launches = plan::launches(&self.program, ops, shape, &self.memory, gpu.traits())?;
-            let modules = gpu.kernels.for_launches(&gpu.context, &launches)?;
-            steps.insert(key.clone(), Planned { launches, modules, graph: None });
-        }
-        let Planned { launches, modules, graph } = steps.get_mut(&key).expect("it is planned");
-        // SAFETY: the program's shapes were checked as it was built, and the batch's indices
-        // against the reserved capacity. The plan checks its scratch, plans are dropped whenever
-        // memory moves, and `memory` outlives the stream's work.
-        let launch = |index: usize, overlaps| unsafe {
-            stream.launch(&modules[index], &launches[index], overlaps)
-        };
-        let launch_all = || (0..launches.len()).try_for_each(|index| launch(index, index > 0));
-
-        if let Some(profile) = &mut self.profile {
-            return time_each(profile, stream, launches, |index| launch(index, false));
-        }
-        let graph = match graph {
-            Some(graph) => graph,
-            None if is_new || launches.is_empty() || shape.tokens > GRAPH_TOKENS => {
-                return launch_all();
-            }
-            None => graph.insert(stream.record(launch_all)?),
-        };
-        // SAFETY: as for the launches in it.
-        unsafe { stream.replay(graph) }
-    }
-}
-
-/// Times each launch alone. `queue` is given its index.
-fn time_each(
-    times: &mut KernelTimes,
-    stream: &Stream,
-    launches: &[Launch],
-    queue: impl Fn(usize) -> Result<()>,
-) -> Result<()> {
-    let mut marks = vec![stream.mark()?];
-    for index in 0..launches.len() {
-        queue(index)?;
-        marks.push(stream.mark()?);
-    }
-    stream.finish()?;
-    for (Launch { kernel, grid, shared_bytes, .. }, marks) in launches.iter().zip(marks.windows(2))
-    {
-        // Between them, these tell a model's launches apart.
-        let description = format!("{} {grid:?}, {shared_bytes} B shared", kernel.module);
-        times.add(description, marks[1].since(&marks[0])?);
-    }
-    Ok(())
 }
 
 impl Executor for CudaExecutor {
@@ -202,9 +129,25 @@ impl Executor for CudaExecutor {
     }
 
     fn read(&mut self, id: BufferId, bytes: &mut [u8]) -> Result<()> {
-        self.program.check_transfer(id, bytes.len())?;
+        self.read_at(id, 0, bytes)
+    }
+
+    fn read_at(&mut self, id: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.program.check_transfer(id, offset.saturating_add(bytes.len()))?;
         let buffer = self.memory.buffer(&self.gpu, &self.stream, &self.program, id)?;
-        self.stream.download(buffer, 0, &mut self.readback, bytes)
+        self.stream.download(buffer, offset, &mut self.readback, bytes)
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        self.compile_all()
+    }
+
+    fn write_cache_ranges(&mut self, ranges: &[CacheRange], bytes: &[u8]) -> Result<()> {
+        self.upload_ranges(ranges, bytes)
+    }
+
+    fn read_cache_ranges(&mut self, ranges: &[CacheRange], bytes: &mut [u8]) -> Result<()> {
+        self.download_ranges(ranges, bytes)
     }
 
     fn write_cache(
