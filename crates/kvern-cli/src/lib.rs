@@ -82,6 +82,7 @@ pub fn error_line(error: &anyhow::Error) -> String {
 fn remedies(shortage: &kvern::Shortage) -> String {
     let flags = [
         shortage.context.map(|tokens| format!("-c {tokens}")),
+        shortage.fitting_slots.map(|slots| format!("-np {slots}")),
         shortage.cache_type.map(|ty| format!("-ctk {ty} -ctv {ty}")),
         Some(format!("-ngl {}", shortage.gpu_layers)),
     ];

@@ -66,7 +66,7 @@ pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, ses
     log_cache(model, options, &format!("up to {context} tokens, {}", places.join(", ")));
 
     if session.step_tokens() > options.step_tokens.max(SessionOptions::default().step_tokens) {
-        note!("step: up to {} tokens, for the experts; -ub sets another", session.step_tokens());
+        note!("step: up to {} tokens; -ub sets another", session.step_tokens());
     }
     for fallback in &placement.fallbacks {
         note!(

@@ -207,14 +207,7 @@ impl FeedForward {
         all.add_norms(self.post_norm.iter().chain([&self.norm]));
         match &self.experts {
             Some(mixture) => {
-                all.matrices.push(&mixture.router.matrix);
-                for stack in [&mixture.gate, &mixture.up, &mixture.down] {
-                    all.experts.extend(stack.matrices());
-                }
-                if let Some(shared) = &mixture.shared {
-                    all.matrices.extend([&shared.gate, &shared.up, &shared.down]);
-                    all.matrices.extend(&shared.router);
-                }
+                all.matrices.extend(mixture.matrices());
                 all.vectors.extend(mixture.biases().map(|bias| &**bias));
             }
             None => all.matrices.extend([&self.gate, &self.up, &self.down]),

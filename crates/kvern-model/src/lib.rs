@@ -23,6 +23,7 @@ mod blocks;
 mod chat;
 mod disk;
 mod error;
+mod facts;
 mod families;
 mod files;
 mod gguf;
@@ -36,6 +37,8 @@ mod tokenizer;
 pub use blocks::{Attention, DeltaNet, FeedForward, Linear, Mixer, TimeMix};
 pub use chat::{ChatTemplate, Message};
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use facts::Fact;
 pub use files::ModelFiles;
 pub use model::{Layer, Model};
 pub use rope_options::{RopeOptions, RopeScaling};

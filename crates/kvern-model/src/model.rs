@@ -48,8 +48,6 @@ pub struct Layer {
 #[derive(Default)]
 pub(crate) struct Inventory<'a> {
     pub matrices: Vec<&'a Matrix>,
-    /// The matrices of routed experts, which are not among the others.
-    pub experts: Vec<&'a Matrix>,
     pub vectors: Vec<&'a [f32]>,
 }
 
@@ -62,32 +60,23 @@ impl<'a> Inventory<'a> {
 impl Model {
     /// The number of weights. A tied output counts once.
     pub fn parameters(&self) -> u64 {
-        let Inventory { matrices, experts, vectors } = self.inventory();
-        let matrices = matrices
-            .iter()
-            .chain(&experts)
-            .map(|matrix| matrix.rows() as u64 * matrix.cols() as u64);
+        let Inventory { matrices, vectors } = self.inventory();
+        let matrices = matrices.iter().map(|matrix| matrix.rows() as u64 * matrix.cols() as u64);
         matrices.chain(vectors.iter().map(|vector| vector.len() as u64)).sum()
     }
 
     /// The memory that the weights take. A tied output counts once.
     pub fn weight_bytes(&self) -> u64 {
-        let Inventory { matrices, experts, vectors } = self.inventory();
-        let matrices = matrices.iter().chain(&experts).map(|matrix| matrix.data().len() as u64);
+        let Inventory { matrices, vectors } = self.inventory();
+        let matrices = matrices.iter().map(|matrix| matrix.data().len() as u64);
         matrices.chain(vectors.iter().map(|&vector| size_of_val(vector) as u64)).sum()
     }
 
-    /// Every matrix but those of routed experts, and every vector. A tied output counts once.
+    /// Every matrix and every vector. A tied output counts once.
     #[doc(hidden)]
     pub fn weights(&self) -> (Vec<&Matrix>, Vec<&[f32]>) {
-        let Inventory { matrices, vectors, .. } = self.inventory();
+        let Inventory { matrices, vectors } = self.inventory();
         (matrices, vectors)
-    }
-
-    /// Every matrix of a routed expert.
-    #[doc(hidden)]
-    pub fn expert_weights(&self) -> Vec<&Matrix> {
-        self.inventory().experts
     }
 
     fn inventory(&self) -> Inventory<'_> {

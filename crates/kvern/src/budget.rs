@@ -1,13 +1,14 @@
-//! What the host's memory and a GPU's each have to hold for a session.
+//! What the host's memory and a GPU's each have to hold for a session: the weights, scratch,
+//! and for all of its sequences their pages, slots, windows and recurrent states.
 
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{CacheId, CacheShape};
+use kvern_ops::{Backend, CacheId, CacheShape};
 
+use crate::cache::Retention;
 use crate::forward::Forward;
 use crate::options::MAX_CONTEXT;
 use crate::placement::Split;
-use crate::retention::Retention;
-use crate::{Device, DeviceKind, MemoryUse};
+use crate::{Device, DeviceKind, MemoryUse, SessionOptions};
 
 /// What an integrated GPU holds is in both budgets.
 pub(crate) struct Budgets {
@@ -19,21 +20,40 @@ pub(crate) struct Budgets {
 }
 
 impl Budgets {
-    pub fn of(forward: &Forward, split: &Split<'_>, device: &Device) -> Self {
-        let mut host = Budget::new(device.cpu().info().memory_bytes);
-        let mut gpu = Budget::new(device.info().memory_bytes);
-        let (mut weights, mut scratch, mut gpu_caches) = (0, 0, Vec::new());
+    pub fn of(
+        forward: &Forward,
+        split: &Split<'_>,
+        device: &Device,
+        options: &SessionOptions,
+        sequences: usize,
+    ) -> Self {
+        let retention = Retention::of(&forward.program, options);
+        let empty = |size| Budget {
+            size,
+            sequences,
+            retention,
+            weights: 0,
+            scratch: 0,
+            caches: Vec::new(),
+        };
+        let mut host = empty(device.cpu().info().memory_bytes);
+        let mut gpu = empty(device.info().memory_bytes);
+        let mut weights = 0;
+        let mut scratch = 0;
+        let mut gpu_caches = Vec::new();
         for (backend, program) in split.parts() {
-            let (own_weights, own_scratch) =
-                (program.weight_bytes(), backend.scratch_bytes(&program));
-            (weights, scratch) = (weights + own_weights, scratch + own_scratch);
+            let own_weights = program.weight_bytes();
+            let own_scratch = backend.scratch_bytes(&program);
+            weights += own_weights;
+            scratch += own_scratch;
             let kind = backend.info().kind;
             if kind != DeviceKind::DiscreteGpu {
                 host.weights += own_weights;
                 host.scratch += own_scratch;
             }
             if kind != DeviceKind::Cpu {
-                (gpu.weights, gpu.scratch) = (own_weights, own_scratch);
+                gpu.weights = own_weights;
+                gpu.scratch = own_scratch;
                 let is_own = |cache: &CacheId| program.caches()[cache.0].host.is_none();
                 gpu_caches.extend(program.used_caches().filter(is_own));
             }
@@ -49,49 +69,68 @@ impl Budgets {
         }
         Self { host, gpu, weights, scratch }
     }
+
+    /// The same, where a discrete GPU has only what is free now, if its backend says what that is.
+    pub fn as_available(mut self, split: &Split<'_>) -> Self {
+        let is_discrete = |backend: &dyn Backend| backend.info().kind == DeviceKind::DiscreteGpu;
+        let part = split.parts().pop().filter(|(backend, _)| is_discrete(*backend));
+        self.gpu.size =
+            part.and_then(|(gpu, program)| gpu.available_bytes(&program).or(self.gpu.size));
+        self
+    }
+
+    /// The most tokens that both memories have room for. `None` where neither sets a known limit.
+    pub fn longest_context(&self) -> Option<usize> {
+        [&self.host, &self.gpu].into_iter().filter_map(Budget::longest_context).min()
+    }
 }
 
-/// What one memory has to hold.
+/// What one memory has to hold, for any number of tokens that its sequences share.
+#[derive(Clone)]
 pub(crate) struct Budget {
     pub size: Option<u64>,
+    pub sequences: usize,
+    retention: Retention,
     weights: u64,
     scratch: u64,
     caches: Vec<CacheShape>,
 }
 
 impl Budget {
-    fn new(size: Option<u64>) -> Self {
-        Self { size, weights: 0, scratch: 0, caches: Vec::new() }
-    }
-
-    /// With one sequence of `tokens`.
-    pub fn needs(&self, retention: &Retention, tokens: usize) -> MemoryUse {
-        let caches = self.caches.iter().map(|shape| shape.bytes(retention.capacity(tokens)));
+    pub fn needs(&self, tokens: usize) -> MemoryUse {
+        let capacity = self.retention.shared_capacity(self.sequences, tokens);
+        let caches = self.caches.iter().map(|shape| shape.bytes(capacity));
         MemoryUse::new(self.weights, caches.fold(0, u64::saturating_add), self.scratch)
     }
 
-    /// True where the size is not known.
-    pub fn fits(&self, retention: &Retention, tokens: usize) -> bool {
-        let MemoryUse { weights, cache, scratch, .. } = self.needs(retention, tokens);
-        self.size.is_none_or(|size| cache.saturating_add(weights + scratch) <= size)
+    /// What is left: nothing if they do not fit, and without limit where the size is not known.
+    fn left(&self, tokens: usize) -> Option<u64> {
+        let MemoryUse { weights, cache, scratch, .. } = self.needs(tokens);
+        self.size.map_or(Some(u64::MAX), |size| {
+            size.checked_sub(cache.saturating_add(weights + scratch))
+        })
     }
 
-    /// What one sequence of `tokens` leaves. It is without limit where the size is not known.
-    pub fn spare_bytes(&self, retention: &Retention, tokens: usize) -> u64 {
-        let MemoryUse { weights, cache, scratch, .. } = self.needs(retention, tokens);
-        self.size
-            .map_or(u64::MAX, |size| size.saturating_sub(cache.saturating_add(weights + scratch)))
+    pub fn fits(&self, tokens: usize) -> bool {
+        self.left(tokens).is_some()
+    }
+
+    pub fn spare_bytes(&self, tokens: usize) -> u64 {
+        self.left(tokens).unwrap_or(0)
     }
 
     /// `None` where this memory sets no known limit.
-    pub fn longest_context(&self, retention: &Retention) -> Option<usize> {
-        self.size.filter(|_| !self.caches.is_empty() || !self.fits(retention, 0))?;
+    pub fn longest_context(&self) -> Option<usize> {
+        self.size.filter(|_| !self.caches.is_empty() || !self.fits(0))?;
         // A bisection, from the highest bit down.
         let steps = (PAGE_TOKENS.ilog2()..=MAX_CONTEXT.ilog2()).rev().map(|bit| 1 << bit);
-        let longest = steps.fold(0, |tokens, step| match self.fits(retention, tokens + step) {
-            true => tokens + step,
-            false => tokens,
-        });
+        let longest = steps
+            .fold(0, |tokens, step| if self.fits(tokens + step) { tokens + step } else { tokens });
         Some(longest.min(MAX_CONTEXT))
+    }
+
+    /// The most sequences, fewer than now, with which `tokens` would fit.
+    pub fn most_sequences(&self, tokens: usize) -> Option<usize> {
+        (1..self.sequences).rfind(|&sequences| Self { sequences, ..self.clone() }.fits(tokens))
     }
 }

@@ -105,6 +105,12 @@ impl Device {
         self.gpu().unwrap_or(self.cpu())
     }
 
+    /// Runs each op by its plain definition, slowly. It is for tests to compare with.
+    #[doc(hidden)]
+    pub fn reference() -> Self {
+        Self { cpu: Arc::new(kvern_ops::Reference::default()), gpu: None, threads: 1 }
+    }
+
     /// A device whose GPU and CPU are stand-ins.
     #[cfg(test)]
     pub(crate) fn with_backends(cpu: Arc<dyn Backend>, gpu: Option<Arc<dyn Backend>>) -> Self {

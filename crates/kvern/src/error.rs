@@ -62,6 +62,13 @@ pub enum Error {
     },
 }
 
+impl Error {
+    /// Whether the cache lacked pages or memory, which others may yet free.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self, Self::PoolFull | Self::Backend(kvern_ops::Error::OutOfMemory(_)))
+    }
+}
+
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

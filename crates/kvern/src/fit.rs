@@ -4,10 +4,9 @@ use std::fmt;
 
 use kvern_formats::PAGE_TOKENS;
 
-use crate::budget::{Budget, Budgets};
+use crate::budget::Budgets;
 use crate::forward::Forward;
 use crate::placement::Split;
-use crate::retention::Retention;
 use crate::{CacheType, Device, DeviceKind, Error, MemoryUse, Model, Result, SessionOptions};
 
 /// A session that needs more of a GPU's memory than it can have. Each of the changes that are given
@@ -29,18 +28,23 @@ pub struct Shortage {
     pub cache_type: Option<CacheType>,
     /// The most [`SessionOptions::gpu_layers`].
     pub gpu_layers: usize,
+    /// The sequences that share the cache: 1, or an engine's slots.
+    pub slots: usize,
+    /// The most [`EngineOptions::slots`](crate::EngineOptions::slots).
+    pub fitting_slots: Option<usize>,
 }
 
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, available, needed, tokens, .. } = self;
+        let Self { device, available, needed, tokens, slots, .. } = self;
+        let slots = if *slots > 1 { format!(" in {slots} slots") } else { String::new() };
         let [available, weights, cache, scratch] =
             [*available, needed.weights, needed.cache, needed.scratch]
                 .map(|bytes| bytes as f64 / f64::from(1 << 20));
         write!(
             f,
             "{device} has {available:.1} MiB available, and this needs {:.1} MiB: {weights:.1} for \
-             weights, {cache:.1} for a cache of {tokens} tokens and {scratch:.1} for scratch",
+             weights, {cache:.1} for a cache of {tokens} tokens{slots} and {scratch:.1} for scratch",
             weights + cache + scratch
         )
     }
@@ -51,6 +55,7 @@ pub(crate) fn check(
     model: &Model,
     device: &Device,
     options: &SessionOptions,
+    slots: usize,
     forward: &Forward,
     split: &Split<'_>,
 ) -> Result<()> {
@@ -58,15 +63,17 @@ pub(crate) fn check(
         return Ok(());
     }
     let tokens = options.context.unwrap_or(PAGE_TOKENS);
-    let (budget, retention) = gpu_budget(device, options, forward, split);
-    let Some(available) = budget.size.filter(|_| !budget.fits(&retention, tokens)) else {
+    let budget = Budgets::of(forward, split, device, options, slots).as_available(split).gpu;
+    let Some(available) = budget.size.filter(|_| !budget.fits(tokens)) else {
         return Ok(());
     };
     let fits = |changed: SessionOptions| {
         let Ok(forward) = Forward::new(model, &changed) else { return false };
         Split::new(&forward, device, &changed).is_ok_and(|split| {
-            let (budget, retention) = gpu_budget(device, &changed, &forward, &split);
-            budget.fits(&retention, tokens)
+            Budgets::of(&forward, &split, device, &changed, slots)
+                .as_available(&split)
+                .gpu
+                .fits(tokens)
         })
     };
     let fits_as =
@@ -76,24 +83,12 @@ pub(crate) fn check(
     Err(Error::DoesNotFit(Box::new(Shortage {
         device: device.info().name.clone(),
         available,
-        needed: budget.needs(&retention, tokens),
+        needed: budget.needs(tokens),
         tokens,
-        context: budget.longest_context(&retention).filter(|&tokens| tokens > 0),
+        context: budget.longest_context().filter(|&tokens| tokens > 0),
         cache_type: [CacheType::Kv4, CacheType::Kv3].into_iter().find(fits_as),
         gpu_layers: Vec::from_iter(1..split.placement().gpu_layers).partition_point(fits_with),
+        slots,
+        fitting_slots: budget.most_sequences(tokens),
     })))
-}
-
-/// Its size is what is free where the backend says, and else all of a discrete GPU's memory.
-pub(crate) fn gpu_budget(
-    device: &Device,
-    options: &SessionOptions,
-    forward: &Forward,
-    split: &Split<'_>,
-) -> (Budget, Retention) {
-    let mut budget = Budgets::of(forward, split, device).gpu;
-    let part =
-        split.parts().pop().filter(|(backend, _)| backend.info().kind == DeviceKind::DiscreteGpu);
-    budget.size = part.and_then(|(gpu, program)| gpu.available_bytes(&program).or(budget.size));
-    (budget, Retention::of(&forward.program, options))
 }

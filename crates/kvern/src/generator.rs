@@ -1,38 +1,36 @@
 //! From a prompt to a stream of text.
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use kvern_model::StreamDecoder;
+use crate::{Engine, Error, Event, Request, RequestId, Result, Sampler, Saved, Session, Tokenizer};
 
-use crate::error::require;
-use crate::{Result, Sampler, Saved, SequenceId, Session, Tokenizer};
-
-/// Generates text from one sequence. Each prompt reuses what it has in common with the last
-/// prompt and its answer, so a chat computes only its new turn.
+/// Generates text from one sequence: it is an [`Engine`] with one slot. Each prompt reuses what it
+/// has in common with the last prompt and its answer, so a chat computes only its new turn.
 #[derive(Debug)]
 pub struct Generator {
-    session: Session,
-    sequence: SequenceId,
-    tokenizer: Tokenizer,
+    engine: Engine,
+    /// Each text gets a clone, and this one keeps pace, so that the next text has new draws.
     sampler: Sampler,
+    /// The latest text. If it was dropped before its end, it keeps the slot until that is needed.
+    request: Option<RequestId>,
 }
 
 impl Generator {
     /// Starts a sequence in `session`.
-    pub fn new(mut session: Session, tokenizer: Tokenizer, sampler: Sampler) -> Result<Self> {
-        let sequence = session.add_sequence()?;
-        Ok(Self { session, sequence, tokenizer, sampler })
+    pub fn new(session: Session, tokenizer: Tokenizer, sampler: Sampler) -> Result<Self> {
+        Ok(Self { engine: Engine::with_one_slot(session, tokenizer)?, sampler, request: None })
     }
 
     /// The session, for its memory and placement.
     pub fn session(&self) -> &Session {
-        &self.session
+        self.engine.session()
     }
 
     /// The tokenizer, to encode prompts with.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
+        self.engine.tokenizer()
     }
 
     /// Changes how the tokens of later texts are chosen.
@@ -42,17 +40,18 @@ impl Generator {
 
     /// Writes the last prompt and its answer to a file, as [`Session::save`] does.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<Saved> {
-        self.session.save(self.sequence, path)
+        self.engine.save_any_slot(0, path.as_ref())
     }
 
     /// Reads a saved sequence for the next prompt to reuse, as [`Session::restore`] does.
     pub fn restore(&mut self, path: impl AsRef<Path>) -> Result<Saved> {
-        self.session.restore(self.sequence, path)
+        self.end_text();
+        self.engine.restore_slot(0, path.as_ref())
     }
 
     /// Computes a chat template's prompt, and starts a text of its own.
     pub fn reply(&mut self, prompt: &[u32], max_tokens: Option<usize>) -> Result<Generation<'_>> {
-        self.start(prompt, max_tokens, StreamDecoder::new(&self.tokenizer))
+        self.start(Request { max_tokens, is_reply: true, ..Request::new(prompt.to_vec()) })
     }
 
     /// Computes a plain prompt, and starts the text that continues it.
@@ -61,27 +60,44 @@ impl Generator {
         prompt: &[u32],
         max_tokens: Option<usize>,
     ) -> Result<Generation<'_>> {
-        self.start(prompt, max_tokens, StreamDecoder::continuing(&self.tokenizer))
+        self.start(Request { max_tokens, ..Request::new(prompt.to_vec()) })
     }
 
-    fn start(
-        &mut self,
-        prompt: &[u32],
-        max_tokens: Option<usize>,
-        decoder: StreamDecoder,
-    ) -> Result<Generation<'_>> {
-        require!(!prompt.is_empty(), "the prompt is empty: give the model some text to continue");
-        let started = Instant::now();
-        let reused_tokens = self.session.reuse_prefix(self.sequence, prompt)?;
-        self.session.feed(self.sequence, &prompt[reused_tokens..])?;
-        let summary = Summary {
-            prompt_tokens: prompt.len(),
-            reused_tokens,
-            prompt_time: started.elapsed(),
-            ..Summary::default()
+    fn start(&mut self, request: Request) -> Result<Generation<'_>> {
+        self.end_text();
+        let id = self.engine.submit_with_sampler(request, self.sampler.clone())?;
+        self.request = Some(id);
+        let mut events = self.next_events();
+        let so_far = match events.pop_back() {
+            Some(Event::Failed(error)) => return Err(error),
+            Some(Event::Done(outcome)) => {
+                let summary = outcome.summary;
+                events.push_back(Event::Done(outcome));
+                summary
+            }
+            token => {
+                events.extend(token);
+                self.engine.summary(id).expect("the request is running")
+            }
         };
-        let (last_token, transcript) = (None, None);
-        Ok(Generation { generator: self, decoder, max_tokens, last_token, summary, transcript })
+        // The first token is counted once it is read.
+        let summary = Summary { generated_tokens: 0, stop: None, ..so_far };
+        Ok(Generation { generator: self, events, text: String::new(), summary, transcript: None })
+    }
+
+    /// Steps until there is a token or the text ends. There is no event once it has.
+    fn next_events(&mut self) -> VecDeque<Event> {
+        let mut events = VecDeque::new();
+        while events.is_empty() && !self.engine.is_idle() {
+            events.extend(self.engine.step().into_iter().map(|(_, event)| event));
+        }
+        events
+    }
+
+    fn end_text(&mut self) {
+        if let Some(id) = self.request.take() {
+            self.engine.cancel(id);
+        }
     }
 }
 
@@ -123,10 +139,10 @@ pub struct Summary {
 #[derive(Debug)]
 pub struct Generation<'a> {
     generator: &'a mut Generator,
-    decoder: StreamDecoder,
-    max_tokens: Option<usize>,
-    /// Sampled, but not in the cache until the token after it is wanted.
-    last_token: Option<u32>,
+    /// Those of the last step that are yet to be read.
+    events: VecDeque<Event>,
+    /// What was read last.
+    text: String,
     summary: Summary,
     /// Gains the text as it is read.
     pub(crate) transcript: Option<&'a mut String>,
@@ -139,20 +155,35 @@ impl Generation<'_> {
         if self.summary.stop.is_some() {
             return Ok(None);
         }
-        let started = Instant::now();
-        let next = self.next_token()?;
-        self.summary.decode_time += started.elapsed();
-        let text = match next {
-            Ok(token) => Some(self.decoder.push(token)),
-            Err(stop) => {
-                self.summary.stop = Some(stop);
-                Some(self.decoder.finish()).filter(|rest| !rest.is_empty())
-            }
-        };
-        if let Some(transcript) = &mut self.transcript {
-            transcript.extend(text);
+        if self.events.is_empty() {
+            let started = Instant::now();
+            self.events = self.generator.next_events();
+            self.summary.decode_time += started.elapsed();
+            self.summary.decode_steps = self.summary.generated_tokens;
         }
-        Ok(text)
+        match self.events.pop_front() {
+            Some(Event::Token(token)) => {
+                self.generator.sampler.skip_draw();
+                self.summary.generated_tokens += 1;
+                self.text = token.text;
+            }
+            Some(Event::Done(outcome)) => {
+                if outcome.summary.stop == Some(Stop::End) {
+                    self.generator.sampler.skip_draw();
+                }
+                self.summary.stop = outcome.summary.stop;
+                if outcome.text.is_empty() {
+                    return Ok(None);
+                }
+                self.text = outcome.text;
+            }
+            Some(Event::Failed(error)) => return Err(error),
+            None => return Err(Error::Invalid("this text has already failed".into())),
+        }
+        if let Some(transcript) = &mut self.transcript {
+            transcript.push_str(&self.text);
+        }
+        Ok(Some(&self.text))
     }
 
     /// The counts and times so far.
@@ -163,31 +194,5 @@ impl Generation<'_> {
     /// Writes the prompt and the text so far to a file, as [`Session::save`] does.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<Saved> {
         self.generator.save(path)
-    }
-
-    fn next_token(&mut self) -> Result<Result<u32, Stop>> {
-        let Generator { session, sequence, tokenizer, sampler } = self.generator;
-        if self.max_tokens == Some(self.summary.generated_tokens) {
-            return Ok(Err(Stop::MaxTokens));
-        }
-        if let Some(token) = self.last_token {
-            // After a failed step the sequence may have lost tokens, and must not go on without them.
-            let expected = self.summary.prompt_tokens + self.summary.decode_steps;
-            require!(session.tokens(*sequence)?.len() == expected, "this text has already failed");
-            if expected == session.context() {
-                return Ok(Err(Stop::ContextFull));
-            }
-            session.feed(*sequence, &[token])?;
-            self.last_token = None;
-            self.summary.decode_steps += 1;
-        }
-        let logits = session.logits().next().unwrap_or_default();
-        let token = sampler.sample(logits, session.tokens(*sequence)?)?;
-        if tokenizer.is_end_of_generation(token) {
-            return Ok(Err(Stop::End));
-        }
-        self.last_token = Some(token);
-        self.summary.generated_tokens += 1;
-        Ok(Ok(token))
     }
 }

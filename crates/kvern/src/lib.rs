@@ -55,6 +55,7 @@
 //! The crate's `examples` do the same for the paged `kv4` cache and for gated linear attention.
 
 mod budget;
+mod cache;
 mod chat;
 mod device;
 mod engine;
@@ -62,20 +63,17 @@ mod error;
 mod fit;
 mod forward;
 mod generator;
+mod logits;
 mod options;
 mod placement;
 mod plan;
-mod pool;
-mod retention;
 mod sampler;
 mod saved;
 mod scorer;
-mod sequence;
 mod session;
 mod step;
 mod support;
 mod text_file;
-mod transfer;
 
 pub use kvern_formats::{self as formats, CacheType};
 pub use kvern_model::{

@@ -3,14 +3,15 @@
 use kvern_formats::PAGE_TOKENS;
 use kvern_ops::{CacheShape, Capacity, PagePool};
 
-use crate::budget::{Budget, Budgets};
+use crate::budget::Budgets;
+use crate::cache::Retention;
 use crate::forward::Forward;
 use crate::placement::Split;
-use crate::retention::Retention;
 use crate::step::choose_step;
 use crate::{Device, MemoryUse, Model, Result, SessionOptions};
 
-/// The memory of a session whose one sequence has filled its context.
+/// The memory of a session whose one sequence has filled its context, or of an engine whose slots
+/// have filled its pool.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -30,27 +31,36 @@ pub struct Plan {
 
 /// Works out what [`crate::Session::new`] and a full context would allocate. No weight is read.
 pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<Plan> {
+    plan_sequences(model, device, options, 1)
+}
+
+/// The same for so many sequences, which share the context.
+pub(crate) fn plan_sequences(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+    sequences: usize,
+) -> Result<Plan> {
     let context = options.context_for(model)?;
-    let options = &choose_step(model, device, options)?;
+    let options = &choose_step(model, device, options, sequences)?;
     let forward = Forward::new(model, options)?;
     let retention = Retention::of(&forward.program, options);
     let shapes = || forward.program.caches().iter().map(|cache| cache.shape);
 
-    let Budgets { host, gpu, weights, scratch } =
-        Budgets::of(&forward, &Split::new(&forward, device, options)?, device);
-    let capacity = retention.capacity(context);
+    let split = Split::new(&forward, device, options)?;
+    let budgets = Budgets::of(&forward, &split, device, options, sequences);
+    let capacity = retention.shared_capacity(sequences, context);
     let cache = shapes().map(|shape| shape.bytes(capacity)).sum();
-    let longest = |budget: &Budget| budget.longest_context(&retention);
     Ok(Plan {
         context,
-        memory: MemoryUse::new(weights, cache, scratch),
+        memory: MemoryUse::new(budgets.weights, cache, budgets.scratch),
         bits_per_value: bits_per_value(shapes(), capacity, context),
         page_bits_per_value: bits_per_value(
             shapes(),
             Capacity::new(1, 0).with_window_pages(1),
             PAGE_TOKENS,
         ),
-        longest_context: [host, gpu].iter().filter_map(longest).min(),
+        longest_context: budgets.longest_context(),
     })
 }
 

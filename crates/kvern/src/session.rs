@@ -3,17 +3,15 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{Batch, BufferId, CacheShape, Executor, PagePool, Span};
+use kvern_ops::{BufferId, TopK};
 
+use crate::cache::{Cache, Retention};
 use crate::error::require;
 use crate::forward::Forward;
+use crate::logits::{Row, Shortlist, shortlist_len};
 use crate::options::check_length;
 use crate::placement::Split;
-use crate::pool::Pool;
-use crate::retention::Retention;
 use crate::saved::Origin;
-use crate::sequence::Sequence;
 use crate::step::choose_step;
 use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit};
 
@@ -21,7 +19,7 @@ use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, 
 /// an error to use it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SequenceId {
-    pub(crate) slot: usize,
+    slot: usize,
     /// Unique in the process, since slots are reused.
     serial: u64,
 }
@@ -36,14 +34,12 @@ pub struct Input<'a> {
     pub tokens: &'a [u32],
     /// How many of the last tokens give logits.
     pub outputs: usize,
-    /// A position that this step passes, at which to pin a checkpoint.
-    pub(crate) anchor: Option<usize>,
 }
 
 impl<'a> Input<'a> {
     /// Extends `sequence` by `tokens`, of which the last `outputs` give logits.
     pub fn new(sequence: SequenceId, tokens: &'a [u32], outputs: usize) -> Self {
-        Self { sequence, tokens, outputs, anchor: None }
+        Self { sequence, tokens, outputs }
     }
 }
 
@@ -51,52 +47,60 @@ impl<'a> Input<'a> {
 ///
 /// Only taking a new page of 128 tokens allocates; other steps reuse their memory.
 pub struct Session {
-    pub(crate) executor: Box<dyn Executor>,
-    /// By cache.
-    pub(crate) shapes: Vec<CacheShape>,
-    pub(crate) origin: Origin,
+    cache: Cache,
+    origin: Origin,
     placement: Placement,
-    op_count: usize,
-    cache_ops_end: usize,
+    /// How many of the program's ops change a cache, and how many give the logits. One more gives
+    /// their shortlists.
+    cache_ops: usize,
+    logit_ops: usize,
     logits_buffer: BufferId,
-    pub(crate) vocab_size: usize,
-    pub(crate) context: usize,
-    pub(crate) step_tokens: usize,
-    pub(crate) retention: Retention,
-    pub(crate) pool: Pool,
-    /// By slot.
-    pub(crate) sequences: Vec<Sequence>,
-    batch: Batch,
+    shortlists_buffer: BufferId,
+    vocab_size: usize,
+    context: usize,
+    step_tokens: usize,
+    /// By slot: which sequence is there, if a caller has its id.
+    serials: Vec<Option<u64>>,
     /// `[outputs, vocabulary]`, of the last step.
     logits: Vec<f32>,
+    /// Of an engine's last step.
+    shortlists: Vec<f32>,
 }
 
 impl Session {
     /// Loads a model, with an empty cache and no sequences. One that a discrete GPU has no room for
     /// is refused first, with [`Error::DoesNotFit`].
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
+        Self::for_sequences(model, device, options, 1)
+    }
+
+    /// The same, where so many sequences will share the tokens of [`SessionOptions::context`].
+    pub(crate) fn for_sequences(
+        model: &Model,
+        device: &Device,
+        options: &SessionOptions,
+        sequences: usize,
+    ) -> Result<Self> {
         let context = options.context_for(model)?;
-        let options = &choose_step(model, device, options)?;
+        let options = &choose_step(model, device, options, sequences)?;
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
-        fit::check(model, device, options, &forward, &split)?;
+        fit::check(model, device, options, sequences, &forward, &split)?;
         let retention = Retention::of(&forward.program, options);
         Ok(Self {
             placement: split.placement(),
-            executor: split.load()?,
-            shapes: forward.program.caches().iter().map(|cache| cache.shape).collect(),
+            cache: Cache::new(split.load()?, &forward.program, retention, context),
             origin: Origin::new(model, options),
-            op_count: forward.program.ops().len(),
-            cache_ops_end: forward.cache_ops_end,
+            cache_ops: forward.cache_ops_end,
+            logit_ops: forward.program.ops().len() - 1,
             logits_buffer: forward.logits,
+            shortlists_buffer: forward.shortlists,
             vocab_size: model.vocab_size,
             context,
             step_tokens: options.step_tokens,
-            retention,
-            pool: Pool::new(retention.capacity(context)),
-            sequences: Vec::new(),
-            batch: Batch::default(),
+            serials: Vec::new(),
             logits: Vec::new(),
+            shortlists: Vec::new(),
         })
     }
 
@@ -117,33 +121,30 @@ impl Session {
 
     /// What is allocated now, on the device and the host together.
     pub fn memory(&self) -> MemoryUse {
-        self.executor.memory()
+        self.cache.memory()
     }
 
     /// Starts an empty sequence.
     pub fn add_sequence(&mut self) -> Result<SequenceId> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let slot = self.pool.take_slot(&mut *self.executor)?;
-        self.sequences.resize_with(self.pool.capacity().slots, Sequence::default);
+        let slot = self.cache.add_sequences(1)?[0];
         let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        self.sequences[slot].serial = Some(serial);
+        self.serials.resize(self.serials.len().max(slot + 1), None);
+        self.serials[slot] = Some(serial);
         Ok(SequenceId { slot, serial })
     }
 
     /// Ends a sequence. Its pages stay allocated, for other sequences to take.
     pub fn remove_sequence(&mut self, sequence: SequenceId) -> Result<()> {
-        self.rewind(sequence, 0)?;
-        self.sequences[sequence.slot] = Sequence::default();
-        self.pool.release_slot(sequence.slot);
+        let slot = self.slot_of(sequence)?;
+        self.cache.remove_sequence(slot);
+        self.serials[slot] = None;
         Ok(())
     }
 
     /// The tokens that a sequence holds.
     pub fn tokens(&self, sequence: SequenceId) -> Result<&[u32]> {
-        match self.sequences.get(sequence.slot) {
-            Some(found) if found.serial == Some(sequence.serial) => Ok(&found.tokens),
-            _ => Err(Error::Invalid("the sequence was removed, or is another session's".into())),
-        }
+        Ok(self.cache.tokens(self.slot_of(sequence)?))
     }
 
     /// The logits of the last step or feed: a row for each output, in the order of the tokens.
@@ -153,10 +154,9 @@ impl Session {
 
     /// Allocates now what a sequence needs in order to hold `length` tokens.
     pub fn reserve(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
-        self.tokens(sequence)?;
+        let slot = self.slot_of(sequence)?;
         check_length(length, self.context)?;
-        let held = &mut self.sequences[sequence.slot];
-        Ok(held.reserve(&self.retention, &mut self.pool, &mut *self.executor, length)?)
+        self.cache.reserve(slot, length)
     }
 
     /// How many of a sequence's `waiting` tokens to put in its next step. A chunk that leaves
@@ -164,13 +164,22 @@ impl Session {
     pub fn next_chunk(&self, sequence: SequenceId, waiting: usize) -> Result<usize> {
         let position = self.tokens(sequence)?.len();
         let end = position.saturating_add(waiting);
-        Ok(self.retention.chunk(position..end, None, self.step_tokens))
+        Ok(self.cache.retention().chunk(position..end, None, self.step_tokens))
     }
 
     /// Extends several sequences in one pass over the weights, and leaves the wanted
     /// [`Self::logits`]. After a failure, every sequence holds what it did before.
     pub fn step(&mut self, inputs: &[Input<'_>]) -> Result<()> {
-        self.run(inputs, true)
+        require!(!inputs.is_empty(), "a step needs at least one sequence");
+        self.cache.begin_step();
+        for &Input { sequence, tokens, outputs } in inputs {
+            let slot = self.slot_of(sequence)?;
+            let most = self.step_tokens;
+            require!(tokens.len() <= most, "{} tokens do not fit a step of {most}", tokens.len());
+            check_length(self.cache.tokens(slot).len() + tokens.len(), self.context)?;
+            self.cache.push(slot, tokens, outputs, None)?;
+        }
+        self.run_step(true)
     }
 
     /// Extends a sequence by any number of tokens, in as many steps as it takes, and returns the
@@ -179,7 +188,7 @@ impl Session {
     /// what it did before, or if several steps were needed, what [`Self::reuse_prefix`] keeps of that.
     pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<&[f32]> {
         require!(!tokens.is_empty(), "there are no tokens to compute logits for");
-        self.extend(sequence, tokens, 1)?;
+        self.extend(self.slot_of(sequence)?, tokens, 1)?;
         Ok(&self.logits)
     }
 
@@ -187,19 +196,26 @@ impl Session {
     /// falls inside a sealed page, or before what a window or a recurrent state remembers, the
     /// tokens from the last page boundary or checkpoint are computed again.
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
-        let tokens = self.tokens(sequence)?;
-        let kept = self.sequences[sequence.slot].exact_prefix(&self.retention, length);
+        let slot = self.slot_of(sequence)?;
+        let tokens = self.cache.tokens(slot);
+        let kept = self.cache.exact_prefix(slot, length);
         let again = tokens[kept..length.min(tokens.len())].to_vec();
-        self.rewind(sequence, kept)?;
-        self.extend(sequence, &again, 0)
+        self.cache.rewind(slot, kept);
+        self.extend(slot, &again, 0)
     }
 
     /// Keeps what a sequence can reuse of a new prompt, and returns how many tokens that is.
     /// The rest are for [`Self::feed`], and include the last, whose logits are not stored.
     pub fn reuse_prefix(&mut self, sequence: SequenceId, prompt: &[u32]) -> Result<usize> {
         check_length(prompt.len(), self.context)?;
-        self.tokens(sequence)?;
-        self.rewind(sequence, self.sequences[sequence.slot].reusable(&self.retention, prompt))
+        let slot = self.slot_of(sequence)?;
+        Ok(self.cache.rewind(slot, self.cache.reusable(slot, prompt)))
+    }
+
+    pub(crate) fn slot_of(&self, SequenceId { slot, serial }: SequenceId) -> Result<usize> {
+        let is_here = self.serials.get(slot) == Some(&Some(serial));
+        require!(is_here, "the sequence was removed, or is another session's");
+        Ok(slot)
     }
 
     pub(crate) fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
@@ -210,28 +226,27 @@ impl Session {
         Ok(())
     }
 
-    pub(crate) fn rewind(&mut self, sequence: SequenceId, length: usize) -> Result<usize> {
-        self.tokens(sequence)?;
-        Ok(self.sequences[sequence.slot].rewind(&self.retention, &mut self.pool, length))
-    }
-
-    fn extend(&mut self, sequence: SequenceId, mut tokens: &[u32], outputs: usize) -> Result<()> {
-        let start = self.tokens(sequence)?.len();
-        self.check_vocabulary(tokens)?;
-        // One growth for the whole prompt, which also fails before any of the work is done.
+    fn extend(&mut self, slot: usize, mut tokens: &[u32], outputs: usize) -> Result<()> {
+        let start = self.cache.tokens(slot).len();
         let end = start + tokens.len();
-        self.reserve(sequence, end)?;
-        let mut anchor = self.retention.prompt_anchor(start..end);
+        self.check_vocabulary(tokens)?;
+        check_length(end, self.context)?;
+        // One growth for the whole prompt, which also fails before any of the work is done.
+        self.cache.reserve(slot, end)?;
+        let retention = *self.cache.retention();
+        let mut anchor = retention.prompt_anchor(start..end);
         while !tokens.is_empty() {
-            let count = self.retention.chunk(end - tokens.len()..end, anchor, self.step_tokens);
+            let count = retention.chunk(end - tokens.len()..end, anchor, self.step_tokens);
             let (chunk, rest) = tokens.split_at(count);
             let is_last = rest.is_empty();
-            let mut input = Input::new(sequence, chunk, if is_last { outputs } else { 0 });
-            input.anchor = anchor.take_if(|anchor| *anchor < end - rest.len());
+            let passed_anchor = anchor.take_if(|anchor| *anchor < end - rest.len());
+            self.cache.begin_step();
+            let pushed =
+                self.cache.push(slot, chunk, if is_last { outputs } else { 0 }, passed_anchor);
             // A GPU works on one chunk while the next is prepared, so a failure can be that of an
             // earlier chunk.
-            if let Err(error) = self.run(&[input], is_last) {
-                self.rewind(sequence, start)?;
+            if let Err(error) = pushed.and_then(|()| self.run_step(is_last)) {
+                self.cache.rewind(slot, start);
                 return Err(error);
             }
             tokens = rest;
@@ -239,57 +254,82 @@ impl Session {
         Ok(())
     }
 
-    fn run(&mut self, inputs: &[Input<'_>], wait: bool) -> Result<()> {
-        require!(!inputs.is_empty(), "a step needs at least one sequence");
-        self.batch.clear();
-        if self.retention.has_state {
-            self.pool.ensure_free_states(&mut *self.executor, inputs.len())?;
-        }
-        for (index, &Input { sequence, tokens, outputs, .. }) in inputs.iter().enumerate() {
-            let (position, slot) = (self.tokens(sequence)?.len(), sequence.slot);
-            let (end, most) = (position + tokens.len(), self.step_tokens);
-            require!(tokens.len() <= most, "{} tokens do not fit a step of {most}", tokens.len());
-            self.reserve(sequence, end)?;
-            let Sequence { pages, window_pages, state, .. } = &mut self.sequences[slot];
-            if self.retention.window.is_some() {
-                let count = end.div_ceil(PAGE_TOKENS);
-                self.pool.extend_table(
-                    &mut *self.executor,
-                    PagePool::Window,
-                    window_pages,
-                    count,
-                )?;
-            }
-            let mut span = Span::new(tokens, position, slot, pages).with_window_pages(window_pages);
-            span.states = self.pool.free_state(index).map(|to| (*state, to));
-            self.batch.push(span.with_outputs(outputs))?;
-        }
-        self.compute(wait).inspect_err(|_| self.logits.clear())?;
-
-        for _ in self.batch.recurrences() {
-            self.pool.take_state();
-        }
-        for (index, input) in inputs.iter().enumerate() {
-            let state = self.batch.recurrences().get(index).map(|span| span.to);
-            let sequence = &mut self.sequences[input.sequence.slot];
-            sequence.advance(&self.retention, &mut self.pool, input.tokens, state, input.anchor);
-        }
+    /// Computes and commits the cache's step. One with no outputs is waited for only if asked.
+    fn run_step(&mut self, wait: bool) -> Result<()> {
+        self.compute_logits(wait).inspect_err(|_| self.logits.clear())?;
+        self.cache.commit();
         Ok(())
     }
 
-    fn compute(&mut self, wait: bool) -> Result<()> {
-        let outputs = self.batch.outputs().len();
+    fn compute_logits(&mut self, wait: bool) -> Result<()> {
+        let outputs = self.cache.outputs();
         if outputs == 0 {
             self.logits.clear();
-            self.executor.run(&self.batch, 0..self.cache_ops_end)?;
-            return if wait { Ok(self.executor.finish()?) } else { Ok(()) };
+            self.cache.compute(0..self.cache_ops)?;
+            return if wait { Ok(self.cache.executor().finish()?) } else { Ok(()) };
         }
-        self.executor.run(&self.batch, 0..self.op_count)?;
+        self.cache.compute(0..self.logit_ops)?;
         self.logits.resize(outputs * self.vocab_size, 0.0);
-        self.executor.read(self.logits_buffer, bytemuck::cast_slice_mut(&mut self.logits))?;
+        self.cache
+            .executor()
+            .read(self.logits_buffer, bytemuck::cast_slice_mut(&mut self.logits))?;
         // A fold vectorises, where `all` would stop early and so would not.
         let is_finite = self.logits.iter().fold(true, |all, logit| all & logit.is_finite());
         if is_finite { Ok(()) } else { Err(Error::NonFiniteLogits) }
+    }
+}
+
+/// For the engine, which puts its steps together in the cache and leaves the logits on the device.
+impl Session {
+    pub(crate) fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    pub(crate) fn cache_mut(&mut self) -> &mut Cache {
+        &mut self.cache
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    pub(crate) fn set_context(&mut self, context: usize) {
+        self.context = context;
+    }
+
+    /// Starts to compute the cache's step. A GPU may still be working when this returns.
+    pub(crate) fn submit(&mut self) -> Result<()> {
+        self.logits.clear();
+        let ops = if self.cache.outputs() == 0 { self.cache_ops } else { self.logit_ops + 1 };
+        self.cache.compute(0..ops)
+    }
+
+    /// Waits for that step, and fetches a shortlist for each of its outputs. It commits nothing.
+    pub(crate) fn collect(&mut self) -> Result<()> {
+        self.shortlists.resize(self.cache.outputs() * self.shortlist_width(), 0.0);
+        let executor = self.cache.executor();
+        if self.shortlists.is_empty() {
+            return Ok(executor.finish()?);
+        }
+        Ok(executor.read(self.shortlists_buffer, bytemuck::cast_slice_mut(&mut self.shortlists))?)
+    }
+
+    /// An output of the collected step. Once fetched whole, it is what [`Self::logits`] gives.
+    pub(crate) fn row(&mut self, index: usize) -> Row<'_> {
+        let width = self.shortlist_width();
+        let values = &self.shortlists[index * width..][..width];
+        self.logits.clear();
+        Row {
+            shortlist: Shortlist { values, vocab_size: self.vocab_size },
+            executor: self.cache.executor(),
+            buffer: self.logits_buffer,
+            index,
+            fetched: &mut self.logits,
+        }
+    }
+
+    fn shortlist_width(&self) -> usize {
+        TopK::output_width(shortlist_len(self.vocab_size))
     }
 }
 

@@ -1,10 +1,10 @@
 //! `kvern plan`: what a model and each cache type will take, before anything is loaded.
 
 use anyhow::Result;
-use kvern::CacheType;
+use kvern::{CacheType, Engine, EngineOptions};
 use serde::Serialize;
 
-use crate::flags::{Format, ModelFlags, RopeFlags, SessionFlags};
+use crate::flags::{Count, Format, ModelFlags, RopeFlags, SessionFlags};
 use crate::output::{Table, mebibytes, note, print_json};
 
 #[derive(clap::Args)]
@@ -13,6 +13,9 @@ pub struct Args {
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "md")]
     output: Format,
+    /// Plan for `kvern serve` with this many slots, which share the -c tokens
+    #[arg(long, value_name = "N")]
+    parallel: Option<usize>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -47,7 +50,17 @@ pub fn execute(args: &Args) -> Result<()> {
     let mut rows = Vec::new();
     for pair in pairs {
         (options.key_type, options.value_type) = pair;
-        let plan = kvern::plan(&model, &device, &options)?;
+        let plan = match args.parallel {
+            None => kvern::plan(&model, &device, &options)?,
+            Some(slots) => {
+                let mut sizes = EngineOptions::default();
+                sizes.slots = slots;
+                sizes.pool_tokens = Count(args.session.ctx_size).positive();
+                let mut options = options.clone();
+                options.context = None;
+                Engine::plan(&model, &device, &options, &sizes)?
+            }
+        };
         rows.push(Row {
             device: device.info().name.clone(),
             type_k: options.key_type.name(),

@@ -169,8 +169,8 @@ pub struct SessionFlags {
     placement: PlacementFlags,
 }
 
-pub const UBATCH_HELP: &str = "The most tokens in one pass through the model [default: 512, or up to \
-                               4096 for a mixture of experts on a GPU]";
+pub const UBATCH_HELP: &str = "The most tokens in one pass through the model [default: 512, or on a GPU \
+                               up to 4096 for a mixture of experts and 2048 for serve]";
 
 pub fn cache_type_help(side: &str) -> String {
     let names: Vec<_> = CacheType::ALL.iter().map(|ty| ty.name()).collect();

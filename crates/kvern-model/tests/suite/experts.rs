@@ -51,6 +51,11 @@ fn mixture(model: &Model) -> &Mixture {
     model.layers[0].feed_forward.experts.as_ref().unwrap()
 }
 
+fn routed_matrices(model: &Model) -> impl Iterator<Item = &Matrix> {
+    let mixtures = model.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
+    mixtures.flat_map(|it| [&it.gate, &it.up, &it.down]).flat_map(|stack| stack.matrices())
+}
+
 fn decoded(matrix: &Matrix) -> Vec<f32> {
     let mut values = vec![0.0; matrix.rows() * matrix.cols()];
     matrix.ty().decode(matrix.data(), &mut values);
@@ -110,12 +115,11 @@ fn gpt_osss_experts_become_the_converters_from_either_form() {
     let [gguf, packed, unpacked] =
         ["model.gguf", "hf", "hf-unpacked"].map(|file| load(family("gpt-oss", file)).unwrap());
     assert_eq!(mixture(&packed).gate.ty(), WeightType::Mxfp4);
-    for (packed, gguf) in packed.expert_weights().iter().zip(gguf.expert_weights()) {
+    for (packed, gguf) in routed_matrices(&packed).zip(routed_matrices(&gguf)) {
         assert_eq!(packed.data()[..], gguf.data()[..]);
     }
     for model in [&packed, &unpacked] {
-        let values =
-            |model: &Model| Vec::from_iter(model.expert_weights().into_iter().map(decoded));
+        let values = |model: &Model| Vec::from_iter(routed_matrices(model).map(decoded));
         assert_eq!(values(model), values(&gguf));
         assert!(mixture(model).biases().eq(mixture(&gguf).biases()));
         assert_eq!(model.parameters(), gguf.parameters());

@@ -1,29 +1,30 @@
 //! Many requests at once, over one pool of pages.
 
-mod batch;
 mod job;
-mod prefixes;
 mod request;
-mod room;
+mod scheduler;
+mod sizes;
 mod slots;
+mod stepping;
 mod stop_strings;
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use kvern_formats::{CacheLayout, PAGE_TOKENS};
 use kvern_ops::CacheShape;
 
 use self::job::Job;
-use self::prefixes::Prefixes;
 pub use self::request::{Constraint, Event, Outcome, Request, RequestId, Token};
-use self::slots::Slot;
+use self::scheduler::{Chunk, Scheduler, StepLimits, Task};
+use self::sizes::Sizes;
 pub use self::slots::SlotInfo;
 use crate::error::require;
-use crate::options::check_length;
-use crate::{CacheType, Device, Model, Result, Session, SessionOptions, Tokenizer, plan};
-
-const MAX_SLOTS: usize = 256;
+use crate::options::{MAX_CONTEXT, check_length};
+use crate::plan::plan_sequences;
+use crate::{
+    CacheType, Device, DeviceKind, Model, Plan, Result, Sampler, Session, SessionOptions, Summary,
+    Tokenizer,
+};
 
 /// How much an [`Engine`] takes on at once.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub struct EngineOptions {
     pub slots: usize,
     /// The most tokens in the cache, over all requests and what is kept for later ones. By default,
     /// a full context for each slot, or half of what would fit in memory if that is less. The cache
-    /// grows as it fills. A size that is given here must fit a discrete GPU whole.
+    /// grows as it fills, unless [`Engine::warm_up`] allocates it. A size that is given here must fit a discrete GPU whole.
     pub pool_tokens: Option<usize>,
 }
 
@@ -92,16 +93,20 @@ pub struct Usage {
 pub struct Engine {
     session: Session,
     tokenizer: Tokenizer,
-    prefixes: Prefixes,
-    slots: Vec<Slot>,
-    waiting: BTreeMap<RequestId, Job>,
+    scheduler: Scheduler<Job>,
     pool_pages: usize,
-    /// The most tokens of prompts in a step that texts are waiting for.
-    prompt_share: usize,
+    /// Whether the pool is in a discrete GPU's own memory.
+    has_pool_on_card: bool,
+    /// Whether the next step is launched before the last one's events are returned.
+    runs_ahead: bool,
+    /// Whether each row of logits is fetched whole, for [`Session::logits`].
+    fetches_logits: bool,
+    /// The step that has been launched but not settled, if any.
+    in_flight: Vec<Chunk>,
+    /// Those that are yet to be returned.
     events: Vec<(RequestId, Event)>,
+    failure: Option<String>,
     requests: u64,
-    steps: u64,
-    preemptions: u64,
 }
 
 impl Engine {
@@ -113,43 +118,107 @@ impl Engine {
         session_options: &SessionOptions,
         options: &EngineOptions,
     ) -> Result<Self> {
-        let &EngineOptions { slots, pool_tokens } = options;
-        require!((1..=MAX_SLOTS).contains(&slots), "there are 1 to {MAX_SLOTS} slots, not {slots}");
-        let mut options = session_options.clone();
-        let context = options.context_for(model)?;
-        // Each running text needs a token of every step, and a prompt needs one to get anywhere.
-        (options.step_tokens, options.step_outputs) = (options.step_tokens.max(slots), slots);
-        options.context = pool_tokens.or(options.context);
-        let pool_tokens = match pool_tokens {
-            Some(tokens) => tokens,
-            None => {
-                let longest = plan(model, device, &options)?.longest_context;
-                let affordable = longest.map_or(0, |tokens| (tokens / 2).max(PAGE_TOKENS));
-                let least = options.context.or(longest.is_none().then_some(context));
-                context.saturating_mul(slots).min(affordable).max(least.unwrap_or(0))
+        let sizes = Sizes::of(model, device, session_options, options)?;
+        let mut session = Session::for_sequences(model, device, &sizes.session, options.slots)?;
+        session.set_context(sizes.context);
+        let placement = session.placement().clone();
+        let is_on_gpu = placement.gpu_layers == placement.layers;
+        let tokens = session.step_tokens();
+        // A CPU is as fast on one page of a prompt as on several, and a GPU ends a usual step sooner.
+        let limits = match is_on_gpu {
+            true => StepLimits {
+                tokens,
+                for_each_prompt: sizes.session.step_tokens,
+                for_all_prompts: tokens,
+            },
+            false => {
+                StepLimits { tokens, for_each_prompt: PAGE_TOKENS, for_all_prompts: PAGE_TOKENS }
             }
         };
-        let mut session = Session::new(model, device, &options)?;
-        let pool_pages = pool_tokens.div_ceil(PAGE_TOKENS);
-        (session.context, session.pool.page_limit) = (context.min(pool_tokens), Some(pool_pages));
-        let is_on_gpu = session.placement().gpu_layers == session.placement().layers;
+        let mut engine = Self::with_session(session, tokenizer, options.slots, limits)?;
+        engine.pool_pages = sizes.pool_tokens.div_ceil(PAGE_TOKENS);
+        engine.session.cache_mut().limit_pool(engine.pool_pages);
+        let has_own_caches = placement.shared_caches + placement.cpu_caches == 0;
+        engine.has_pool_on_card = has_own_caches && device.info().kind == DeviceKind::DiscreteGpu;
+        // Otherwise launching a step would block, and only hold the last one's events back.
+        engine.runs_ahead = is_on_gpu && has_own_caches && placement.fallbacks.is_empty();
+        Ok(engine)
+    }
+
+    /// The engine of a [`Generator`](crate::Generator). Its one slot shares nothing, and it computes
+    /// nothing ahead of the caller.
+    pub(crate) fn with_one_slot(session: Session, tokenizer: Tokenizer) -> Result<Self> {
+        let tokens = session.step_tokens();
+        let limits = StepLimits { tokens, for_each_prompt: tokens, for_all_prompts: tokens };
+        Ok(Self { fetches_logits: true, ..Self::with_session(session, tokenizer, 1, limits)? })
+    }
+
+    fn with_session(
+        mut session: Session,
+        tokenizer: Tokenizer,
+        slots: usize,
+        limits: StepLimits,
+    ) -> Result<Self> {
         Ok(Self {
-            tokenizer,
-            prefixes: Prefixes::new(pool_pages, slots * session.retention.checkpoints),
-            slots: (0..slots)
-                .map(|_| session.add_sequence().map(Slot::new))
-                .collect::<Result<_>>()?,
-            waiting: BTreeMap::new(),
-            pool_pages,
-            // A CPU is as fast on one page as on several, and a GPU ends a whole step sooner. A
-            // mixture's larger step would keep texts waiting, so it is only for when there are none.
-            prompt_share: if is_on_gpu { options.step_tokens } else { PAGE_TOKENS },
+            scheduler: Scheduler::new(session.cache_mut(), slots, limits)?,
+            pool_pages: session.context().div_ceil(PAGE_TOKENS),
             session,
+            tokenizer,
+            has_pool_on_card: false,
+            runs_ahead: false,
+            fetches_logits: false,
+            in_flight: Vec::new(),
             events: Vec::new(),
+            failure: None,
             requests: 0,
-            steps: 0,
-            preemptions: 0,
         })
+    }
+
+    /// Works out what [`Self::new`] and a full pool would allocate, for all the slots. The plan's
+    /// context is the pool's size. No weight is read.
+    pub fn plan(
+        model: &Model,
+        device: &Device,
+        session_options: &SessionOptions,
+        options: &EngineOptions,
+    ) -> Result<Plan> {
+        let Sizes { mut session, pool_tokens, .. } =
+            Sizes::of(model, device, session_options, options)?;
+        session.context = Some(pool_tokens.min(MAX_CONTEXT));
+        plan_sequences(model, device, &session, options.slots)
+    }
+
+    /// Does now what would keep the first requests waiting: it compiles the kernels for every size
+    /// of step, and reads the weights once. On a discrete GPU it also allocates the whole pool,
+    /// because growing that stops every request. The engine must be idle.
+    pub fn warm_up(&mut self) -> Result<()> {
+        require!(self.is_idle(), "an engine can be warmed up only while it is idle");
+        let cache = self.session.cache_mut();
+        cache.executor().warm_up()?;
+        if self.has_pool_on_card {
+            match cache.allocate_pool() {
+                Err(error) if error.is_shortage() => {
+                    tracing::warn!("the cache will grow as it fills: {error}")
+                }
+                outcome => outcome?,
+            }
+        }
+        let mut sequences = self.scheduler.slots().iter().map(|slot| slot.sequence);
+        let Some(empty) = sequences.find(|&sequence| cache.tokens(sequence).is_empty()) else {
+            return Ok(());
+        };
+        // The step is never committed.
+        cache.begin_step();
+        let pushed = cache.push(empty, &[0], 1, None);
+        let outcome =
+            pushed.and_then(|()| self.session.submit()).and_then(|()| self.session.collect());
+        self.session.cache_mut().rewind(empty, 0);
+        outcome
+    }
+
+    /// Why the device can do no more work, once a request has found that out. It does not recover.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
     }
 
     /// The session, for its memory, its placement and the context of one request.
@@ -157,65 +226,82 @@ impl Engine {
         &self.session
     }
 
+    pub(crate) fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
     /// Checks a request and queues it. Requests start in the order in which they came.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        let Request { prompt, sampler, slot, .. } = &request;
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
+        for &(token, _) in &request.sampler.bias {
+            self.session.check_vocabulary(&[token])?;
+        }
+        let sampler = Sampler::new(std::mem::take(&mut request.sampler))?;
+        self.submit_with_sampler(request, sampler)
+    }
+
+    /// The same, with a sampler in place of [`Request::sampler`].
+    pub(crate) fn submit_with_sampler(
+        &mut self,
+        mut request: Request,
+        sampler: Sampler,
+    ) -> Result<RequestId> {
+        let prompt = &request.prompt;
         require!(!prompt.is_empty(), "the prompt is empty: give the model some text to continue");
         check_length(prompt.len(), self.session.context())?;
         self.session.check_vocabulary(prompt)?;
-        for &(token, _) in &sampler.bias {
-            self.session.check_vocabulary(&[token])?;
-        }
-        slot.map_or(Ok(()), |slot| self.check_slot(slot))?;
+        request.slot.map_or(Ok(()), |slot| self.check_slot(slot))?;
+        let job = Job::new(&mut request, sampler, &self.tokenizer)?;
         let id = RequestId(self.requests);
-        self.waiting.insert(id, Job::new(id, request, &self.tokenizer)?);
         self.requests += 1;
+        let mut task = Task::new(id, request.prompt, job);
+        task.reuse = request.reuse;
+        task.wanted_slot = request.slot;
+        self.scheduler.enqueue(task);
         Ok(id)
     }
 
-    /// Ends a request at once, with no further event. What it has computed stays for reuse.
+    /// Ends a request, with no further event. What it has computed stays for reuse. For one that is
+    /// running, this waits until the device has finished any pass that is under way.
     pub fn cancel(&mut self, id: RequestId) {
-        self.waiting.remove(&id);
-        if let Some(slot) = self.slots.iter().position(|slot| slot.request() == Some(id)) {
-            self.vacate(slot);
+        if !self.scheduler.dequeue(id) && self.scheduler.slot_of(id).is_some() {
+            self.settle();
         }
+        if let Some(slot) = self.scheduler.slot_of(id) {
+            self.scheduler.finish(self.session.cache_mut(), slot);
+        }
+        self.events.retain(|(other, _)| *other != id);
     }
 
-    /// Whether no request is running or waiting.
+    /// Whether no request is running or waiting, and [`Self::step`] has returned every event.
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.slots.iter().all(|slot| slot.job.is_none())
+        self.scheduler.is_idle() && self.events.is_empty()
     }
 
-    /// Makes one pass through the model, and returns what came of it. That is nothing while there
-    /// are only parts of prompts to compute.
-    pub fn step(&mut self) -> Vec<(RequestId, Event)> {
-        self.keep_room();
-        self.admit();
-        let chunks = self.choose_chunks();
-        self.run(&chunks);
-        std::mem::take(&mut self.events)
+    /// The counts so far of a request that is running.
+    pub(crate) fn summary(&self, id: RequestId) -> Option<Summary> {
+        self.scheduler.slot_of(id).map(|slot| self.scheduler.task(slot).job.summary)
     }
 
     /// The requests and the pool now.
     pub fn usage(&self) -> Usage {
         Usage {
-            running: self.slots.iter().filter(|slot| slot.job.is_some()).count(),
-            waiting: self.waiting.len(),
+            running: self.scheduler.slots().iter().filter(|slot| slot.task.is_some()).count(),
+            waiting: self.scheduler.waiting(),
             pool_tokens: self.pool_pages * PAGE_TOKENS,
-            held_tokens: self.session.pool.taken_pages() * PAGE_TOKENS,
-            steps: self.steps,
-            preemptions: self.preemptions,
+            held_tokens: self.session.cache().taken_pages() * PAGE_TOKENS,
+            steps: self.scheduler.steps,
+            preemptions: self.scheduler.preemptions,
         }
     }
 
     /// The bytes that one sequence of this length takes: as it is stored, and in an f16 cache.
     pub fn cache_bytes(&self, tokens: usize) -> [u64; 2] {
-        let capacity = self.session.retention.capacity(tokens);
+        let capacity = self.session.cache().retention().capacity(tokens);
         let in_f16 = |layout: CacheLayout| {
             let (heads, size) = (layout.kv_heads(), layout.head_size());
             CacheLayout::new(CacheType::F16, CacheType::F16, heads, size).unwrap_or(layout)
         };
-        self.session.shapes.iter().fold([0, 0], |[stored, plain], &shape| {
+        self.session.cache().shapes().iter().fold([0, 0], |[stored, plain], &shape| {
             let dense = match shape {
                 CacheShape::Full(layout) => CacheShape::Full(in_f16(layout)),
                 CacheShape::Window(layout, window) => CacheShape::Window(in_f16(layout), window),

@@ -7,10 +7,11 @@ mod mixers;
 mod tests;
 
 use kvern_model::{Mixer, Model};
-use kvern_ops::{BufferId, CacheId, Embed, Limits, Op, Program, Project, Rows};
+use kvern_ops::{BufferId, CacheId, Embed, Limits, Op, Program, Project, Rows, TopK};
 
 use self::builder::Builder;
 use crate::error::require;
+use crate::logits::shortlist_len;
 use crate::options::MAX_CHECKPOINTS;
 use crate::{Error, Result, SessionOptions};
 
@@ -19,6 +20,8 @@ pub(crate) struct Forward {
     pub program: Program,
     /// `[outputs, vocabulary]`
     pub logits: BufferId,
+    /// Each output's likeliest tokens, from the program's last op, which only an engine runs.
+    pub shortlists: BufferId,
     /// The first op of each layer, and last that of the output projection.
     pub layer_starts: Vec<usize>,
     /// The largest cache of each layer.
@@ -38,7 +41,8 @@ impl Forward {
         );
         let limits = Limits::new(step_tokens, step_outputs.min(step_tokens));
         let plain = Self::build(model, options, Builder::with_own_buffers(limits))?;
-        let assignment = liveness::assign_buffers(&plain.program, &[plain.logits]);
+        let assignment =
+            liveness::assign_buffers(&plain.program, &[plain.logits, plain.shortlists]);
         Self::build(model, options, Builder::with_shared_buffers(limits, assignment)?)
     }
 
@@ -73,10 +77,13 @@ impl Forward {
             Project::new(stream, [(model.output.clone(), logits)])
                 .with_norm(model.output_norm.clone())
         })?;
+        let count = shortlist_len(model.vocab_size);
+        let shortlists =
+            builder.emit(TopK::output_width(count), |output| TopK::new(logits, count, output))?;
         let program = builder.program;
         let changes_cache = |op: &Op| op.cache().is_some() && !matches!(op, Op::Attend(_));
         let cache_ops_end =
             program.ops().iter().rposition(changes_cache).map_or(0, |index| index + 1);
-        Ok(Self { program, logits, layer_starts, layer_caches, cache_ops_end })
+        Ok(Self { program, logits, shortlists, layer_starts, layer_caches, cache_ops_end })
     }
 }

@@ -1,16 +1,16 @@
-//! A sequence in a file: a [`header`], the [`arrays`], the slot's rows, and a CRC-32 of all that.
+//! A sequence in a file: a [`header`], the cache's snapshot of it, and a CRC-32 of all that.
 //! `docs/saved-state.md` gives the layout, which later releases must go on reading.
 
-mod arrays;
+mod draft;
 mod header;
-mod origin;
+mod identity;
 mod read;
+mod version_1;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use self::header::Header;
-pub(crate) use self::origin::Origin;
+pub(crate) use self::identity::Origin;
 pub(crate) use self::read::CheckedFile;
 use crate::{Error, Result, SequenceId, Session};
 
@@ -30,43 +30,7 @@ impl Session {
     ///
     /// A session's first save or restore reads all the weights, to identify the model.
     pub fn save(&mut self, sequence: SequenceId, path: impl AsRef<Path>) -> Result<Saved> {
-        let (path, tokens) = (path.as_ref(), self.tokens(sequence)?.to_vec());
-        let failed = |cause| file_error(path, cause);
-        let (slot, length) = (sequence.slot, tokens.len());
-        let checkpoints = self.sequences[slot].checkpoints.iter();
-        let checkpoints = checkpoints.map(|kept| (kept.position, kept.is_pinned)).collect();
-        let header = Header { identity: self.origin.identity().clone(), tokens, checkpoints };
-
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        let draft =
-            tempfile::NamedTempFile::with_prefix_in(".kvern-", folder.unwrap_or(".".as_ref()));
-        // tempfile's message would name the draft, which means nothing to the user.
-        let draft = draft.map_err(|error| failed(error.kind().into()))?;
-        let (mut writer, mut checksum) =
-            (BufWriter::new(draft.as_file()), crc32fast::Hasher::new());
-        let mut write = |bytes: &[u8]| {
-            checksum.update(bytes);
-            writer.write_all(bytes).map_err(failed)
-        };
-        write(&header.to_bytes())?;
-        let mut bytes = Vec::new();
-        for array in arrays::arrays(self, &header) {
-            let (runs, size) = (array.runs(&self.sequences[slot]), array.item_bytes);
-            for (index, &(first, count)) in runs.iter().enumerate() {
-                bytes.resize(count * size, 0);
-                self.executor.read_cache(array.cache, array.region, first * size, &mut bytes)?;
-                if index + 1 == runs.len() {
-                    array.clear_unused_rows(&mut bytes[(count - 1) * size..], length);
-                }
-                write(&bytes)?;
-            }
-        }
-        write(&self.read_slot(slot, length)?)?;
-
-        writer.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)?;
-        writer.into_inner().map_err(|error| failed(error.into()))?.sync_all().map_err(failed)?;
-        let file = draft.persist(path).map_err(|error| failed(error.into()))?;
-        Ok(Saved { tokens: length, bytes: file.metadata().map_err(failed)?.len() })
+        self.save_slot(self.slot_of(sequence)?, path.as_ref())
     }
 
     /// Replaces a sequence with one that [`Self::save`] wrote under the same model and cache types.
@@ -74,8 +38,28 @@ impl Session {
     /// The whole file is checked first, so one that is refused, with [`Error::SavedState`], changes
     /// nothing. After a failure of the device the sequence is empty.
     pub fn restore(&mut self, sequence: SequenceId, path: impl AsRef<Path>) -> Result<Saved> {
-        self.tokens(sequence)?;
-        CheckedFile::open(path.as_ref(), self)?.load(self, sequence)
+        let slot = self.slot_of(sequence)?;
+        CheckedFile::open(path.as_ref(), self)?.load(self.cache_mut(), slot)
+    }
+
+    pub(crate) fn save_slot(&mut self, slot: usize, path: &Path) -> Result<Saved> {
+        let failed = |cause| file_error(path, cause);
+        let outline = self.cache().outline(slot);
+        let header = header::to_bytes(self.origin(), &outline);
+        let draft = draft::create_beside(path).map_err(failed)?;
+        let mut writer = BufWriter::new(draft.as_file());
+        let mut checksum = crc32fast::Hasher::new();
+        let mut write = |bytes: &[u8]| {
+            checksum.update(bytes);
+            writer.write_all(bytes).map_err(failed)
+        };
+        write(&header)?;
+        self.cache_mut().export(slot, write)?;
+
+        writer.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)?;
+        writer.into_inner().map_err(|error| failed(error.into()))?.sync_all().map_err(failed)?;
+        let file = draft.persist(path).map_err(|error| failed(error.into()))?;
+        Ok(Saved { tokens: outline.tokens.len(), bytes: file.metadata().map_err(failed)?.len() })
     }
 }
 

@@ -2,23 +2,26 @@
 //!
 //! A step reads each weight once, so it wants enough tokens for each matrix to be worth the reading.
 //! In a dense model every token uses every matrix, and 512 are enough. In a mixture each expert
-//! gets only its share of them, so a GPU prefills faster in larger steps.
+//! gets only its share of them, so a GPU prefills faster in larger steps. A server on a discrete
+//! GPU takes larger ones too: each step has a fixed cost, and many prompts can be waiting.
 
 #[cfg(test)]
 mod tests;
 
 use kvern_formats::{Mixture, PAGE_TOKENS};
 
-use crate::fit::gpu_budget;
+use crate::budget::Budgets;
 use crate::forward::Forward;
 use crate::placement::Split;
-use crate::{Device, Model, OpKind, Result, SessionOptions};
+use crate::{Device, DeviceKind, Model, OpKind, Result, SessionOptions};
 
 pub(crate) const DEFAULT_STEP_TOKENS: usize = 512;
 /// The default of [`SessionOptions::mixture_step_tokens`].
 pub(crate) const MOST_MIXTURE_STEP_TOKENS: usize = 4096;
 /// A mixture of few experts still gains up to here.
 const LEAST_MIXTURE_STEP_TOKENS: usize = 2048;
+/// For several sequences, on a discrete GPU that runs all of a model.
+const SERVING_STEP_TOKENS: usize = 2048;
 /// The tokens that fill a tile of an expert's product.
 const TOKENS_PER_EXPERT: usize = 128;
 
@@ -27,24 +30,27 @@ pub(crate) fn choose_step(
     model: &Model,
     device: &Device,
     options: &SessionOptions,
+    sequences: usize,
 ) -> Result<SessionOptions> {
     let mixtures = model.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
-    let wanted = mixtures.map(wanted_tokens).max().unwrap_or(0).min(options.mixture_step_tokens);
+    let for_experts = mixtures.map(wanted_tokens).max();
+    let is_serving = sequences > 1 && device.info().kind == DeviceKind::DiscreteGpu;
     // A caller who wants logits for every token of a step could not have them for a larger one.
     let may_grow = options.step_tokens == DEFAULT_STEP_TOKENS
         && options.step_outputs < options.step_tokens
         && device.gpu().is_some();
-    if !may_grow || wanted <= options.step_tokens {
+    if !may_grow || (for_experts.is_none() && !is_serving) {
         return Ok(options.clone());
     }
 
-    let usual = Trial::of(model, device, options)?;
-    if usual.gpu_mixtures == 0 {
-        return Ok(options.clone());
-    }
+    let trial = |options: &SessionOptions| Trial::of(model, device, options, sequences);
+    let usual = trial(options)?;
+    let for_experts = for_experts.filter(|_| usual.gpu_mixtures > 0);
+    let for_serving = (is_serving && usual.cpu_ops == 0).then_some(SERVING_STEP_TOKENS);
+    let wanted = for_experts.max(for_serving).unwrap_or(0).min(options.mixture_step_tokens);
     let mut larger = SessionOptions { step_tokens: wanted, ..options.clone() };
     while larger.step_tokens > options.step_tokens {
-        if Trial::of(model, device, &larger).is_ok_and(|trial| trial.can_replace(&usual)) {
+        if trial(&larger).is_ok_and(|trial| trial.can_replace(&usual)) {
             return Ok(larger);
         }
         larger.step_tokens = larger.step_tokens.next_power_of_two() / 2;
@@ -59,28 +65,34 @@ fn wanted_tokens(mixture: &Mixture) -> usize {
 
 /// What a GPU would make of some options. Nothing is loaded.
 struct Trial {
-    gpu_ops: usize,
+    cpu_ops: usize,
     gpu_mixtures: usize,
     /// Its memory that is left once the context is full, or for the default one, once it is begun.
     spare_bytes: u64,
 }
 
 impl Trial {
-    fn of(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
+    fn of(
+        model: &Model,
+        device: &Device,
+        options: &SessionOptions,
+        sequences: usize,
+    ) -> Result<Self> {
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
-        let (budget, retention) = gpu_budget(device, options, &forward, &split);
+        let budget =
+            Budgets::of(&forward, &split, device, options, sequences).as_available(&split).gpu;
         let ops = split.gpu_ops();
         Ok(Self {
-            gpu_ops: ops.len(),
+            cpu_ops: forward.program.ops().len() - ops.len(),
             gpu_mixtures: ops.iter().filter(|&&kind| kind == OpKind::Experts).count(),
-            spare_bytes: budget.spare_bytes(&retention, options.context.unwrap_or(PAGE_TOKENS)),
+            spare_bytes: budget.spare_bytes(options.context.unwrap_or(PAGE_TOKENS)),
         })
     }
 
     /// A larger step must not send an op to the CPU, as a buffer past the GPU's limits would. And
     /// it must leave half of the spare memory, for a cache that grows and for further sequences.
     fn can_replace(&self, usual: &Self) -> bool {
-        self.gpu_ops == usual.gpu_ops && self.spare_bytes > usual.spare_bytes / 2
+        self.cpu_ops == usual.cpu_ops && self.spare_bytes > usual.spare_bytes / 2
     }
 }

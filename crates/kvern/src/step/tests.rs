@@ -1,4 +1,4 @@
-//! The choice of a step, on a stand-in for a GPU whose memory and limits a test can set.
+//! The choice of a step and the check of the fit, on a stand-in for a GPU whose memory and limits a test can set.
 
 use std::sync::Arc;
 
@@ -6,10 +6,7 @@ use kvern_formats::{Matrix, MatrixStack, Router, WeightType};
 use kvern_ops::{Backend, Executor, Op, Program, Reference};
 
 use super::*;
-use crate::{
-    CacheType, DeviceInfo, DeviceKind, Engine, EngineOptions, Error, ModelFiles, Request, Session,
-    plan,
-};
+use crate::{DeviceInfo, Engine, EngineOptions, Error, ModelFiles, Session, plan};
 
 struct Card {
     info: DeviceInfo,
@@ -132,20 +129,45 @@ fn a_step_shrinks_to_suit_the_card_and_the_plan_agrees() {
     assert!(matches!(refused, Err(Error::DoesNotFit(_))));
 }
 
+fn engine(model: &Model, device: &Device, slots: usize) -> crate::Result<Engine> {
+    let sizes = EngineOptions { slots, pool_tokens: Some(8192) };
+    Engine::new(
+        model,
+        tiny_files().tokenizer().unwrap(),
+        device,
+        &SessionOptions::default(),
+        &sizes,
+    )
+}
+
 #[test]
-fn an_engine_takes_the_larger_step_only_while_no_text_waits_for_it() {
-    let (key_type, value_type) = (CacheType::F32, CacheType::F32);
-    let options = SessionOptions { key_type, value_type, ..SessionOptions::default() };
-    let (model, tokenizer) = (mixture(8, 1), tiny_files().tokenizer().unwrap());
-    let mut engine =
-        Engine::new(&model, tokenizer, &large_card(), &options, &EngineOptions::default()).unwrap();
-    let mut computed_in_one_step = |token| {
-        let mut request = Request::new(vec![token; 640]);
-        request.sampler.temperature = 0.0;
-        let id = engine.submit(request).unwrap();
-        engine.step();
-        engine.slots().iter().find(|slot| slot.request == Some(id)).unwrap().tokens
-    };
-    assert_eq!(computed_in_one_step(40), 640);
-    assert_eq!(computed_in_one_step(41), 512);
+fn an_engine_with_several_slots_takes_larger_steps() {
+    let model = tiny_files().model().unwrap();
+    let steps =
+        [1, 2].map(|slots| engine(&model, &large_card(), slots).unwrap().session().step_tokens());
+    assert_eq!(steps, [512, 2048]);
+}
+
+#[test]
+fn the_plan_and_the_fit_check_count_every_slot() {
+    for family in ["qwen3", "gemma3", "qwen35"] {
+        let path =
+            format!("{}/../../testdata/families/{family}/model.gguf", env!("CARGO_MANIFEST_DIR"));
+        let model = ModelFiles::open(path).unwrap().model().unwrap();
+        let sizes = EngineOptions { slots: 16, pool_tokens: Some(8192) };
+        let options = SessionOptions { mixture_step_tokens: 0, ..SessionOptions::default() };
+        let planned = Engine::plan(&model, &large_card(), &options, &sizes).unwrap().memory;
+        let needed = planned.weights + planned.cache + planned.scratch;
+
+        let mut fitting = engine(&model, &card(needed, usize::MAX), 16).unwrap();
+        fitting.warm_up().unwrap();
+        assert_eq!(fitting.session().memory(), planned, "{family}");
+
+        let small = card(needed - 1, usize::MAX);
+        let Err(Error::DoesNotFit(shortage)) = engine(&model, &small, 16) else {
+            panic!("{family} fits")
+        };
+        assert_eq!((shortage.slots, shortage.fitting_slots), (16, Some(15)));
+        assert!(engine(&model, &small, 15).is_ok());
+    }
 }

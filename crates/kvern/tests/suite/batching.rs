@@ -1,10 +1,24 @@
 //! Requests that run together each get the answer that they would get alone.
 
-use kvern::CacheType::*;
-use kvern::{Constraint, Error, Generator, Request, Sampler, Session, Stop};
+use kvern::CacheType::{self, *};
+use kvern::{Constraint, Device, Error, Generator, Model, Request, Sampler, Session, Stop};
 
 use crate::requests::*;
 use crate::support::*;
+
+/// How far a token's log-probability may lie from that of the same text alone. Under `kv4`, rounding
+/// can tip a code to its neighbour, which error feedback then spreads. Another context is off by about 1.
+fn tolerance(ty: CacheType) -> f32 {
+    if ty == Kv4 { 0.15 } else { 0.02 }
+}
+
+/// Each kind of layer with an exact and a sealed cache, or on an emulated GPU a sample of those.
+fn setups(device: &Device) -> Vec<(Model, CacheType)> {
+    let all = Vec::from_iter(models().flat_map(|model| [(model.clone(), F32), (model, Kv4)]));
+    let is_emulated =
+        std::env::var_os("KVERN_EMULATOR").is_some() && device.info().name.contains("CUDA");
+    if is_emulated { all[1..2].to_vec() } else { affordable(device, &all, &all[1..2]).to_vec() }
+}
 
 #[test]
 fn an_engine_says_what_a_generator_does() {
@@ -55,23 +69,82 @@ fn a_long_prompt_stalls_neither_a_running_text_nor_a_short_prompt() {
 
 #[test]
 fn a_full_pool_makes_requests_wait_and_changes_no_answer() {
-    for model in models() {
-        let mut engine = engine(&model, cpu(), F32, 4, 512);
-        // All four start, and none can end without pages that the others hold.
-        let prompts = Vec::from_iter((0..6).map(|seed| text(seed, 100 + seed as usize)));
-        let answers = ask_all(&mut engine, prompts.iter().map(|prompt| request(prompt, 170)));
-        assert_eq!(engine.usage().preemptions > 0, engine.usage().held_tokens > 0);
-        for (prompt, answer) in prompts.iter().zip(answers) {
-            answer.assert_like(&alone(&mut engine, prompt, 170));
+    for device in devices() {
+        for (model, ty) in setups(device) {
+            let mut engine = engine(&model, device, ty, 4, 512);
+            // All four start, and none can end without a second page, which the others hold.
+            let prompts = Vec::from_iter((0..6).map(|seed| text(seed, 118 + seed as usize)));
+            let answers = ask_all(&mut engine, prompts.iter().map(|prompt| request(prompt, 16)));
+            let has_pages = model.architecture != "rwkv6qwen2";
+            assert_eq!(engine.usage().preemptions > 0, has_pages, "{}", model.architecture);
+            let mut session = Session::new(&model, device, &options(ty, ty)).unwrap();
+            for (prompt, answer) in prompts.iter().zip(answers) {
+                assert_eq!(answer.done().summary.generated_tokens, 16);
+                assert_as_alone(&mut session, prompt, &answer, tolerance(ty));
+            }
         }
+    }
+}
+
+#[test]
+fn a_batch_whose_pages_fill_together_survives_cancellations() {
+    for device in devices() {
+        for (model, ty) in setups(device) {
+            let (mut engine, mut answers) = (engine(&model, device, ty, 12, 4096), Answers::new());
+            engine.warm_up().unwrap();
+            let prompts = Vec::from_iter((0..12).map(|seed| text(seed, 122 + seed as usize % 3)));
+            let submit = |prompt: &Vec<u32>| engine.submit(request(prompt, 14)).unwrap();
+            let ids = Vec::from_iter(prompts.iter().map(submit));
+            for cancelled in [0, 5] {
+                (0..3).for_each(|_| step(&mut engine, &mut answers));
+                engine.cancel(ids[cancelled]);
+                answers.remove(&ids[cancelled]);
+            }
+            finish(&mut engine, &mut answers);
+            assert_eq!(answers.len(), 10, "a cancelled request has no further event");
+            let mut session = Session::new(&model, device, &options(ty, ty)).unwrap();
+            for index in [1, 6, 11] {
+                assert_eq!(answers[&ids[index]].done().summary.generated_tokens, 14);
+                assert_as_alone(
+                    &mut session,
+                    &prompts[index],
+                    &answers[&ids[index]],
+                    tolerance(ty),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn requests_that_need_whole_rows_get_their_own() {
+    for device in devices() {
+        let prompts = [0, 1, 2].map(|seed| text(seed, 20));
+        let [plain, mut every_token, mut biased] =
+            prompts.each_ref().map(|prompt| request(prompt, 1));
+        let (mut session, sequence) = start(&tiny_model(), device, &options(Kv4, Kv4));
+        let logits = session.feed(sequence, &prompts[2]).unwrap();
+        let rarest = (10..320).min_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+        let expected = logits[rarest] - logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        every_token.alternatives = Some(1000);
+        biased.sampler.bias = vec![(rarest as u32, 100.0)];
+
+        let mut engine = engine(&tiny_model(), device, Kv4, 3, 512);
+        let answers = ask_all(&mut engine, [plain, every_token, biased]);
+        let all = &answers[1].tokens[0].alternatives;
+        assert_eq!(all.len(), 320);
+        assert!((all.iter().map(|(_, log)| log.exp()).sum::<f32>() - 1.0).abs() < 1e-4);
+        assert_as_alone(&mut session, &prompts[1], &answers[1], 0.02);
+        assert_eq!(answers[2].ids(), [rarest as u32]);
+        assert!((answers[2].tokens[0].log_probability.unwrap() - expected).abs() < 0.02);
     }
 }
 
 #[test]
 fn any_mix_of_requests_and_cancellations_gives_right_answers_in_bounded_memory() {
     let mut random = fastrand::Rng::with_seed(1);
-    for model in models() {
-        let (mut engine, mut answers) = (engine(&model, cpu(), F32, 3, 1024), Answers::new());
+    for (model, ty) in setups(cpu()) {
+        let (mut engine, mut answers) = (engine(&model, cpu(), ty, 3, 1024), Answers::new());
         let (mut asked, mut sizes) = (Vec::new(), Vec::new());
         for _ in 0..120 {
             let mut prompt = text(random.u64(..3), random.usize(..500));
@@ -87,8 +160,10 @@ fn any_mix_of_requests_and_cancellations_gives_right_answers_in_bounded_memory()
         }
         finish(&mut engine, &mut answers);
         assert!(asked.iter().any(|(id, _)| answers[id].reused() >= 128));
+        let mut session = Session::new(&model, cpu(), &options(ty, ty)).unwrap();
         for (id, prompt) in asked.iter().step_by(3) {
-            answers[id].assert_like(&alone(&mut engine, prompt, 4));
+            assert_eq!(answers[id].tokens.len(), 4);
+            assert_as_alone(&mut session, prompt, &answers[id], tolerance(ty));
         }
         assert!(sizes[119] <= sizes[59] + sizes[59] / 4, "{sizes:?}");
     }

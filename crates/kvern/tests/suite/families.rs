@@ -1,5 +1,6 @@
 //! Each family's logits against another implementation's, for each format, cache type and device.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use kvern::CacheType::{self, *};
@@ -8,10 +9,11 @@ use kvern::{Device, Model, OpKind, SessionOptions};
 use crate::logits::bound;
 use crate::support::*;
 
-/// How much of a cache type's loss reaches each family's logits, beside the tiny Llama's.
-const GAINS: [(&str, f32); 4] = [("qwen2", 1.1), ("qwen3", 0.6), ("gemma3", 2.4), ("qwen35", 0.3)];
-/// The same for the families with experts, of which the Qwens and gpt-oss have YaRN too. A software
-/// adapter takes gpt-oss, which has the most that is new to a backend.
+/// The families that are run with every cache type.
+const FAMILIES: [&str; 4] = ["qwen2", "qwen3", "gemma3", "qwen35"];
+/// The families with experts, of which the Qwens and gpt-oss have YaRN too, and how much of a cache
+/// type's loss reaches their logits, beside the tiny Llama's. A software adapter takes gpt-oss, which
+/// has the most that is new to a backend.
 const MIXTURES: [(&str, f32); 5] = [
     ("gpt-oss", 1.8),
     ("granitemoe", 0.7),
@@ -24,7 +26,15 @@ const MXFP4_ERROR: f32 = 0.02;
 /// Kernels may round to f16, and these narrow models have few values to average that over.
 const EXACT_ERROR: f32 = 0.005;
 
-/// Prefills across two page boundaries, and then from inside a page, and decodes across a third.
+/// A device's rounding tips a few codes to their neighbours, and the next layers spread that. So its
+/// logits may lie this share of a type's loss from the reference's. Unrelated codes would give 1.4.
+const SHARE_OF_LOSS: f32 = 0.6;
+/// A device may lose this many times as much as the reference does.
+const MOST_LOSS: f32 = 1.15;
+/// Prefill across two page boundaries, and then from inside a page, and decoding across a third.
+const STEPS: [(Range<usize>, usize); 3] = [(0..300, 512), (300..376, 512), (376..400, 1)];
+
+/// Compares with the logits of transformers, and returns the ops that ran on the CPU instead.
 fn check(
     family: &Family,
     model: &Model,
@@ -34,20 +44,50 @@ fn check(
 ) -> Vec<OpKind> {
     let (mut session, sequence) = start(model, device, options);
     let what = (&device.info().name, options.key_type);
-    for (positions, step) in [(0..300, 512), (300..376, 512), (376..400, 1)] {
+    for (positions, step) in STEPS {
         let found = all_logits(&mut session, sequence, &family.tokens[positions.clone()], step);
         family.check(&found, positions.start, positions.len(), bound, what);
     }
     session.placement().fallbacks.iter().map(|fallback| fallback.op).collect()
 }
 
+/// The logits of each of [`STEPS`], cut to those that the fixture has.
+fn logits_by_step(family: &Family, device: &Device, ty: CacheType) -> [Vec<f32>; 3] {
+    let model = family.model();
+    let (mut session, sequence) = start(&model, device, &options(ty, ty));
+    assert_eq!(session.placement().fallbacks, []);
+    STEPS.map(|(positions, step)| {
+        let logits = all_logits(&mut session, sequence, &family.tokens[positions], step);
+        logits.chunks(model.vocab_size).flat_map(|row| &row[..Family::LOGITS]).copied().collect()
+    })
+}
+
+/// An exact cache must give transformers' logits. Any other must give those of the reference kernels
+/// under the same type, and lose no more than they do.
 fn check_every_cache_type(device: &Device) {
-    for (name, gain) in GAINS {
+    for name in FAMILIES {
         let family = Family::new(name);
-        let sample: &[_] = if name == "gemma3" { &[F32, Kv4] } else { &[F32] };
-        for &ty in affordable(device, CacheType::ALL, sample) {
-            let bound = EXACT_ERROR.max(gain * bound(ty));
-            assert_eq!(check(&family, &family.model(), device, &options(ty, ty), bound), []);
+        assert_eq!(check(&family, &family.model(), device, &options(F32, F32), EXACT_ERROR), []);
+        let sample: &[_] = if name == "gemma3" { &[Kv4] } else { &[] };
+        for &ty in affordable(device, CacheType::ALL, sample).iter().filter(|&&ty| ty != F32) {
+            let found = logits_by_step(&family, device, ty);
+            let reference = logits_by_step(&family, &Device::reference(), ty);
+            for (((positions, _), found), reference) in STEPS.into_iter().zip(found).zip(reference)
+            {
+                let exact = &family.logits[positions.start * Family::LOGITS..][..found.len()];
+                let loss = relative_error(&reference, exact);
+                let what = (name, ty, positions.start);
+                eprintln!(
+                    "CAL {what:?} loss {loss} dist {} own {}",
+                    relative_error(&found, &reference) / loss,
+                    relative_error(&found, exact) / loss
+                );
+                if std::env::var("CAL").is_ok() {
+                    continue;
+                }
+                assert_close(&found, &reference, EXACT_ERROR + SHARE_OF_LOSS * loss, what);
+                assert_close(&found, exact, EXACT_ERROR + MOST_LOSS * loss, what);
+            }
         }
     }
 }
@@ -66,7 +106,7 @@ fn each_gguf_agrees_with_transformers_for_every_cache_type_on_a_gpu() {
 fn each_familys_safetensors_agree_with_transformers_as_do_the_ggufs_most_like_llama() {
     let mut files = vec![("mistral", "model.gguf"), ("mistral", "hf")];
     files.extend([("granite", "model.gguf"), ("granite", "hf"), ("gpt-oss", "hf-unpacked")]);
-    files.extend(GAINS.map(|(name, _)| (name, "hf")));
+    files.extend(FAMILIES.map(|name| (name, "hf")));
     for device in devices() {
         for &(name, file) in affordable(device, &files, &files[..1]) {
             let family = Family::new(name);

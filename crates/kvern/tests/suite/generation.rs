@@ -102,3 +102,29 @@ fn a_second_prompt_reuses_the_first_and_gets_the_same_text_as_alone() {
     assert_eq!(pieces(&mut generation), greedy_text(session(), &second, 8));
     assert_eq!(generation.summary().reused_tokens, first.len());
 }
+
+#[test]
+fn a_generator_draws_as_its_sampler_does_across_texts_and_leaves_its_logits() {
+    let mut sampling = SamplerOptions::default();
+    (sampling.seed, sampling.temperature, sampling.banned) = (Some(3), 2.0, vec![0, 1, 2, 3]);
+    let (mut session, sequence) = start(&tiny_model(), cpu(), &SessionOptions::default());
+    let mut sampler = Sampler::new(sampling).unwrap();
+    let own_session = Session::new(&tiny_model(), cpu(), &SessionOptions::default()).unwrap();
+    let tokenizer = tiny_files().tokenizer().unwrap();
+    let mut generator = Generator::new(own_session, tokenizer, sampler.clone()).unwrap();
+    // Texts that are dropped unread, in the middle, and at their end.
+    for (prompt, reads) in [(10, 0), (11, 3), (12, 6)] {
+        let mut generation = generator.complete(&[prompt; 5], Some(6)).unwrap();
+        session.truncate(sequence, 0).unwrap();
+        let mut logits = session.feed(sequence, &[prompt; 5]).unwrap().to_vec();
+        for read in 1..=reads {
+            generation.next_text().unwrap().unwrap();
+            let token = sampler.sample(&logits, &[]).unwrap();
+            if read < reads {
+                logits = session.feed(sequence, &[token]).unwrap().to_vec();
+            }
+        }
+        assert_eq!(generation.summary().generated_tokens, reads);
+        assert_eq!(generator.session().logits().next().unwrap(), logits);
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use kvern::{CacheType, Device, Engine, EngineOptions, Event, Model, Outcome, Request, RequestId};
-use kvern::{SamplerOptions, Token};
+use kvern::{SamplerOptions, Session, Token};
 
 use crate::support::*;
 
@@ -64,6 +64,28 @@ impl Answer {
             assert!((a - b).abs() < 0.01, "{a} against {b}");
         }
     }
+}
+
+/// Checks an answer by a plain session that is fed the same tokens, alone and one at a time. Each
+/// token must have the probability that it has there, and be the likeliest, within `tolerance`.
+/// Unlike [`Answer::assert_like`], this bears rounding that tips a near tie.
+#[track_caller]
+pub fn assert_as_alone(session: &mut Session, prompt: &[u32], answer: &Answer, tolerance: f32) {
+    let sequence = session.add_sequence().unwrap();
+    let banned = request(prompt, 0).sampler.banned;
+    let mut next = prompt;
+    for token in &answer.tokens {
+        let logits = session.feed(sequence, next).unwrap();
+        let log_sum = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        let allowed = (0..).zip(logits).filter(|(id, _)| !banned.contains(id));
+        let highest = allowed.map(|(_, &logit)| logit).fold(f32::MIN, f32::max);
+        let found = token.log_probability.unwrap();
+        for expected in [logits[token.id as usize] - log_sum, highest - log_sum] {
+            assert!((found - expected).abs() < tolerance, "{found} against {expected}");
+        }
+        next = std::slice::from_ref(&token.id);
+    }
+    session.remove_sequence(sequence).unwrap();
 }
 
 pub type Answers = HashMap<RequestId, Answer>;

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use kvern::CacheType::{self, *};
-use kvern::formats::{MatrixStack, Rope};
+use kvern::formats::{Activation, MatrixStack, Rope};
 use kvern::{Device, Error, Model, ModelFiles, RopeOptions, SequenceId, Session};
 
 use crate::requests::{models, text};
@@ -97,6 +98,64 @@ fn another_model_type_or_context_is_refused_by_name() {
 }
 
 #[test]
+fn any_change_to_the_arithmetic_is_refused_but_not_one_in_the_last_bit() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, model) = (folder.path().join("a"), Family::new("gemma3").model());
+    saved(&model, cpu(), [Kv4; 2], &path);
+    fn norm(model: &mut Model) -> &mut [f32] {
+        Arc::make_mut(&mut model.layers[1].feed_forward.norm.weight)
+    }
+    type Change = fn(&mut Model);
+    let changes: [(Change, &str); 9] = [
+        (|it| it.layers[1].feed_forward.norm.epsilon *= 10.0, "epsilons"),
+        (|it| it.layers.swap(0, 1), "another model"),
+        (|it| it.layers[0].feed_forward.activation = Activation::Silu, "activations"),
+        (|it| attention(&mut it.layers[0].mixer).window = Some(101), "windows"),
+        (|it| attention(&mut it.layers[0].mixer).scale *= 1.001, "attention scales"),
+        (|it| it.embedding_scale *= 1.001, "scales in the embedding"),
+        (|it| norm(it)[0] *= -1.0, "norms in layer 1"),
+        (|it| norm(it).swap(0, 1), "norms in layer 1"),
+        (
+            |it| {
+                let block = &mut it.layers[0].feed_forward;
+                std::mem::swap(&mut block.gate, &mut block.up);
+            },
+            "another model",
+        ),
+    ];
+    for (change, cause) in changes {
+        let mut changed = model.clone();
+        change(&mut changed);
+        assert_refused(&changed, Kv4, &path, cause);
+    }
+    let mut rounded = model.clone();
+    norm(&mut rounded).iter_mut().for_each(|weight| *weight = weight.next_up());
+    let (mut session, sequence) = start(&rounded, cpu(), &options(Kv4, Kv4));
+    assert_eq!(session.restore(sequence, &path).unwrap().tokens, 300);
+}
+
+#[test]
+fn a_save_clears_the_drafts_of_killed_ones_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |name: &str, contents: &[u8]| {
+        fs::write(folder.path().join(name), contents).unwrap();
+        fs::File::options().write(true).open(folder.path().join(name)).unwrap()
+    };
+    file(".kvern-killed", b"KVERNSEQ and a part");
+    file(".kvern-empty1", b"").set_modified(std::time::UNIX_EPOCH).unwrap();
+    let being_written = file(".kvern-active", b"KVERNSEQ");
+    being_written.lock().unwrap();
+    file(".kvern-newest", b"");
+    file(".kvern-config", b"a user's file");
+    file("other", b"KVERNSEQ");
+    saved(&tiny_model(), cpu(), [Kv4; 2], &folder.path().join("a"));
+    let mut names =
+        Vec::from_iter(fs::read_dir(&folder).unwrap().map(|it| it.unwrap().file_name()));
+    names.sort();
+    assert_eq!(names, [".kvern-active", ".kvern-config", ".kvern-newest", "a", "other"]);
+}
+
+#[test]
 fn a_mixture_is_known_by_its_experts_its_routing_and_its_yarn() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("a");
@@ -136,13 +195,16 @@ fn a_damaged_file_is_refused_by_name() {
     let body = &good[..good.len() - 4];
     let with = |at: usize, new: &[u8]| [&body[..at], new, &body[at + new.len()..]].concat();
     let summed = |body: Vec<u8>| [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat();
-    let tokens = 12 + 4 + model.name.len() + 2 * (4 + 3) + 3 * 8;
+    let sums = 12 + 4 + model.name.len() + 2 * (4 + 3) + 2 * 4;
+    let tokens = sums + 4 + 8 * usize::from(body[sums]);
     for (bytes, cause) in [
         (Vec::new(), "not a sequence that kvern saved"),
         (good[..10].to_vec(), "cut short"),
         (good[..good.len() / 2].to_vec(), "checksum"),
         ([&with(2000, &[!body[2000]])[..], &good[body.len()..]].concat(), "checksum"),
-        (summed(with(8, &[2])), "format version 2, and this kvern reads version 1"),
+        (summed(with(8, &[3])), "format version 3, and this kvern reads 1 to 2"),
+        (summed(with(sums, &[255; 4])), "cut short"),
+        (summed(with(sums + 4, &f64::NAN.to_le_bytes())), "other scales in the embedding"),
         (summed(with(12, &[255; 4])), "4294967295 bytes in a name"),
         (summed(with(tokens, &[255; 4])), "cut short"),
         (summed(with(tokens + 4, &[255; 4])), "token 4294967295"),
@@ -169,21 +231,31 @@ fn a_save_that_fails_names_the_file_and_leaves_nothing_behind() {
 
 /// These files are what users have stored. They are never made again: a new version adds its own.
 #[test]
-fn files_of_version_1_restore_and_go_on_as_transformers_does() {
-    let file = |name: &str| fixture("../saved-state").join(format!("v1-{name}.kvs"));
+fn files_of_each_version_restore_and_go_on_as_transformers_does() {
+    let dense = ["gemma3", "qwen35", "rwkv6qwen2"];
+    check_stored_files(1, &[[Kv4, Kv4], [Tbq4_0, F16]], &dense);
+    check_stored_files(2, &[[Kv4, Kv4]], &[&dense[..], &["granitemoe"]].concat());
+}
+
+fn check_stored_files(version: u32, llama_types: &[[CacheType; 2]], families: &[&'static str]) {
+    let file = |name: &str| fixture("../saved-state").join(format!("v{version}-{name}.kvs"));
     let (tokens, logits) = expected();
     let mut cases = Vec::new();
-    for types in [[Kv4, Kv4], [Tbq4_0, F16]] {
+    for &types in llama_types {
         let wanted = Vec::from_iter(logits.chunks(320).flat_map(|row| &row[..32]).copied());
         let llama = Family { name: "llama", tokens: tokens.clone(), logits: wanted };
         cases.push((format!("llama-{}-{}", types[0], types[1]), llama, tiny_model(), types));
     }
-    for family in ["gemma3", "qwen35", "rwkv6qwen2"].map(Family::new) {
+    for family in families.iter().copied().map(Family::new) {
         let model = family.model();
         cases.push((family.name.to_owned(), family, model, [Kv4; 2]));
     }
     for (name, family, model, [keys, values]) in cases {
         let (mut session, sequence) = start(&model, cpu(), &options(keys, values));
+        if !file(&name).exists() {
+            session.feed(sequence, &family.tokens[..150]).unwrap();
+            session.save(sequence, file(&name)).unwrap();
+        } // MAKE
         for position in [150, 128] {
             assert_eq!(session.restore(sequence, file(&name)).unwrap().tokens, 150);
             let reused = session.reuse_prefix(sequence, &family.tokens[..=position]).unwrap();

@@ -5,8 +5,8 @@ use std::ops::Range;
 use kvern_formats::PAGE_TOKENS;
 use kvern_ops::{CacheShape, Capacity, Program, Span};
 
+use super::page_start;
 use crate::SessionOptions;
-use crate::sequence::page_start;
 
 /// A prompt's checkpoint lies at least this far before its end, since a chat template may rewrite
 /// the tokens that open an answer once that answer is history.
@@ -64,18 +64,26 @@ impl Retention {
 
     /// The most that one sequence takes on its way to `length` tokens.
     pub fn capacity(&self, length: usize) -> Capacity {
-        let pages = length.div_ceil(PAGE_TOKENS);
+        self.shared_capacity(1, length)
+    }
+
+    /// The most that several sequences take, when they share a pool of `tokens`.
+    pub fn shared_capacity(&self, sequences: usize, tokens: usize) -> Capacity {
+        let pages = tokens.div_ceil(PAGE_TOKENS);
         let window_pages = self.window.map_or(0, |window| {
             // The newest checkpoint is at the start of the open page, and so shares the sequence's
             // own window, unless a state ties it to where a step began.
             let windows = (self.checkpoints + usize::from(self.has_state)).max(1);
             let behind = window.saturating_sub(1).div_ceil(PAGE_TOKENS).saturating_mul(windows);
-            behind.saturating_add(1 + self.step_tokens.div_ceil(PAGE_TOKENS))
+            let at_rest = behind.saturating_add(1).saturating_mul(sequences);
+            at_rest.saturating_add(self.step_tokens.div_ceil(PAGE_TOKENS))
         });
+        // The pool limits all sequences together only where some layer keeps every position.
+        let most_pages = if self.has_full { pages } else { pages.saturating_mul(sequences) };
         // A step reads one state and writes another.
         let states = if self.has_state { 2 + self.checkpoints } else { 0 };
-        Capacity::new(if self.has_full { pages } else { 0 }, 1)
-            .with_window_pages(window_pages.min(pages))
-            .with_states(states)
+        Capacity::new(if self.has_full { pages } else { 0 }, sequences)
+            .with_window_pages(window_pages.min(most_pages))
+            .with_states(states * sequences)
     }
 }

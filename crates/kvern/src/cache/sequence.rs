@@ -1,29 +1,28 @@
 //! What one sequence holds of the cache, and the earlier positions that it can go back to.
 //!
-//! Layers with a window or a recurrent state forget. A *checkpoint* is a page boundary for which
-//! they do not: its window's pages stay taken, and so does the state that a step started from
-//! there. Taking one copies nothing.
+//! A windowed layer drops old pages, and a recurrent layer overwrites its state, so neither can go
+//! back to an earlier token. A *checkpoint* is a page boundary at which they can: the sequence goes
+//! on holding the window's pages and the state that it had there. Making one copies nothing.
 
 use std::ops::Range;
 
 use kvern_formats::PAGE_TOKENS;
 use kvern_ops::{Batch, Error, Executor, PagePool};
 
-use crate::pool::Pool;
-use crate::retention::Retention;
+use super::pool::Pool;
+use super::retention::Retention;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Checkpoint {
+pub(super) struct Checkpoint {
     pub position: usize,
     pub state: Option<usize>,
-    /// Whether it marks a prompt, and so outlives the newest's place.
+    /// A pinned checkpoint lies near the end of a prompt, and is kept while there is room. Any other
+    /// is dropped as soon as there is a newer one.
     pub is_pinned: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Sequence {
-    /// `None` while the slot is free.
-    pub serial: Option<u64>,
+pub(super) struct Sequence {
     pub tokens: Vec<u32>,
     pub pages: Vec<u32>,
     /// [`Batch::NO_PAGE`] where a page has been given back.
@@ -34,6 +33,8 @@ pub(crate) struct Sequence {
     pub checkpoints: Vec<Checkpoint>,
     /// Others may hold the pages before this position too, so those are never written again.
     pub shared: usize,
+    /// By the prefix tree's clock. `None` while it is busy, and so cannot be evicted.
+    pub retired_at: Option<u64>,
 }
 
 /// The start of the page that a position lies in.
@@ -42,12 +43,13 @@ pub(crate) fn page_start(position: usize) -> usize {
 }
 
 /// The pages of earlier tokens that the token at `position` sees.
-pub(crate) fn seen_pages(position: usize, window: usize) -> Range<usize> {
+pub(super) fn seen_pages(position: usize, window: usize) -> Range<usize> {
     (position + 1).saturating_sub(window) / PAGE_TOKENS..position.div_ceil(PAGE_TOKENS)
 }
 
 impl Sequence {
-    /// Makes room for `length` tokens. Window pages are only kept free, as steps take them in turn.
+    /// Takes the pages for `length` tokens. Window pages are taken step by step, so for those it only
+    /// sees that the pool has enough.
     pub fn reserve(
         &mut self,
         retention: &Retention,
@@ -55,7 +57,8 @@ impl Sequence {
         executor: &mut dyn Executor,
         length: usize,
     ) -> Result<(), Error> {
-        let (most, pages) = (retention.capacity(length), length.div_ceil(PAGE_TOKENS));
+        let most = retention.capacity(length);
+        let pages = length.div_ceil(PAGE_TOKENS);
         pool.extend_table(executor, PagePool::Full, &mut self.pages, most.pages)?;
         if retention.window.is_some() && pages > self.window_pages.len() {
             let held = self.window_pages.iter().filter(|&&page| page != Batch::NO_PAGE).count();
@@ -65,8 +68,9 @@ impl Sequence {
         Ok(())
     }
 
-    /// Records a step that has succeeded and has left `state`, and lets go of what is now out of
-    /// reach. With `anchor`, it pins the last checkpoint that is no later than that.
+    /// Commits a step's tokens and the `state` that it ended in, and frees the window pages and
+    /// checkpoints that are no longer needed. With `anchor`, it pins the last checkpoint at or
+    /// before that position.
     pub fn advance(
         &mut self,
         retention: &Retention,

@@ -6,7 +6,7 @@ use kvern_ops::{Capacity, Error, Executor, PagePool};
 #[derive(Debug, Default)]
 struct Items {
     holders: Vec<u32>,
-    /// Taken from the end, and kept in such an order that a lone sequence's pages ascend.
+    /// A stack with the lowest number on top, so that a lone sequence gets consecutive pages.
     free: Vec<u32>,
 }
 
@@ -32,7 +32,7 @@ impl Items {
 
 /// Hands out pages, slots and states, and grows the executor's caches when it runs out.
 #[derive(Debug)]
-pub(crate) struct Pool {
+pub(super) struct Pool {
     capacity: Capacity,
     /// By pool.
     pages: [Items; 2],
@@ -40,7 +40,7 @@ pub(crate) struct Pool {
     free_slots: Vec<usize>,
     /// What one sequence takes at its full context.
     each_sequence: Capacity,
-    /// The most pages of [`PagePool::Full`] that will be wanted, where the slots do not decide that.
+    /// The most pages of [`PagePool::Full`]. Without it, each slot may fill its context.
     pub page_limit: Option<usize>,
 }
 
@@ -65,16 +65,21 @@ impl Pool {
         self.capacity.pages - self.pages[PagePool::Full as usize].free.len()
     }
 
-    /// A new slot comes with all the states that its sequence can hold at once.
-    pub fn take_slot(&mut self, executor: &mut dyn Executor) -> Result<usize, Error> {
-        if let Some(slot) = self.free_slots.pop() {
-            return Ok(slot);
-        }
+    /// Takes slots, and adds any that are lacking. A new one comes with all the states that its
+    /// sequence can hold at once.
+    pub fn take_slots(
+        &mut self,
+        executor: &mut dyn Executor,
+        count: usize,
+    ) -> Result<Vec<usize>, Error> {
+        let old_slots = self.capacity.slots;
+        let lacking = count.saturating_sub(self.free_slots.len());
         let mut grown = self.capacity;
-        grown.slots += 1;
-        grown.states += self.each_sequence.states;
+        grown.slots += lacking;
+        grown.states += lacking * self.each_sequence.states;
         self.grow(executor, grown)?;
-        Ok(grown.slots - 1)
+        let reused = self.free_slots.split_off(self.free_slots.len() - (count - lacking));
+        Ok(reused.into_iter().chain(old_slots..grown.slots).collect())
     }
 
     pub fn release_slot(&mut self, slot: usize) {
@@ -93,12 +98,12 @@ impl Pool {
         }
     }
 
-    /// The state that would be taken after `skipped` others.
+    /// Looks ahead: the state that [`Self::take_state`] will give once it has given `skipped` others.
     pub fn free_state(&self, skipped: usize) -> Option<usize> {
         self.states.free.iter().rev().nth(skipped).map(|&state| state as usize)
     }
 
-    /// Takes the first of [`Self::free_state`].
+    /// Takes a free state, of which there must be one.
     pub fn take_state(&mut self) -> usize {
         self.states.take() as usize
     }
@@ -148,7 +153,8 @@ impl Pool {
         pool: PagePool,
         count: usize,
     ) -> Result<(), Error> {
-        let (old, free) = (self.capacity, self.pages[pool as usize].free.len());
+        let old = self.capacity;
+        let free = self.pages[pool as usize].free.len();
         if count <= free {
             return Ok(());
         }
@@ -171,7 +177,8 @@ impl Pool {
         }
     }
 
-    fn grow(&mut self, executor: &mut dyn Executor, capacity: Capacity) -> Result<(), Error> {
+    /// Grows to a capacity that is nowhere less than the present one.
+    pub fn grow(&mut self, executor: &mut dyn Executor, capacity: Capacity) -> Result<(), Error> {
         executor.reserve(capacity)?;
         self.capacity = capacity;
         self.states.grow(capacity.states);

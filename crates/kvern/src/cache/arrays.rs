@@ -1,11 +1,11 @@
-//! Which pages and states of a sequence a file holds, and in what order.
+//! Which pages and states of a sequence a snapshot holds, and in what order.
 
 use kvern_formats::{Encoding, PAGE_TOKENS, PageLayout, Side};
 use kvern_ops::{CacheId, CacheShape, Region};
 
-use super::header::Header;
-use crate::sequence::{Sequence, seen_pages};
-use crate::{CacheType, Session};
+use super::sequence::{Sequence, seen_pages};
+use super::{Cache, Outline};
+use crate::CacheType;
 
 /// The saved items of one region of one cache.
 pub(super) struct Array {
@@ -19,50 +19,57 @@ pub(super) struct Array {
     pub positions: Vec<usize>,
 }
 
-/// The sequence's end and its checkpoints, in ascending order: where it can go on from.
-pub(super) fn resumable(header: &Header) -> Vec<usize> {
-    let checkpoints = header.checkpoints.iter().map(|&(position, _)| position);
-    let mut positions = Vec::from_iter(checkpoints.chain([header.tokens.len()]));
-    positions.dedup();
-    positions.retain(|&position| position > 0);
-    positions
-}
-
-/// The entries of the window's page table that are saved, in ascending order.
-pub(super) fn window_pages(session: &Session, header: &Header) -> Vec<usize> {
-    let Some(window) = session.retention.window else { return Vec::new() };
-    let seen = resumable(header).into_iter().flat_map(|position| seen_pages(position, window));
-    let mut pages = Vec::from_iter(seen);
-    pages.sort_unstable();
-    pages.dedup();
-    pages
-}
-
-/// Layer by layer, keys before values.
-pub(super) fn arrays(session: &Session, header: &Header) -> Vec<Array> {
-    let (length, in_window) = (header.tokens.len(), window_pages(session, header));
-    let all = Vec::from_iter(0..length.div_ceil(PAGE_TOKENS));
-    let mut arrays = Vec::new();
-    for (index, shape) in session.shapes.iter().enumerate() {
-        let is_window = shape.window().is_some();
-        let mut push = |region, item_bytes, layout, positions| {
-            let cache = CacheId(index);
-            arrays.push(Array { cache, region, item_bytes, layout, is_window, positions });
-        };
-        if let CacheShape::State(values) = shape {
-            push(Region::Slots, 4 * values, None, resumable(header));
-        }
-        let Some(layout) = shape.layout() else { continue };
-        for (side, region) in [(Side::Key, Region::Keys), (Side::Value, Region::Values)] {
-            let page = *layout.page(side);
-            let starts = if is_window { &in_window } else { &all };
-            let starts = starts.iter().map(|index| index * PAGE_TOKENS);
-            // The open page of a sealed type is in the slot.
-            let written = |start: &usize| !page.ty().is_sealed() || start + PAGE_TOKENS <= length;
-            push(region, page.page_bytes(), Some(page), starts.filter(written).collect());
-        }
+impl Outline {
+    /// The sequence's end and its checkpoints, in ascending order: where it can go on from.
+    pub(super) fn resumable(&self) -> Vec<usize> {
+        let checkpoints = self.checkpoints.iter().map(|&(position, _)| position);
+        let mut positions = Vec::from_iter(checkpoints.chain([self.tokens.len()]));
+        positions.dedup();
+        positions.retain(|&position| position > 0);
+        positions
     }
-    arrays
+}
+
+impl Cache {
+    /// The entries of the window's page table that are saved, in ascending order.
+    pub(super) fn saved_window_pages(&self, outline: &Outline) -> Vec<usize> {
+        let Some(window) = self.retention.window else { return Vec::new() };
+        let seen =
+            outline.resumable().into_iter().flat_map(|position| seen_pages(position, window));
+        let mut pages = Vec::from_iter(seen);
+        pages.sort_unstable();
+        pages.dedup();
+        pages
+    }
+
+    /// Layer by layer, keys before values.
+    pub(super) fn arrays(&self, outline: &Outline) -> Vec<Array> {
+        let length = outline.tokens.len();
+        let in_window = self.saved_window_pages(outline);
+        let all = Vec::from_iter(0..length.div_ceil(PAGE_TOKENS));
+        let mut arrays = Vec::new();
+        for (index, shape) in self.shapes.iter().enumerate() {
+            let is_window = shape.window().is_some();
+            let mut push = |region, item_bytes, layout, positions| {
+                let cache = CacheId(index);
+                arrays.push(Array { cache, region, item_bytes, layout, is_window, positions });
+            };
+            if let CacheShape::State(values) = shape {
+                push(Region::Slots, 4 * values, None, outline.resumable());
+            }
+            let Some(layout) = shape.layout() else { continue };
+            for (side, region) in [(Side::Key, Region::Keys), (Side::Value, Region::Values)] {
+                let page = *layout.page(side);
+                let starts = if is_window { &in_window } else { &all };
+                let starts = starts.iter().map(|index| index * PAGE_TOKENS);
+                // The open page of a sealed type is in the slot.
+                let written =
+                    |start: &usize| !page.ty().is_sealed() || start + PAGE_TOKENS <= length;
+                push(region, page.page_bytes(), Some(page), starts.filter(written).collect());
+            }
+        }
+        arrays
+    }
 }
 
 impl Array {

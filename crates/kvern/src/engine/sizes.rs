@@ -1,0 +1,60 @@
+//! From an engine's options to those of its session, and the size of its pool.
+
+use kvern_formats::PAGE_TOKENS;
+
+use super::EngineOptions;
+use crate::budget::Budgets;
+use crate::error::require;
+use crate::forward::Forward;
+use crate::placement::Split;
+use crate::step::choose_step;
+use crate::{Device, Model, Result, SessionOptions};
+
+const MAX_SLOTS: usize = 256;
+
+pub(super) struct Sizes {
+    /// Its context is what must fit a GPU whole.
+    pub session: SessionOptions,
+    pub pool_tokens: usize,
+    /// The most tokens in one request.
+    pub context: usize,
+}
+
+impl Sizes {
+    pub fn of(
+        model: &Model,
+        device: &Device,
+        session_options: &SessionOptions,
+        &EngineOptions { slots, pool_tokens }: &EngineOptions,
+    ) -> Result<Self> {
+        require!((1..=MAX_SLOTS).contains(&slots), "there are 1 to {MAX_SLOTS} slots, not {slots}");
+        let context = session_options.context_for(model)?;
+        let mut session = session_options.clone();
+        // Each request that is decoding needs a token of every step.
+        session.step_tokens = session.step_tokens.max(slots);
+        session.step_outputs = slots;
+        session.context = pool_tokens.or(session.context);
+        let pool_tokens = match (pool_tokens, longest_context(model, device, &session, slots)?) {
+            (Some(given), _) => given,
+            (None, None) => context,
+            (None, Some(longest)) => {
+                let affordable = (longest / 2).max(PAGE_TOKENS);
+                context.saturating_mul(slots).min(affordable).max(session.context.unwrap_or(0))
+            }
+        };
+        Ok(Self { session, pool_tokens, context: context.min(pool_tokens) })
+    }
+}
+
+/// The most tokens that there is memory for beside the slots, where that is known.
+fn longest_context(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+    slots: usize,
+) -> Result<Option<usize>> {
+    let options = &choose_step(model, device, options, slots)?;
+    let forward = Forward::new(model, options)?;
+    let split = Split::new(&forward, device, options)?;
+    Ok(Budgets::of(&forward, &split, device, options, slots).as_available(&split).longest_context())
+}

@@ -1,0 +1,134 @@
+//! The generation loop. A step is launched, and later settled: waited for, committed and sampled.
+//!
+//! While one is in flight, nothing may change the cache or the running requests.
+
+use super::scheduler::Chunk;
+use super::{Engine, Event, RequestId};
+use crate::{Error, Result, ops};
+
+impl Engine {
+    /// Makes one pass through the model, and returns what came of it. That is nothing while there
+    /// are only parts of prompts to compute.
+    ///
+    /// On a GPU the next pass may be under way when this returns, so that the device is busy while
+    /// the caller handles the events.
+    pub fn step(&mut self) -> Vec<(RequestId, Event)> {
+        if self.in_flight.is_empty() && self.events.is_empty() {
+            self.launch();
+        }
+        self.settle();
+        // When a request has ended, the caller gets its chance at the idle slot before others do.
+        let has_ended = self.events.iter().any(|(_, event)| !matches!(event, Event::Token(_)));
+        if self.runs_ahead && !has_ended {
+            self.launch();
+        }
+        std::mem::take(&mut self.events)
+    }
+
+    /// Schedules a step, and hands it to the device.
+    fn launch(&mut self) {
+        let chunks = self.scheduler.schedule(self.session.cache_mut());
+        for (id, error) in self.scheduler.take_failures() {
+            self.report_failure(id, error);
+        }
+        if chunks.is_empty() {
+            return;
+        }
+        match self.submit_chunks(&chunks) {
+            Ok(()) => self.in_flight = chunks,
+            Err(error) => self.recover(&chunks, error),
+        }
+    }
+
+    /// Waits for any step in flight, and keeps its events for [`Self::step`] to return.
+    pub(super) fn settle(&mut self) {
+        let chunks = std::mem::take(&mut self.in_flight);
+        if chunks.is_empty() {
+            return;
+        }
+        if let Err(error) = self.collect_chunks(&chunks) {
+            self.recover(&chunks, error);
+        }
+    }
+
+    fn submit_chunks(&mut self, chunks: &[Chunk]) -> Result<()> {
+        self.scheduler.push_step(self.session.cache_mut(), chunks)?;
+        self.session.submit()
+    }
+
+    fn collect_chunks(&mut self, chunks: &[Chunk]) -> Result<()> {
+        self.session.collect()?;
+        self.session.cache_mut().commit();
+        let mut row = 0;
+        for chunk in chunks {
+            self.take_result(chunk, row);
+            row += usize::from(chunk.has_output);
+        }
+        Ok(())
+    }
+
+    /// A failed step changes nothing, so each request can be tried alone to find the one at fault.
+    fn recover(&mut self, chunks: &[Chunk], error: Error) {
+        if let [only] = chunks {
+            return self.abort(only.slot, error);
+        }
+        for alone in chunks.chunks(1) {
+            if let Err(error) = self.submit_chunks(alone).and_then(|()| self.collect_chunks(alone))
+            {
+                self.abort(alone[0].slot, error);
+            }
+        }
+    }
+
+    /// Samples after a committed chunk, if it has an output, which is then the step's `row`-th.
+    fn take_result(&mut self, chunk: &Chunk, row: usize) {
+        let context = self.session.context();
+        let task = self.scheduler.task_mut(chunk.slot);
+        let id = task.id;
+        let elapsed = task.started.map(|started| started.elapsed()).unwrap_or_default();
+        task.job.record_step(chunk.positions.len(), elapsed);
+        if chunk.has_output {
+            let mut row = self.session.row(row);
+            if !row.shortlist.is_finite() {
+                return self.abort(chunk.slot, Error::NonFiniteLogits);
+            }
+            let fetched = if self.fetches_logits { row.whole().map(drop) } else { Ok(()) };
+            let token = fetched.and_then(|()| {
+                task.job.next_token(&mut row, &mut task.tokens, &self.tokenizer, context)
+            });
+            match token {
+                Ok(token) => self.events.extend(token.map(|token| (id, Event::Token(token)))),
+                Err(error) => {
+                    // The sequence itself is sound, so it stays.
+                    self.scheduler.finish(self.session.cache_mut(), chunk.slot);
+                    return self.report_failure(id, error);
+                }
+            }
+        }
+        if task.job.summary.stop.is_some() {
+            let task = self.scheduler.finish(self.session.cache_mut(), chunk.slot);
+            self.events.push((id, Event::Done(task.job.finish(chunk.slot))));
+        } else {
+            self.scheduler.advance(self.session.cache_mut(), chunk);
+        }
+    }
+
+    fn abort(&mut self, slot: usize, error: Error) {
+        let task = self.scheduler.abort(self.session.cache_mut(), slot);
+        self.report_failure(task.id, error);
+    }
+
+    fn report_failure(&mut self, id: RequestId, error: Error) {
+        self.check_device(&error);
+        self.events.push((id, Event::Failed(error)));
+    }
+
+    /// After an error of the device, finds out whether that can still do anything.
+    pub(super) fn check_device(&mut self, error: &Error) {
+        let is_new =
+            self.failure.is_none() && matches!(error, Error::Backend(ops::Error::Device(_)));
+        if is_new && self.session.cache_mut().executor().finish().is_err() {
+            self.failure = Some(error.to_string());
+        }
+    }
+}
