@@ -42,4 +42,4 @@ pub use facts::Fact;
 pub use files::ModelFiles;
 pub use model::{Layer, Model};
 pub use rope_options::{RopeOptions, RopeScaling};
-pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer};
+pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer, TooLong};

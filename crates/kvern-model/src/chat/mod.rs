@@ -14,8 +14,8 @@ use minijinja::{Environment, Value};
 use serde_json::{Map, Value as Json};
 
 use self::guard::Guard;
-use crate::Tokenizer;
 use crate::error::{Error, ErrorKind, Result};
+use crate::tokenizer::{Limits, Tokenizer, TooLong};
 
 const NAME: &str = "chat template";
 const ADVICE: &str = "use plain completion and lay out the prompt yourself";
@@ -143,13 +143,37 @@ impl ChatTemplate {
         messages: &[Message],
         add_generation_prompt: bool,
     ) -> Result<Vec<u32>> {
+        let (text, quoted) = self.render_guarded(tokenizer, messages, add_generation_prompt)?;
+        Ok(tokenizer.encode_chat(&text, &quoted, Limits::NONE).expect("there is no limit to pass"))
+    }
+
+    /// As [`Self::encode`], with the limits of [`Tokenizer::encode_within`]. The outer error is the
+    /// template's, and the inner one the tokenizer's.
+    pub fn encode_within(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        add_generation_prompt: bool,
+        max_tokens: usize,
+    ) -> Result<Result<Vec<u32>, TooLong>> {
+        let (text, quoted) = self.render_guarded(tokenizer, messages, add_generation_prompt)?;
+        Ok(tokenizer.encode_chat(&text, &quoted, Limits::new(max_tokens)))
+    }
+
+    /// The text, and the positions in it of the control tokens' names that are only quoted.
+    fn render_guarded(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        add_generation_prompt: bool,
+    ) -> Result<(String, Vec<usize>)> {
         let mut quotes = false;
         let text = self.render_with(messages, add_generation_prompt, &mut |text| {
             quotes = quotes || tokenizer.control_starts(text).next().is_some();
             text.into()
         })?;
         if !quotes {
-            return Ok(tokenizer.encode_chat(&text, &[]));
+            return Ok((text, Vec::new()));
         }
 
         let untraceable = || {
@@ -160,7 +184,7 @@ impl ChatTemplate {
             guard.mark(tokenizer, text).into()
         })?;
         let quoted = guard.locate(&marked, &text).ok_or_else(untraceable)?;
-        Ok(tokenizer.encode_chat(&text, &quoted))
+        Ok((text, quoted))
     }
 
     fn refusal(&self, reason: &str) -> Error {

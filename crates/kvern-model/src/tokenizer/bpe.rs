@@ -9,8 +9,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::definition::Merge;
 use super::spelling::lone_byte;
-use super::{Definition, Merges, SPACE_MARK, Spelling, Token};
+use super::{Definition, Limits, Merges, Spelling, Token, TooLong};
 use crate::error::{Error, Result};
+
+/// A shorter run of characters merges quickly enough as it is, and is not searched for a cut.
+const MIN_WORD_CHARS: usize = 16;
 
 pub(super) struct Bpe {
     /// By spelling. Control tokens are left out, so that text can never merge into one.
@@ -20,8 +23,8 @@ pub(super) struct Bpe {
     /// The token for each lone byte, where there is one.
     byte_tokens: [Option<u32>; 256],
     unknown: Option<u32>,
-    /// The characters that come just before a [`SPACE_MARK`] in some token.
-    joins_space: HashSet<char>,
+    /// The pairs of characters that are neighbours in some token. No merge joins any other pair.
+    neighbours: HashSet<(char, char)>,
 }
 
 /// The lowest rank merges first.
@@ -62,7 +65,7 @@ impl Bpe {
     pub fn new(path: &Path, definition: &Definition) -> Result<Self> {
         let mut ids = HashMap::default();
         let mut byte_tokens = [None; 256];
-        let mut joins_space = HashSet::default();
+        let mut neighbours = HashSet::default();
         ids.reserve(definition.tokens.len());
         for (id, token) in (0..).zip(&definition.tokens) {
             let spelling = &*token.spelling;
@@ -71,8 +74,7 @@ impl Bpe {
             }
             if token.kind.is_text() {
                 ids.insert(spelling.into(), id);
-                let marks = spelling.match_indices(SPACE_MARK);
-                joins_space.extend(marks.filter_map(|(at, _)| spelling[..at].chars().next_back()));
+                neighbours.extend(spelling.chars().zip(spelling.chars().skip(1)));
             }
         }
         let ranks = match &definition.merges {
@@ -87,31 +89,44 @@ impl Bpe {
             whole_words: definition.whole_words,
             byte_tokens,
             unknown,
-            joins_space,
+            neighbours,
         })
     }
 
     /// Appends the tokens of one piece, given in the vocabulary's spelling.
-    pub fn encode(&self, piece: &str, scratch: &mut Scratch, output: &mut Vec<u32>) {
+    pub fn encode(
+        &self,
+        piece: &str,
+        limits: Limits,
+        scratch: &mut Scratch,
+        output: &mut Vec<u32>,
+    ) -> Result<(), TooLong> {
         if self.whole_words
             && let Some(&id) = self.ids.get(piece)
         {
-            return output.push(id);
+            output.push(id);
+            return limits.check_tokens(output);
         }
-        // SentencePiece does not split its input, so a piece can be a whole book. Cutting it where
-        // no token could span the cut gives the same result, and keeps the queue short.
+        // A piece can be a whole book, since SentencePiece does not split its input. Cutting it
+        // where no token could span the cut gives the same result, and keeps the queue short.
         let mut start = 0;
-        for (at, _) in piece.match_indices(SPACE_MARK) {
-            if piece[..at]
-                .chars()
-                .next_back()
-                .is_some_and(|before| !self.joins_space.contains(&before))
-            {
+        let mut length = 0;
+        let mut previous = '\0';
+        for (at, character) in piece.char_indices() {
+            if length >= MIN_WORD_CHARS && !self.neighbours.contains(&(previous, character)) {
                 self.encode_word(&piece[start..at], scratch, output);
+                limits.check_tokens(output)?;
                 start = at;
+                length = 0;
+            }
+            previous = character;
+            length += 1;
+            if length > limits.word_chars {
+                return Err(TooLong::Word);
             }
         }
         self.encode_word(&piece[start..], scratch, output);
+        limits.check_tokens(output)
     }
 
     fn encode_word(&self, word: &str, scratch: &mut Scratch, output: &mut Vec<u32>) {

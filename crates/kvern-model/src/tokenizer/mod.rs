@@ -8,6 +8,7 @@ mod added;
 mod bpe;
 mod definition;
 mod ends;
+mod limits;
 mod pattern;
 mod spelling;
 mod steps;
@@ -20,6 +21,8 @@ use std::sync::Arc;
 use self::added::Matcher;
 use self::bpe::{Bpe, Scratch};
 pub(crate) use self::definition::{Definition, Edges, Merges, Token, TokenKind};
+pub(crate) use self::limits::Limits;
+pub use self::limits::TooLong;
 pub(crate) use self::pattern::{GPT2_PATTERN, Pattern};
 pub(crate) use self::spelling::{SPACE_MARK, Spelling};
 pub(crate) use self::steps::{Matches, Prepend, Step};
@@ -160,10 +163,35 @@ impl Tokenizer {
 
     /// Turns text into token ids.
     pub fn encode(&self, text: &str, options: EncodeOptions) -> Vec<u32> {
+        self.encode_text(text, options, Limits::NONE).expect("there is no limit to pass")
+    }
+
+    /// As [`Self::encode`], but gives up as soon as the text proves to have more than `max_tokens`
+    /// tokens, or a word that would take too much memory. Use it for text from the network.
+    pub fn encode_within(
+        &self,
+        text: &str,
+        options: EncodeOptions,
+        max_tokens: usize,
+    ) -> Result<Vec<u32>, TooLong> {
+        self.encode_text(text, options, Limits::new(max_tokens))
+    }
+
+    fn encode_text(
+        &self,
+        text: &str,
+        options: EncodeOptions,
+        limits: Limits,
+    ) -> Result<Vec<u32>, TooLong> {
         let inner = &*self.inner;
         let matcher = if options.parse_special { &inner.added_and_control } else { &inner.added };
-        let ids = self.encode_with(matcher, text, &[]);
-        if options.add_special { [&inner.prefix[..], &ids, &inner.suffix].concat() } else { ids }
+        let mut ids = self.encode_with(matcher, text, &[], limits)?;
+        if options.add_special {
+            ids.splice(..0, inner.prefix.iter().copied());
+            ids.extend(&inner.suffix);
+        }
+        limits.check_tokens(&ids)?;
+        Ok(ids)
     }
 
     /// Turns token ids into text, as a new [`StreamDecoder`] does: control tokens are left out.
@@ -183,16 +211,27 @@ impl Tokenizer {
 
     /// Encodes a rendered chat. Control tokens are parsed, except at the sorted positions in
     /// `inert`. A template may or may not write the BOS itself, so it is added only if absent.
-    pub(crate) fn encode_chat(&self, text: &str, inert: &[usize]) -> Vec<u32> {
-        let ids = self.encode_with(&self.inner.added_and_control, text, inert);
-        if ids.starts_with(&self.inner.prefix) {
-            ids
-        } else {
-            [&self.inner.prefix[..], &ids].concat()
+    pub(crate) fn encode_chat(
+        &self,
+        text: &str,
+        inert: &[usize],
+        limits: Limits,
+    ) -> Result<Vec<u32>, TooLong> {
+        let mut ids = self.encode_with(&self.inner.added_and_control, text, inert, limits)?;
+        if !ids.starts_with(&self.inner.prefix) {
+            ids.splice(..0, self.inner.prefix.iter().copied());
         }
+        limits.check_tokens(&ids)?;
+        Ok(ids)
     }
 
-    fn encode_with(&self, matcher: &Matcher, text: &str, inert: &[usize]) -> Vec<u32> {
+    fn encode_with(
+        &self,
+        matcher: &Matcher,
+        text: &str,
+        inert: &[usize],
+        limits: Limits,
+    ) -> Result<Vec<u32>, TooLong> {
         let mut ids = Vec::new();
         let mut scratch = Scratch::default();
         let mut position = 0;
@@ -203,14 +242,13 @@ impl Tokenizer {
                 &self.inner.steps,
                 &text[position..plain_end],
                 position == 0,
-                &mut |piece| {
-                    self.inner.bpe.encode(piece, &mut scratch, &mut ids);
-                },
-            );
+                &mut |piece| self.inner.bpe.encode(piece, limits, &mut scratch, &mut ids),
+            )?;
             let Some((id, range)) = found else {
-                return ids;
+                return Ok(ids);
             };
             ids.push(id);
+            limits.check_tokens(&ids)?;
             position = range.end;
         }
     }

@@ -48,10 +48,15 @@ impl Step {
 }
 
 /// Passes `text` through `steps`, and each piece that results to `emit`. `at_start` says that
-/// nothing comes before `text` in the input.
-pub(super) fn run(steps: &[Step], text: &str, at_start: bool, emit: &mut dyn FnMut(&str)) {
+/// nothing comes before `text` in the input. It stops at the first error from `emit`.
+pub(super) fn run<E>(
+    steps: &[Step],
+    text: &str,
+    at_start: bool,
+    emit: &mut dyn FnMut(&str) -> Result<(), E>,
+) -> Result<(), E> {
     if text.is_empty() {
-        return;
+        return Ok(());
     }
     let Some((step, rest)) = steps.split_first() else {
         return emit(text);
@@ -71,17 +76,22 @@ pub(super) fn run(steps: &[Step], text: &str, at_start: bool, emit: &mut dyn FnM
         }
         Step::Split(pattern, matches) => {
             return split(pattern, *matches, text, |piece| {
-                run(rest, &text[piece.clone()], at_start && piece.start == 0, emit);
+                run(rest, &text[piece.clone()], at_start && piece.start == 0, emit)
             });
         }
     };
-    run(rest, &rewritten, at_start, emit);
+    run(rest, &rewritten, at_start, emit)
 }
 
 /// Emits the pieces in order. Some may be empty.
-fn split(pattern: &Pattern, behavior: Matches, text: &str, mut emit: impl FnMut(Range<usize>)) {
+fn split<E>(
+    pattern: &Pattern,
+    behavior: Matches,
+    text: &str,
+    mut emit: impl FnMut(Range<usize>) -> Result<(), E>,
+) -> Result<(), E> {
     if behavior == Matches::Only {
-        return pattern.matches(text).for_each(emit);
+        return pattern.matches(text).try_for_each(emit);
     }
     let mut piece_start = 0;
     let mut cut = |position| emit(std::mem::replace(&mut piece_start, position)..position);
@@ -93,13 +103,13 @@ fn split(pattern: &Pattern, behavior: Matches, text: &str, mut emit: impl FnMut(
             found.end = touching.end;
         }
         if behavior != Matches::EndPieces {
-            cut(found.start);
+            cut(found.start)?;
         }
         if behavior != Matches::StartPieces {
-            cut(found.end);
+            cut(found.end)?;
         }
     }
-    cut(text.len());
+    cut(text.len())
 }
 
 #[cfg(test)]
@@ -110,7 +120,10 @@ mod tests {
 
     fn pieces(step: Step, text: &str) -> String {
         let mut pieces = Vec::new();
-        run(&[step], text, true, &mut |piece| pieces.push(piece.to_owned()));
+        let Ok(()) = run::<std::convert::Infallible>(&[step], text, true, &mut |piece| {
+            pieces.push(piece.to_owned());
+            Ok(())
+        });
         pieces.join("|")
     }
 

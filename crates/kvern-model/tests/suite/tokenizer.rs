@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use kvern_model::ErrorKind::{Invalid, Unsupported};
-use kvern_model::{EncodeOptions, StreamDecoder, Tokenizer};
+use kvern_model::{EncodeOptions, StreamDecoder, Tokenizer, TooLong};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -152,6 +152,32 @@ fn very_long_runs_are_split_as_short_ones_are() {
     assert_ids("\n".repeat(RUN) + " a", 4, &[4, 6]);
     assert_ids("a".repeat(RUN) + " a", 5, &[5, 6]);
     assert_ids(" a".repeat(RUN / 2), 6, &[6]);
+}
+
+#[test]
+fn a_long_text_is_cut_only_where_no_token_spans() {
+    let tokenizer = sentencepiece_gguf().tokenizer().unwrap();
+    // No token holds "ca", so each "abc" merges by itself wherever the cuts fall.
+    let expected = format!("▁a bc{}", " a bc".repeat(99));
+    assert_eq!(pieces(plain(&tokenizer, &"abc".repeat(100))), expected);
+    // This is one piece, and far longer than a word may be.
+    let long = tokenizer.encode_within(&"abc".repeat(200_000), Default::default(), usize::MAX);
+    assert_eq!(long.unwrap().len(), 400_000);
+}
+
+#[test]
+fn encoding_within_a_limit_stops_at_the_first_that_is_passed() {
+    let tokenizer = sentencepiece_gguf().tokenizer().unwrap();
+    let options = EncodeOptions::default().add_special(true).parse_special(true);
+    let text = "abc</s> ab c".repeat(20);
+    let ids = tokenizer.encode(&text, options);
+    assert_eq!(tokenizer.encode_within(&text, options, ids.len()).as_ref(), Ok(&ids));
+    assert_eq!(tokenizer.encode_within(&text, options, ids.len() - 1), Err(TooLong::Tokens));
+
+    // The word at the end is reached only if the tokens before it fit.
+    let text = text + &" ".repeat(300_000);
+    assert_eq!(tokenizer.encode_within(&text, options, 50), Err(TooLong::Tokens));
+    assert_eq!(tokenizer.encode_within(&text, options, usize::MAX), Err(TooLong::Word));
 }
 
 #[test]
