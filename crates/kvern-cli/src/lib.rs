@@ -8,6 +8,7 @@ mod command_line;
 mod commands;
 mod flags;
 mod hub;
+mod log;
 mod output;
 mod spelling;
 mod start_up;
@@ -15,7 +16,6 @@ mod start_up;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tracing_subscriber::filter::LevelFilter;
 
 use crate::command_line::{Cli, Command};
 pub use crate::command_line::{Parsed, parse};
@@ -41,13 +41,7 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_max_level(if cli.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN })
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false)
-        .with_target(false)
-        .without_time()
-        .init();
+    let _log = log::start(cli.verbose, matches!(cli.command, Command::Serve(_)))?;
     match cli.command {
         Command::Run(args) => run::execute(&args),
         Command::Chat(args) => chat::execute(&args),

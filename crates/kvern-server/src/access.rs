@@ -9,20 +9,20 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
-use crate::app::App;
+use crate::app::Frontend;
 use crate::error::{ApiError, Result};
 
-pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+pub async fn guard(State(server): State<Arc<Frontend>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
-    let origins = &app.options.cors_origins;
-    let invited = headers.get(header::ORIGIN).cloned().filter(|origin| {
+    let origins = &server.options.cors_origins;
+    let allowed_origin = headers.get(header::ORIGIN).cloned().filter(|origin| {
         let is_origin = |given: &str| given.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
         origins.iter().any(|given| given == "*" || is_origin(given.trim_end_matches('/')))
     });
-    let mut response = if invited.is_some() && request.method() == Method::OPTIONS {
+    let mut response = if allowed_origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
     } else {
-        match check(&app, request.uri().path(), headers, invited.is_some()) {
+        match check(&server, request.uri().path(), headers, allowed_origin.is_some()) {
             Ok(()) => next.run(request).await,
             Err(error) => error.into_response(),
         }
@@ -30,7 +30,7 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     let headers = response.headers_mut();
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    if let Some(origin) = invited {
+    if let Some(origin) = allowed_origin {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
     }
     response
@@ -48,27 +48,34 @@ fn preflight(asked: &HeaderMap) -> Response {
     response
 }
 
-fn check(app: &App, path: &str, headers: &HeaderMap, is_invited: bool) -> Result<()> {
+fn check(
+    server: &Frontend,
+    path: &str,
+    headers: &HeaderMap,
+    is_allowed_origin: bool,
+) -> Result<()> {
     if matches!(path, "/health" | "/v1/health") {
         return Ok(());
     }
     let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let forbidden = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
-    let (keys, host) = (&app.options.api_keys, text("host").unwrap_or_default());
+    let keys = &server.options.api_keys;
+    let host = text("host").unwrap_or_default();
 
-    // A site can point its own name at 127.0.0.1, and is then of the same origin. It has no key.
+    // DNS rebinding: a site that points its own name at 127.0.0.1 passes the check of the origin.
+    // A server with keys is safe from that, since the site has none.
     let name = host_name(&host).to_ascii_lowercase();
     let is_allowed =
-        app.options.hosts.iter().any(|host| host_name(host).eq_ignore_ascii_case(&name));
-    if app.is_loopback && keys.is_empty() && !is_allowed && !is_private(&name) {
+        server.options.hosts.iter().any(|host| host_name(host).eq_ignore_ascii_case(&name));
+    if server.is_loopback && keys.is_empty() && !is_allowed && !is_private(&name) {
         return forbidden(format!(
             "the Host {name:?} is not a name of this machine: start the server with --allow-host"
         ));
     }
 
-    // Behind a proxy that rewrites Host, the browser's own verdict is all there is to go by.
+    // Behind a proxy that rewrites Host, only Sec-Fetch-Site tells that the origin is the same.
     if let Some(origin) = text("origin")
-        && !is_invited
+        && !is_allowed_origin
         && text("sec-fetch-site").is_none_or(|site| site != "same-origin")
         && origin.split_once("://").is_none_or(|(_, site)| !site.eq_ignore_ascii_case(&host))
     {

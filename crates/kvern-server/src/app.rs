@@ -1,95 +1,154 @@
-//! What the routes share, and their way to the engine's thread.
+//! What the routes share.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use axum::http::StatusCode;
-use kvern::{ChatTemplate, Request, Tokenizer};
-use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use kvern::{ChatTemplate, Engine, Model, ModelFiles, Tokenizer};
+use serde_json::{Value, json};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use crate::ServerOptions;
+use crate::body::Bodies;
 use crate::error::{ApiError, Result};
 use crate::grammar::Compiler;
-use crate::worker::{Command, SlotAction, SlotOutcome, SlotTask, Status, Update};
+use crate::memory::Memory;
+use crate::options::ServerOptions;
+use crate::worker::{Command, SharedStatus};
+
+/// The router's state, which is there before the engine is.
+pub struct Frontend {
+    pub options: ServerOptions,
+    pub is_loopback: bool,
+    /// Set once the engine has loaded and warmed up.
+    pub app: OnceLock<Arc<App>>,
+}
+
+/// Extracts the app, or answers 503 as llama-server does while it loads.
+pub struct Ready(pub Arc<App>);
+
+impl FromRequestParts<Arc<Frontend>> for Ready {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(_: &mut Parts, frontend: &Arc<Frontend>) -> Result<Self> {
+        let app = frontend.app.get().ok_or_else(|| ApiError::unavailable("Loading model"))?;
+        Ok(Self(Arc::clone(app)))
+    }
+}
+
+/// What the routes need of the model's files.
+pub struct ServedModel {
+    pub path: String,
+    pub tokenizer: Tokenizer,
+    pub template: Option<ChatTemplate>,
+    pub vocab_size: usize,
+    pub end_tokens: Vec<u32>,
+    pub compiler: Arc<Compiler>,
+    /// The sizes that `/v1/models` gives.
+    pub meta: Value,
+}
+
+impl ServedModel {
+    pub fn new(files: &ModelFiles, model: &Model, tokenizer: Tokenizer) -> Self {
+        let template = files.chat_template().unwrap_or_else(|error| {
+            tracing::warn!("the chat routes are off: {error}");
+            None
+        });
+        let vocab_size = model.vocab_size;
+        let end_tokens: Vec<_> =
+            (0..vocab_size as u32).filter(|&id| tokenizer.is_end_of_generation(id)).collect();
+        Self {
+            path: files.path().display().to_string(),
+            compiler: Arc::new(Compiler::new(tokenizer.clone(), vocab_size, end_tokens.clone())),
+            tokenizer,
+            template,
+            vocab_size,
+            end_tokens,
+            meta: json!({
+                "n_vocab": vocab_size,
+                "n_ctx_train": model.trained_context,
+                "n_embd": model.width,
+                "n_params": model.parameters(),
+                "size": model.weight_bytes(),
+            }),
+        }
+    }
+}
 
 pub struct App {
     pub options: ServerOptions,
-    pub tokenizer: Tokenizer,
-    pub template: Option<ChatTemplate>,
-    pub model_path: String,
-    pub model_meta: Value,
+    pub model: ServedModel,
     pub started: u64,
-    pub vocab_size: usize,
-    pub end_tokens: Vec<u32>,
     pub context: usize,
     pub slots: usize,
-    pub is_loopback: bool,
-    /// Built by the first request that needs it: it holds a trie of the vocabulary.
-    pub compiler: OnceLock<Result<Compiler, String>>,
-    pub commands: Sender<Command>,
-    pub status: watch::Receiver<Status>,
+    pub status: SharedStatus,
+    pub bodies: Bodies,
+    pub memory: Memory,
+    commands: Sender<Command>,
     /// One for each request that may be running, waiting or still being read by its client.
-    pub places: Arc<Semaphore>,
-}
-
-/// Requests that the engine has taken. Dropping this cancels them.
-pub struct Job {
-    updates: mpsc::UnboundedReceiver<(usize, Update)>,
-    pub unfinished: usize,
-    _places: OwnedSemaphorePermit,
-}
-
-impl Job {
-    pub async fn next(&mut self) -> (usize, Update) {
-        let update = self.updates.recv().await.unwrap_or_else(|| (0, Update::Failed(gone())));
-        self.unfinished -= usize::from(matches!(update.1, Update::Done(_)));
-        update
-    }
+    places: Arc<Semaphore>,
 }
 
 impl App {
-    pub fn name(&self) -> &str {
-        self.options.alias.as_deref().unwrap_or(&self.model_path)
+    pub fn new(
+        options: ServerOptions,
+        mut model: ServedModel,
+        engine: &Engine,
+        commands: Sender<Command>,
+        status: SharedStatus,
+    ) -> Self {
+        let context = engine.session().context();
+        let slots = engine.slots().len();
+        let places = slots.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS);
+        model.meta["n_ctx"] = context.into();
+        Self {
+            options,
+            model,
+            started: unix_time(),
+            context,
+            slots,
+            status,
+            bodies: Bodies::new(),
+            memory: Memory::new(),
+            commands,
+            places: Arc::new(Semaphore::new(places)),
+        }
     }
 
+    pub fn name(&self) -> &str {
+        self.options.alias.as_deref().unwrap_or(&self.model.path)
+    }
+
+    /// How many requests the slots and the queue hold.
     pub fn capacity(&self) -> usize {
         self.slots.saturating_add(self.options.max_queue)
     }
 
-    pub async fn generate(&self, requests: Vec<Request>) -> Result<Job> {
-        let ((updates, receiver), (verdict, answer)) =
-            (mpsc::unbounded_channel(), oneshot::channel());
-        let unfinished = requests.len();
-        let job = Job { updates: receiver, unfinished, _places: self.reserve(unfinished)? };
-        self.commands.send(Command::Generate { requests, updates, verdict }).map_err(|_| gone())?;
-        answer.await.map_err(|_| gone())?.map(|()| job)
-    }
-
-    pub async fn act_on_slot(&self, slot: usize, action: SlotAction) -> Result<SlotOutcome> {
-        let (_place, (verdict, answer)) = (self.reserve(1)?, oneshot::channel());
-        self.commands
-            .send(Command::Slot(SlotTask { slot, action, verdict }))
-            .map_err(|_| gone())?;
-        answer.await.map_err(|_| gone())?
-    }
-
-    fn reserve(&self, count: usize) -> Result<OwnedSemaphorePermit> {
+    /// Takes places in the slots or the queue.
+    pub fn reserve(&self, count: usize) -> Result<OwnedSemaphorePermit> {
         let count = count.try_into().unwrap_or(u32::MAX);
         Arc::clone(&self.places).try_acquire_many_owned(count).map_err(|_| {
-            let (slots, queue) = (self.slots, self.options.max_queue);
-            let message = format!(
-                "the queue is full (-np {slots}, --max-queue {queue}): try again when a request \
-                 has ended"
-            );
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+            ApiError::unavailable(format!(
+                "the queue is full (-np {}, --max-queue {}): try again when a request has ended",
+                self.slots, self.options.max_queue
+            ))
         })
+    }
+
+    /// Sends a command to the engine's thread, and waits for its reply.
+    pub async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<Result<T>>) -> Command,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.commands.send(command(reply)).map_err(|_| engine_stopped())?;
+        answer.await.map_err(|_| engine_stopped())?
     }
 }
 
-fn gone() -> ApiError {
+pub fn engine_stopped() -> ApiError {
     ApiError::internal("the engine has stopped: see the server's log")
 }
 

@@ -1,53 +1,84 @@
-//! Refusals, in the shape that llama-server's and OpenAI's clients both read.
+//! Errors, in the shape that llama-server's and OpenAI's clients both read.
 
-use std::io;
+use std::{fmt, io};
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::respond;
-
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+pub const JSON_TYPE: &str = "application/json; charset=utf-8";
+/// A message may quote the request, and is cut here so that an error is always small.
+const MAX_MESSAGE_BYTES: usize = 2048;
 
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
+    /// Whether the message is certain to quote nothing from the request or the model's output.
+    is_loggable: bool,
     /// The field at fault.
     param: Option<String>,
-    /// The length of a prompt, and the context that it does not fit.
-    excess: Option<[usize; 2]>,
+    excess: Option<Excess>,
 }
 
+/// A prompt that does not fit the context.
+#[derive(Debug)]
+struct Excess {
+    tokens: usize,
+    context: usize,
+}
+
+/// What the log may say of an error. An error's response carries it as an extension.
+#[derive(Clone)]
+pub struct Cause(pub String);
+
 impl ApiError {
+    /// The message goes to the client alone, so it may quote the request.
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, excess: None }
+        let message = shorten(message.into());
+        Self { status, message, is_loggable: false, param: None, excess: None }
+    }
+
+    /// The message goes to the log too, so it must not quote the request.
+    pub fn logged(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { is_loggable: true, ..Self::new(status, message) }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    /// The message is logged.
     pub fn internal(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+        Self::logged(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
-    /// `fault` goes on from the field's name, as "must be a string" does.
-    pub fn field(path: &str, fault: impl std::fmt::Display) -> Self {
-        Self { param: Some(path.to_owned()), ..Self::invalid(format!("`{path}` {fault}")) }
+    /// The message is logged.
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::logged(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    pub fn too_long(tokens: usize, context: usize) -> Self {
+    /// `fault` continues a sentence that starts with the field's name, as "must be a string" does.
+    pub fn field(path: &str, fault: impl fmt::Display) -> Self {
+        let param = Some(shorten(path.to_owned()));
+        Self { param, ..Self::invalid(format!("`{path}` {fault}")) }
+    }
+
+    /// Unless `is_exact`, counting stopped at `tokens`.
+    pub fn too_long(tokens: usize, is_exact: bool, context: usize) -> Self {
+        let bound = if is_exact { "" } else { "at least " };
         let message = format!(
-            "the request ({tokens} tokens) exceeds the available context size ({context} tokens): \
-             shorten it, or start the server with a larger -c"
+            "the request ({bound}{tokens} tokens) exceeds the available context size ({context} \
+             tokens): shorten it, or start the server with a larger -c"
         );
-        Self { excess: Some([tokens, context]), ..Self::invalid(message) }
+        let excess = Some(Excess { tokens, context });
+        Self { excess, ..Self::logged(StatusCode::BAD_REQUEST, message) }
     }
 
-    pub fn to_json(&self) -> Value {
-        let kind = match self.status.as_u16() {
+    fn kind(&self) -> &'static str {
+        match self.status.as_u16() {
             _ if self.excess.is_some() => "exceed_context_size_error",
             401 => "authentication_error",
             403 => "permission_error",
@@ -56,24 +87,57 @@ impl ApiError {
             501 => "not_supported_error",
             503 => "unavailable_error",
             _ => "invalid_request_error",
-        };
+        }
+    }
+
+    pub fn to_json(&self) -> Value {
         let mut error = json!({
             "code": self.status.as_u16(),
             "message": self.message,
-            "type": kind,
+            "type": self.kind(),
             "param": self.param,
         });
-        if let Some([tokens, context]) = self.excess {
+        if let Some(Excess { tokens, context }) = self.excess {
             error["n_prompt_tokens"] = tokens.into();
             error["n_ctx"] = context.into();
         }
         json!({ "error": error })
     }
+
+    pub fn cause(&self) -> Cause {
+        let mut text = format!("error={}", self.kind());
+        // The first name in a path is one that the server asked for. A later one may be a key that
+        // the client chose.
+        if let Some(name) = self.param.as_ref().and_then(|path| path.split(['.', '[']).next()) {
+            text += &format!(" field={name}");
+        }
+        if self.is_loggable {
+            text += &format!(" cause={:?}", self.message);
+        }
+        Cause(text)
+    }
 }
+
+fn shorten(text: String) -> String {
+    match text.floor_char_boundary(MAX_MESSAGE_BYTES) {
+        end if end < text.len() => format!("{}...", &text[..end]),
+        _ => text,
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, respond::json(&self.to_json())).into_response();
+        let body = self.to_json().to_string();
+        let mut response = (self.status, [(header::CONTENT_TYPE, JSON_TYPE)], body).into_response();
+        response.extensions_mut().insert(self.cause());
         let (name, value) = match self.status {
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
@@ -89,7 +153,7 @@ impl From<kvern::Error> for ApiError {
         use io::ErrorKind::{InvalidFilename, IsADirectory, NotFound};
         use kvern::Error::{ContextFull, File, Invalid, PoolFull, SavedState};
         match &error {
-            ContextFull { tokens, context, .. } => Self::too_long(*tokens, *context),
+            ContextFull { tokens, context, .. } => Self::too_long(*tokens, true, *context),
             Invalid(_) | SavedState { .. } | PoolFull => Self::invalid(error.to_string()),
             File { cause, .. }
                 if matches!(cause.kind(), NotFound | IsADirectory | InvalidFilename) =>
@@ -105,5 +169,12 @@ impl From<kvern::Error> for ApiError {
 impl From<kvern::model::Error> for ApiError {
     fn from(error: kvern::model::Error) -> Self {
         Self::invalid(error.message())
+    }
+}
+
+/// The panic's own message may quote the request, and the panic hook has already reported it.
+impl From<tokio::task::JoinError> for ApiError {
+    fn from(_: tokio::task::JoinError) -> Self {
+        Self::internal("a thread panicked on this request: see the server's log")
     }
 }

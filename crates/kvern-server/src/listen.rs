@@ -1,23 +1,32 @@
 //! Accepts connections until told to stop, and then lets their requests finish.
+//!
+//! `axum::serve` would do this, but it cannot limit the time that headers take or their size.
 
 use std::io;
-use std::pin::{Pin, pin};
-use std::task::{Context, Poll, ready};
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutWriter;
 
 /// How long a client may take to send its headers, or go without reading. It is above the minute
 /// for which proxies keep an idle connection, so that they close theirs first.
-const PATIENCE: Duration = Duration::from_secs(75);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(75);
 const LINGER: Duration = Duration::from_secs(5);
+/// About the most that a connection buffers in each direction, and so the limit on its headers.
+const BUFFER_BYTES: usize = 64 << 10;
+/// How many connections there may be besides one for each place in the queue. More wait.
+const SPARE_CONNECTIONS: usize = 4096;
+/// With the standard library's 128, some of a burst of clients would retry a second later.
+const BACKLOG: i32 = 4096;
 
 /// SIGINT and SIGTERM, or Ctrl-C on Windows.
 pub struct Signals {
@@ -34,7 +43,7 @@ impl Signals {
         Ok(Self { unix: [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?] })
     }
 
-    async fn next(&mut self) {
+    pub async fn next(&mut self) {
         let [interrupt, terminate] = &mut self.unix;
         tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
     }
@@ -46,27 +55,57 @@ impl Signals {
         Ok(Self { ctrl_c: tokio::signal::windows::ctrl_c()? })
     }
 
-    async fn next(&mut self) {
+    pub async fn next(&mut self) {
         self.ctrl_c.recv().await;
     }
 }
 
-/// Serves until a signal comes or `failure` resolves.
-pub async fn serve(
-    listener: TcpListener,
-    router: Router,
-    mut signals: Signals,
-    failure: impl Future<Output = ()>,
-) -> io::Result<()> {
-    let (stop, mut failure) = (watch::Sender::new(false), pin!(failure));
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            () = signals.next() => break,
-            () = &mut failure => break,
-        };
-        match accepted {
-            Ok((stream, _)) => drop(tokio::spawn(talk(stream, router.clone(), stop.subscribe()))),
+/// The tasks that accept and serve connections. Each holds a receiver of `stop` until it ends.
+pub struct Listener {
+    stop: watch::Sender<bool>,
+}
+
+impl Listener {
+    /// Must be called inside a runtime, and serves whenever that runs.
+    pub fn spawn(
+        socket: std::net::TcpListener,
+        router: Router,
+        max_queue: usize,
+    ) -> io::Result<Self> {
+        SockRef::from(&socket).listen(BACKLOG)?;
+        socket.set_nonblocking(true)?;
+        let socket = TcpListener::from_std(socket)?;
+        let limit = max_queue.saturating_add(SPARE_CONNECTIONS).min(Semaphore::MAX_PERMITS);
+        let (stop, stopped) = watch::channel(false);
+        tokio::spawn(async move {
+            let mut watcher = stopped.clone();
+            tokio::select! {
+                biased;
+                _ = watcher.changed() => {}
+                () = accept(socket, router, limit, stopped) => {}
+            }
+        });
+        Ok(Self { stop })
+    }
+
+    /// Closes the port, and waits for the requests that have been taken.
+    pub async fn shut_down(self) {
+        self.stop.send_replace(true);
+        self.stop.closed().await;
+    }
+}
+
+async fn accept(socket: TcpListener, router: Router, limit: usize, stop: watch::Receiver<bool>) {
+    let connections = Arc::new(Semaphore::new(limit));
+    while let Ok(permit) = Arc::clone(&connections).acquire_owned().await {
+        match socket.accept().await {
+            Ok((stream, _)) => {
+                let connection = serve(stream, router.clone(), stop.clone());
+                tokio::spawn(async move {
+                    connection.await;
+                    drop(permit);
+                });
+            }
             // Most likely the process is out of file descriptors, until a connection closes.
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -74,22 +113,19 @@ pub async fn serve(
             }
         }
     }
-    drop(listener);
-    stop.send_replace(true);
-    tokio::select! {
-        () = stop.closed() => Ok(()),
-        () = signals.next() => Err(io::Error::other("a second signal cut the running requests short")),
-    }
 }
 
 /// hyper drops a request's future when its client hangs up, which is what cancels the work.
-async fn talk(mut stream: TcpStream, router: Router, mut stop: watch::Receiver<bool>) {
-    // Each token is a small packet that should leave at once. Serving works without it.
+async fn serve(mut stream: TcpStream, router: Router, mut stop: watch::Receiver<bool>) {
+    // Each token is a small packet that should leave at once. Serving works without this.
     let _ = stream.set_nodelay(true);
     {
-        let socket = TokioIo::new(Impatient { stream: &mut stream, stall: None });
+        let mut socket = TimeoutWriter::new(&mut stream);
+        socket.set_timeout(Some(CLIENT_TIMEOUT));
+        let socket = TokioIo::new(Box::pin(socket));
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+        builder.timer(TokioTimer::new()).header_read_timeout(CLIENT_TIMEOUT);
+        builder.max_buf_size(BUFFER_BYTES);
         let mut connection =
             pin!(builder.serve_connection(socket, TowerToHyperService::new(router)));
         let outcome = tokio::select! {
@@ -101,8 +137,13 @@ async fn talk(mut stream: TcpStream, router: Router, mut stop: watch::Receiver<b
                 connection.await
             }
         };
-        if let Err(error) = outcome {
-            return tracing::debug!("a connection ended: {error}");
+        match outcome {
+            Ok(()) => {}
+            // hyper has answered it, and it never reached the router's log.
+            Err(error) if error.is_parse() => {
+                tracing::warn!("a request is not valid HTTP: {error}")
+            }
+            Err(error) => return tracing::debug!("a connection ended: {error}"),
         }
     }
     tokio::select! {
@@ -113,52 +154,12 @@ async fn talk(mut stream: TcpStream, router: Router, mut stop: watch::Receiver<b
 
 /// Closing with a refused body unread would reset the connection before the client read why.
 async fn drain(stream: &TcpStream) {
-    let mut scrap = vec![0; 1 << 16];
+    let mut discarded = vec![0; BUFFER_BYTES];
     while stream.readable().await.is_ok() {
-        match stream.try_read(&mut scrap) {
+        match stream.try_read(&mut discarded) {
             Ok(1..) => tokio::task::yield_now().await,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => break,
         }
-    }
-}
-
-/// A socket that gives up on a client that has stopped reading, and so frees its place.
-struct Impatient<'a> {
-    stream: &'a mut TcpStream,
-    stall: Option<Pin<Box<Sleep>>>,
-}
-
-impl AsyncRead for Impatient<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Impatient<'_> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut *self.stream).poll_write(context, bytes);
-        if written.is_ready() {
-            self.stall = None;
-            return written;
-        }
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(context));
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_shutdown(context)
     }
 }

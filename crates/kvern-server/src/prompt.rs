@@ -1,37 +1,78 @@
 //! Prompts as llama-server takes them: text, token ids, a mixture, or a list of any of these.
 
-use kvern::{EncodeOptions, Tokenizer};
-use serde_json::Value;
+use kvern::EncodeOptions;
+use kvern::model::TooLong;
 
 use crate::app::App;
-use crate::error::Result;
-use crate::field::Field;
+use crate::error::{ApiError, Result};
+use crate::field::{Field, Kind};
 
-/// An array is one prompt if it holds a token id, and otherwise a list of prompts.
-pub fn list(app: &App, field: &Field<'_>) -> Result<Vec<Vec<u32>>> {
-    let options = EncodeOptions::default().add_special(true).parse_special(true);
-    let one = |field: &Field<'_>| {
-        let tokens = tokens(app, field, options)?;
-        if tokens.is_empty() { Err(field.error("is empty")) } else { Ok(tokens) }
-    };
-    match field.value.as_array() {
-        Some(items) if !items.is_empty() && !items.iter().any(Value::is_number) => {
-            field.items()?.map(|item| one(&item)).collect()
-        }
-        _ => Ok(vec![one(field)?]),
+/// How many tokens of a prompt to read before giving up. Clients trim a prompt by the length that
+/// the error gives, so one that is not far past the context is still counted exactly.
+pub fn max_tokens(app: &App) -> usize {
+    app.context.saturating_mul(2)
+}
+
+/// The error for a prompt in `field` that was not read to its end.
+pub fn too_long(app: &App, field: &str, cause: TooLong) -> ApiError {
+    match cause {
+        TooLong::Tokens => ApiError::too_long(max_tokens(app) + 1, false, app.context),
+        other => ApiError::field(field, format!("cannot be tokenized: {other}")),
     }
 }
 
-/// Only a text that comes first gets the special tokens of `options`.
-pub fn tokens(app: &App, field: &Field<'_>, mut options: EncodeOptions) -> Result<Vec<u32>> {
-    match field.value {
-        Value::String(text) => Ok(app.tokenizer.encode(text, options)),
-        Value::Array(_) => {
+/// An array is one prompt if it holds a token id, and otherwise a list of prompts.
+pub fn list<'a>(app: &App, field: &Field<'a>) -> Result<Vec<Field<'a>>> {
+    let Ok(items) = field.items() else { return Ok(vec![field.clone()]) };
+    let count = items.map(|item| (item.kind() != Kind::Number).then_some(1)).sum::<Option<usize>>();
+    match count {
+        None | Some(0) => Ok(vec![field.clone()]),
+        Some(count) => {
+            check_count(app, count)?;
+            Ok(field.items()?.collect())
+        }
+    }
+}
+
+/// Refuses more texts than could ever be queued at once.
+pub fn check_count(app: &App, texts: usize) -> Result<()> {
+    match app.capacity() {
+        capacity if texts > capacity => {
+            let fault = format!("asks for {texts} texts, and slots and queue hold {capacity}");
+            Err(ApiError::field("prompt", fault))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// One prompt of a [`list`].
+pub fn read(app: &App, field: &Field<'_>) -> Result<Vec<u32>> {
+    let options = EncodeOptions::default().add_special(true).parse_special(true);
+    let tokens =
+        tokens(app, field, options, max_tokens(app), |cause| too_long(app, "prompt", cause))?;
+    if tokens.is_empty() { Err(field.error("is empty")) } else { Ok(tokens) }
+}
+
+/// Reads up to `limit` tokens. Only a text that comes first gets the special tokens of `options`.
+pub fn tokens(
+    app: &App,
+    field: &Field<'_>,
+    mut options: EncodeOptions,
+    limit: usize,
+    too_long: impl Fn(TooLong) -> ApiError,
+) -> Result<Vec<u32>> {
+    let encode = |field: &Field<'_>, options, limit| {
+        app.model.tokenizer.encode_within(&field.text()?, options, limit).map_err(&too_long)
+    };
+    match field.kind() {
+        Kind::String => encode(field, options, limit),
+        Kind::Array => {
             let mut tokens = Vec::new();
             for item in field.items()? {
-                match item.value {
-                    Value::String(text) => tokens.extend(app.tokenizer.encode(text, options)),
-                    Value::Number(_) => tokens.push(token(app, &item)?),
+                match item.kind() {
+                    Kind::String => tokens.extend(encode(&item, options, limit - tokens.len())?),
+                    Kind::Number if tokens.len() == limit => return Err(too_long(TooLong::Tokens)),
+                    Kind::Number => tokens.push(token(app, &item)?),
                     _ => return Err(item.expected("a string or a token id")),
                 }
                 options = options.add_special(false);
@@ -43,11 +84,5 @@ pub fn tokens(app: &App, field: &Field<'_>, mut options: EncodeOptions) -> Resul
 }
 
 pub fn token(app: &App, field: &Field<'_>) -> Result<u32> {
-    Ok(field.within(0, app.vocab_size - 1)? as u32)
-}
-
-/// The text of `tokens`, with the names of control tokens.
-pub fn spell(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
-    let bytes: Vec<u8> = tokens.iter().flat_map(|&id| tokenizer.token_bytes(id)).copied().collect();
-    String::from_utf8_lossy(&bytes).into_owned()
+    Ok(field.within(0, app.model.vocab_size - 1)? as u32)
 }

@@ -1,8 +1,8 @@
-//! The counts, times and probabilities that the routes report, under llama-server's names.
+//! The counts and times that the routes report, under llama-server's names.
 
 use std::time::Duration;
 
-use kvern::{Outcome, Stop, Summary, Token, Tokenizer};
+use kvern::{Outcome, Stop, Summary};
 use serde_json::{Value, json};
 
 /// How a request ended.
@@ -13,7 +13,7 @@ pub struct Ending {
 }
 
 impl Ending {
-    /// llama-server counts a token that ends the text.
+    /// The generated tokens as llama-server counts them, with one that ends the text.
     pub fn predicted(&self) -> usize {
         let Summary { generated_tokens, stop, .. } = self.outcome.summary;
         generated_tokens + usize::from(stop == Some(Stop::End))
@@ -51,7 +51,8 @@ impl Ending {
     }
 
     pub fn cache(&self, context: usize) -> Value {
-        let ([bytes, f16_bytes], summary) = (self.cache_bytes, self.outcome.summary);
+        let [bytes, f16_bytes] = self.cache_bytes;
+        let summary = self.outcome.summary;
         let tokens = (summary.prompt_tokens + summary.generated_tokens).min(context);
         json!({ "bytes": bytes, "f16_bytes": f16_bytes, "tokens": tokens, "context": context })
     }
@@ -92,16 +93,4 @@ pub fn milliseconds(time: Duration) -> f64 {
 /// Zero when there is nothing to divide by, since JSON has no infinity.
 pub fn ratio(above: f64, below: f64) -> f64 {
     if below > 0.0 { above / below } else { 0.0 }
-}
-
-/// A token's log probability and its likeliest alternatives, if they were asked for.
-pub fn probabilities(tokenizer: &Tokenizer, token: &Token) -> Option<Value> {
-    let entry = |id, log_probability: f32| {
-        let bytes = tokenizer.token_bytes(id);
-        let (token, logprob) = (String::from_utf8_lossy(bytes), log_probability.max(f32::MIN));
-        json!({ "id": id, "token": token, "bytes": bytes, "logprob": logprob })
-    };
-    let mut chosen = entry(token.id, token.log_probability?);
-    chosen["top_logprobs"] = token.alternatives.iter().map(|&(id, log)| entry(id, log)).collect();
-    Some(chosen)
 }

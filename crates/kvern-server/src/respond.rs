@@ -1,85 +1,151 @@
 //! Sends what the engine generates: as one JSON body, or as server-sent events.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
+use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
-use kvern::{Request, Token};
-use serde_json::Value;
+use kvern::Token;
+use tokio::time::timeout;
 
-use crate::app::{App, Job};
-use crate::error::Result;
+use crate::app::App;
+use crate::error::{ApiError, Result};
+use crate::field::Object;
+use crate::job::{Job, Submission};
+use crate::log::Record;
+use crate::output::Output;
 use crate::report::Ending;
-use crate::worker::Update;
+use crate::worker::{Update, token_bytes};
 
 /// A comment this often keeps proxies from closing a stream that waits for its first token.
 const PING: Duration = Duration::from_secs(30);
+/// Events that are already waiting go out in one write, until it is this large.
+const MAX_WRITE_BYTES: usize = 16 << 10;
+/// In a response that is not streamed. Each takes some 70 bytes of JSON.
+const MAX_PROBABILITIES: usize = 1_000_000;
 
-/// How a route lays out its answer. `index` tells the requests of one body apart. What is pushed to
-/// `out` is an event of the stream; without a stream, the one value that is pushed is the body.
+/// How a route lays out its answer. `index` tells the texts of one body apart.
+///
+/// For a stream, `token` and `end` write events to `out`. Otherwise they get no `out`, and keep
+/// what they are given for `whole`.
 pub trait Layout: Send + 'static {
-    /// What follows a stream's last value.
-    const LAST_EVENT: &'static str;
-
-    fn is_stream(&self) -> bool;
-    fn token(&mut self, index: usize, token: &Token, out: &mut Vec<Value>);
-    /// `is_last` once every request has ended.
-    fn end(&mut self, index: usize, ending: Ending, is_last: bool, out: &mut Vec<Value>);
+    fn token(&mut self, index: usize, token: Token, out: Option<&mut Output>) -> Result<()>;
+    /// `is_last` once every text has ended.
+    fn end(
+        &mut self,
+        index: usize,
+        ending: Ending,
+        is_last: bool,
+        out: Option<&mut Output>,
+    ) -> Result<()>;
+    fn whole(&mut self, out: &mut Output) -> Result<()>;
 }
 
-pub fn json(value: &impl std::fmt::Display) -> Response {
-    ([(CONTENT_TYPE, "application/json; charset=utf-8")], value.to_string()).into_response()
-}
-
-pub async fn generate(
-    app: &App,
-    requests: Vec<Request>,
-    mut layout: impl Layout,
+/// Answers a request for text. `read` makes the engine's requests and a layout from the body.
+pub async fn generate<L: Layout>(
+    app: Arc<App>,
+    record: Record,
+    body: Body,
+    read: fn(&Arc<App>, &Object<'_>) -> Result<(Submission, L)>,
 ) -> Result<Response> {
-    let mut job = app.generate(requests).await?;
-    if !layout.is_stream() {
-        let mut out = Vec::new();
-        while job.unfinished > 0 {
-            advance(&mut job, &mut layout, &mut out).await?;
-        }
-        return Ok(json(&out.pop().unwrap_or_default()));
+    let shared = Arc::clone(&app);
+    let (submission, layout) = app.bodies.read(body, move |body| read(&shared, body)).await?;
+    let is_stream = submission.is_stream;
+    let job = Job::submit(&app, submission, record).await?;
+    if is_stream { Ok(stream(app, job, layout)) } else { whole(&app, job, layout).await }
+}
+
+pub fn check_probabilities(count: usize) -> Result<()> {
+    if count <= MAX_PROBABILITIES {
+        return Ok(());
     }
-    let events = futures_util::stream::unfold(Some((job, layout)), |state| async move {
-        let (mut job, mut layout) = state?;
-        let (text, goes_on) = next_events(&mut job, &mut layout).await;
-        Some((Ok::<_, Infallible>(text), goes_on.then_some((job, layout))))
+    let message = format!(
+        "the response is over the limit of {MAX_PROBABILITIES} log probabilities: stream it, or \
+         ask for fewer texts, tokens or alternatives"
+    );
+    Err(ApiError::logged(StatusCode::BAD_REQUEST, message))
+}
+
+async fn whole(app: &App, mut job: Job, mut layout: impl Layout) -> Result<Response> {
+    let mut probabilities = 0;
+    while job.unfinished > 0 {
+        match job.next().await {
+            (index, Update::Token(token)) => {
+                if token.log_probability.is_some() {
+                    probabilities += 1 + token.alternatives.len();
+                    check_probabilities(probabilities)?;
+                } else {
+                    // A layout keeps only the text and the id of such a token.
+                    let kept = token.text.len() + size_of_val(&token.id);
+                    job.tokens_lease.shrink(token_bytes(&token) - kept);
+                }
+                layout.token(index, token, None)?;
+            }
+            (index, Update::Done(ending)) => {
+                layout.end(index, *ending, job.unfinished == 0, None)?
+            }
+            (_, Update::Failed(error)) => return Err(*error),
+        }
+    }
+    // Writing megabytes of JSON here would hold up the streams.
+    let mut out = Output::new(app.memory.response());
+    let write = move || {
+        let _job = job;
+        layout.whole(&mut out).map(|()| out.into_response())
+    };
+    tokio::task::spawn_blocking(write).await?
+}
+
+fn stream(app: Arc<App>, job: Job, layout: impl Layout) -> Response {
+    let events = futures_util::stream::unfold(Some((app, job, layout)), |state| async move {
+        let (app, mut job, mut layout) = state?;
+        let mut out = Output::new(app.memory.response());
+        let (bytes, goes_on) =
+            match timeout(PING, write_events(&mut job, &mut layout, &mut out)).await {
+                Ok(Ok(())) => (out.into_bytes(), job.unfinished > 0),
+                Ok(Err(error)) => {
+                    job.record.failed(&error);
+                    (error_event(&out, &error), false)
+                }
+                Err(_) if out.as_ref().is_empty() => (Bytes::from_static(b":\n\n"), true),
+                Err(_) => (out.into_bytes(), true),
+            };
+        Some((Ok::<_, Infallible>(bytes), goes_on.then_some((app, job, layout))))
     });
     // nginx holds a response back unless it is told not to.
     let headers =
         [(CONTENT_TYPE, "text/event-stream"), (HeaderName::from_static("x-accel-buffering"), "no")];
-    Ok((headers, Body::from_stream(events)).into_response())
+    (headers, Body::from_stream(events)).into_response()
 }
 
-async fn advance(job: &mut Job, layout: &mut impl Layout, out: &mut Vec<Value>) -> Result<()> {
-    match job.next().await {
-        (index, Update::Token(token)) => layout.token(index, &token, out),
-        (index, Update::Done(ending)) => layout.end(index, ending, job.unfinished == 0, out),
-        (_, Update::Failed(error)) => return Err(error),
-    }
-    Ok(())
-}
-
-/// The next text to send, and whether more will follow.
-async fn next_events<L: Layout>(job: &mut Job, layout: &mut L) -> (String, bool) {
-    let mut out = Vec::new();
-    let some = async {
-        while out.is_empty() && job.unfinished > 0 {
-            advance(job, layout, &mut out).await?;
+/// Waits for an event, and adds those that have come meanwhile. So a thread that falls behind the
+/// engine makes fewer writes, and catches up.
+async fn write_events(job: &mut Job, layout: &mut impl Layout, out: &mut Output) -> Result<()> {
+    loop {
+        match job.next().await {
+            (index, Update::Token(token)) => {
+                job.tokens_lease.shrink(token_bytes(&token));
+                layout.token(index, token, Some(out))?;
+            }
+            (index, Update::Done(ending)) => {
+                layout.end(index, *ending, job.unfinished == 0, Some(out))?
+            }
+            (_, Update::Failed(error)) => return Err(*error),
         }
-        Result::<()>::Ok(())
-    };
-    let event = |value: &Value| format!("data: {value}\n\n");
-    match tokio::time::timeout(PING, some).await {
-        Err(_) => (":\n\n".to_owned(), true),
-        Ok(Err(error)) => (event(&error.to_json()), false),
-        Ok(Ok(())) if job.unfinished > 0 => (out.iter().map(event).collect(), true),
-        Ok(Ok(())) => (out.iter().map(event).collect::<String>() + L::LAST_EVENT, false),
+        let written = out.as_ref().len();
+        let wants_more = written == 0 || written < MAX_WRITE_BYTES && job.has_update();
+        if job.unfinished == 0 || !wants_more {
+            return Ok(());
+        }
     }
+}
+
+/// The events in `out` that are whole, and then the error.
+fn error_event(out: &Output, error: &ApiError) -> Bytes {
+    let written = out.as_ref();
+    let end = written.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+    [&written[..end], format!("data: {}\n\n", error.to_json()).as_bytes()].concat().into()
 }

@@ -5,18 +5,21 @@ use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::{ApiError, Result};
-use crate::field::Field;
-use crate::grammar::Grammar;
-use crate::prompt;
+use crate::field::{Field, Kind, Object};
+use crate::grammar::Source;
+use crate::job::Submission;
+use crate::{prompt, respond};
 
 pub const MAX_ALTERNATIVES: usize = 100;
 /// The engine's thread looks for each stop string after each token.
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
-/// Those of llama-server's samplers that there are, in the one order that they run in.
+/// About what a text takes in the engine and in a layout, besides its prompt and settings.
+const TEXT_OVERHEAD_BYTES: usize = 2048;
+/// The samplers of llama-server that kvern has, in their fixed order.
 const SAMPLERS: [&str; 5] = ["penalties", "top_k", "top_p", "min_p", "temperature"];
 
-/// Options that cannot be honoured, with the values (as JSON) that ask for nothing. Clients often
+/// Options that cannot be honoured, with the values (as JSON) that turn them off. Clients often
 /// send all the options they know of.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("adaptive_target", &["-1"]),
@@ -62,11 +65,11 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn read(app: &App, body: &Field<'_>) -> Result<Self> {
+    pub fn read(app: &App, body: &Object<'_>) -> Result<Self> {
         refuse_unsupported(body)?;
         let mut sampler = sampler(app, body)?;
         let ignore_eos = body.flag("ignore_eos", !sampler.banned.is_empty())?;
-        sampler.banned = if ignore_eos { app.end_tokens.clone() } else { Vec::new() };
+        sampler.banned = if ignore_eos { app.model.end_tokens.clone() } else { Vec::new() };
         body.read("logit_bias", |field| add_biases(app, field, &mut sampler))?;
         Sampler::new(sampler.clone())?;
 
@@ -91,39 +94,69 @@ impl Settings {
         })
     }
 
-    /// A request for each choice of each prompt.
-    pub fn requests(
+    /// A request for each choice of each prompt. A prompt is read only once there is room for
+    /// those before it.
+    pub fn submission(
         &self,
         app: &App,
-        prompts: &[Vec<u32>],
-        grammar: Option<&Grammar>,
-    ) -> Result<Vec<Request>> {
+        prompts: impl ExactSizeIterator<Item = Result<Vec<u32>>>,
+        grammar: Option<Source>,
+    ) -> Result<Submission> {
         if grammar.is_some() && self.ignore_eos {
             return Err(ApiError::field("ignore_eos", "cannot hold for a text that a schema ends"));
         }
-        let (count, capacity) = (prompts.len().saturating_mul(self.choices), app.capacity());
-        if count > capacity {
-            let fault = format!("asks for {count} texts, and slots and queue hold {capacity}");
-            return Err(ApiError::field("prompt", fault));
+        prompt::check_count(app, prompts.len().saturating_mul(self.choices))?;
+        let [grammar_bytes, matcher_bytes] =
+            grammar.as_ref().map_or([0, 0], Source::compiled_bytes);
+        let lease = app.memory.request();
+        lease.grow(grammar_bytes)?;
+
+        let mut requests = Vec::new();
+        let mut certain_probabilities = 0_usize;
+        for prompt in prompts {
+            let prompt = prompt?;
+            if prompt.len() > app.context {
+                return Err(ApiError::too_long(prompt.len(), true, app.context));
+            }
+            let text_bytes = size_of_val(&prompt[..]) + self.bytes() + matcher_bytes;
+            lease.grow(text_bytes.saturating_mul(self.choices))?;
+            let probabilities = self.certain_probabilities(app.context - prompt.len());
+            certain_probabilities += probabilities.saturating_mul(self.choices);
+            respond::check_probabilities(certain_probabilities)?;
+            requests.extend((0..self.choices).map(|choice| self.request(prompt.clone(), choice)));
         }
-        if let Some(prompt) = prompts.iter().find(|prompt| prompt.len() > app.context) {
-            return Err(ApiError::too_long(prompt.len(), app.context));
+        Ok(Submission { requests, grammar, is_stream: self.stream, lease })
+    }
+
+    fn request(&self, prompt: Vec<u32>, choice: usize) -> Request {
+        let mut request = Request::new(prompt);
+        request.sampler = self.sampler.clone();
+        request.sampler.seed = self.sampler.seed.map(|seed| seed.wrapping_add(choice as u64));
+        request.max_tokens = self.max_tokens;
+        request.stop.clone_from(&self.stop);
+        request.reuse = self.reuse;
+        request.slot = self.slot;
+        request.is_reply = self.is_reply;
+        request.alternatives = self.alternatives;
+        request
+    }
+
+    /// The memory of one text's copy of the settings.
+    fn bytes(&self) -> usize {
+        let stop: usize = self.stop.iter().map(|text| size_of_val(text) + text.len()).sum();
+        let biases = size_of_val(&self.sampler.bias[..]) + size_of_val(&self.sampler.banned[..]);
+        TEXT_OVERHEAD_BYTES + stop + biases
+    }
+
+    /// How many probabilities a text is sure to add to a whole response, if the context has `room`.
+    /// One that may end early is refused only if it does pass the limit.
+    fn certain_probabilities(&self, room: usize) -> usize {
+        match self.alternatives {
+            Some(alternatives) if !self.stream && self.ignore_eos && self.stop.is_empty() => {
+                (1 + alternatives) * self.max_tokens.unwrap_or(room).min(room)
+            }
+            _ => 0,
         }
-        let request = |index: usize| {
-            let mut request = Request::new(prompts[index / self.choices].clone());
-            request.sampler = self.sampler.clone();
-            let choice = (index % self.choices) as u64;
-            request.sampler.seed = self.sampler.seed.map(|seed| seed.wrapping_add(choice));
-            request.max_tokens = self.max_tokens;
-            request.stop.clone_from(&self.stop);
-            request.reuse = self.reuse;
-            request.slot = self.slot;
-            request.is_reply = self.is_reply;
-            request.alternatives = self.alternatives;
-            request.constraint = grammar.map(Grammar::constraint);
-            request
-        };
-        Ok((0..count).map(request).collect())
     }
 
     pub fn choices(&self) -> usize {
@@ -155,14 +188,13 @@ impl Settings {
     }
 }
 
-/// llama.cpp's -1, as it reports it.
+/// How llama-server reports a seed of -1, which asks for a random one.
 const RANDOM_SEED: u64 = u32::MAX as u64;
 
-fn refuse_unsupported(body: &Field<'_>) -> Result<()> {
+fn refuse_unsupported(body: &Object<'_>) -> Result<()> {
     for (name, neutral) in UNSUPPORTED {
         let Some(field) = body.get(name) else { continue };
-        let text = field.value.as_f64().map_or_else(|| field.value.to_string(), |x| x.to_string());
-        if !neutral.contains(&text.as_str()) {
+        if !normal_form(&field).is_some_and(|json| neutral.contains(&json.as_str())) {
             let other = neutral.first().map(|value| format!(", or set it to {value}"));
             let other = other.unwrap_or_default();
             return Err(field.error(format!("is not supported: leave it out{other}")));
@@ -171,7 +203,14 @@ fn refuse_unsupported(body: &Field<'_>) -> Result<()> {
     Ok(())
 }
 
-fn sampler(app: &App, body: &Field<'_>) -> Result<SamplerOptions> {
+/// A short value as compact JSON, with 1.0 written as 1.
+fn normal_form(field: &Field<'_>) -> Option<String> {
+    let json = Some(field.json()).filter(|json| json.len() <= 256)?;
+    let value: Value = serde_json::from_str(json).ok()?;
+    Some(value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string()))
+}
+
+fn sampler(app: &App, body: &Object<'_>) -> Result<SamplerOptions> {
     let mut options = app.options.sampler.clone();
     let any = (f32::MIN..=f32::MAX, "");
     for (name, option, (range, words)) in [
@@ -203,16 +242,18 @@ fn sampler(app: &App, body: &Field<'_>) -> Result<SamplerOptions> {
 /// Turns off the samplers that a list leaves out.
 fn keep_samplers(field: &Field<'_>, options: &mut SamplerOptions) -> Result<()> {
     let mut kept = Vec::new();
+    let mut later = SAMPLERS.into_iter();
     for item in field.items()? {
-        match item.text()? {
-            name if SAMPLERS.contains(&name) => kept.push(name),
+        match &*item.text()? {
+            name if SAMPLERS.contains(&name) => {
+                let misplaced =
+                    || field.error(format!("must be in the order {}", SAMPLERS.join(", ")));
+                kept.push(later.find(|&next| next == name).ok_or_else(misplaced)?);
+            }
             // These do nothing, since their options are refused.
             "dry" | "top_n_sigma" | "typ_p" | "typical_p" | "xtc" => {}
             _ => return Err(item.expected(&format!("one of {}", SAMPLERS.join(", ")))),
         }
-    }
-    if !SAMPLERS.iter().filter(|name| kept.contains(name)).eq(&kept) {
-        return Err(field.error(format!("must be in the order {}", SAMPLERS.join(", "))));
     }
     for name in SAMPLERS.into_iter().filter(|name| !kept.contains(name)) {
         match name {
@@ -229,27 +270,33 @@ fn keep_samplers(field: &Field<'_>, options: &mut SamplerOptions) -> Result<()> 
 /// OpenAI's object from ids to biases, or llama-server's pairs. A text stands for each of its
 /// tokens, and a bias of `false` bans.
 fn add_biases(app: &App, field: &Field<'_>, options: &mut SamplerOptions) -> Result<()> {
-    let encode = |text| app.tokenizer.encode(text, EncodeOptions::default().parse_special(true));
+    let model = &app.model;
+    // The engine's thread goes through the entries for each token.
+    let limit = model.vocab_size + model.end_tokens.len();
+    let too_many = || field.error("has more entries than the vocabulary");
+    let encode = |text: &str| {
+        let special = EncodeOptions::default().parse_special(true);
+        model.tokenizer.encode_within(text, special, limit).map_err(|_| too_many())
+    };
     let mut add = |tokens: Vec<u32>, bias: &Field<'_>| {
-        if bias.value == false {
+        if bias.is_false() {
             options.banned.extend(tokens);
         } else {
             let bias = bias.number()?;
             options.bias.extend(tokens.into_iter().map(|token| (token, bias)));
         }
-        // The engine's thread goes through them for each token.
-        if options.bias.len() + options.banned.len() > app.vocab_size + app.end_tokens.len() {
-            return Err(field.error("has more entries than the vocabulary"));
+        if options.bias.len() + options.banned.len() > limit {
+            return Err(too_many());
         }
         Ok(())
     };
-    if let Some(object) = field.value.as_object() {
-        for key in object.keys() {
-            let bias = field.require(key)?;
+    if field.kind() == Kind::Object {
+        for member in field.members()? {
+            let (key, bias) = member?;
             match key.parse::<i64>().map(usize::try_from) {
-                Ok(Ok(id)) if id < app.vocab_size => add(vec![id as u32], &bias)?,
+                Ok(Ok(id)) if id < model.vocab_size => add(vec![id as u32], &bias)?,
                 Ok(_) => return Err(bias.error("is outside the vocabulary")),
-                Err(_) => add(encode(key), &bias)?,
+                Err(_) => add(encode(&key)?, &bias)?,
             }
         }
         return Ok(());
@@ -258,24 +305,33 @@ fn add_biases(app: &App, field: &Field<'_>, options: &mut SamplerOptions) -> Res
         let [token, bias] = &pair.items()?.take(3).collect::<Vec<_>>()[..] else {
             return Err(pair.error("must be a token and its bias"));
         };
-        match token.value.as_str() {
-            Some(text) => add(encode(text), bias)?,
-            None => add(vec![prompt::token(app, token)?], bias)?,
+        match token.kind() {
+            Kind::String => add(encode(&token.text()?)?, bias)?,
+            _ => add(vec![prompt::token(app, token)?], bias)?,
         }
     }
     Ok(())
 }
 
 fn stop_strings(field: &Field<'_>) -> Result<Vec<String>> {
-    let mut strings = match field.value {
-        Value::String(text) => vec![text.as_str()],
-        Value::Array(_) => field.items()?.map(|item| item.text()).collect::<Result<_>>()?,
-        _ => return Err(field.expected("a string or an array of strings")),
+    let mut strings = Vec::new();
+    let mut add = |item: Field<'_>| {
+        let text = item.text()?;
+        if text.is_empty() {
+            return Ok(());
+        }
+        if strings.len() == MAX_STOPS || text.len() > MAX_STOP_BYTES {
+            let fault =
+                format!("may hold up to {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes");
+            return Err(field.error(fault));
+        }
+        strings.push(text.into_owned());
+        Ok(())
     };
-    strings.retain(|text| !text.is_empty());
-    if strings.len() > MAX_STOPS || strings.iter().any(|text| text.len() > MAX_STOP_BYTES) {
-        let fault = format!("may hold up to {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes");
-        return Err(field.error(fault));
+    match field.kind() {
+        Kind::String => add(field.clone())?,
+        Kind::Array => field.items()?.try_for_each(add)?,
+        _ => return Err(field.expected("a string or an array of strings")),
     }
-    Ok(strings.into_iter().map(str::to_owned).collect())
+    Ok(strings)
 }

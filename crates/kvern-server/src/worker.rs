@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use kvern::{Engine, Error, Event, Outcome, Request, RequestId, SlotInfo, Token, Usage};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{ApiError, Result};
+use crate::memory::Lease;
 use crate::report::{Ending, Totals};
 
 pub enum Command {
@@ -16,25 +18,53 @@ pub enum Command {
     Generate {
         requests: Vec<Request>,
         updates: Updates,
-        verdict: oneshot::Sender<Result<()>>,
+        reply: oneshot::Sender<Result<()>>,
     },
     Slot(SlotTask),
+    /// Ends the thread, whatever is still running.
+    Stop,
 }
 
-/// Each update comes with its request's place among those of one command. The channel has no
-/// limit of its own, but a request sends no more than the context's worth of tokens.
-pub type Updates = mpsc::UnboundedSender<(usize, Update)>;
+/// The way to one client.
+#[derive(Clone)]
+pub struct Updates {
+    /// Each update comes with the index of its request among those of one command.
+    pub sender: UpdateSender,
+    /// Bounds the channel. The worker adds each token's [`token_bytes`], and the receiver takes
+    /// them off again.
+    pub lease: Arc<Lease>,
+}
+
+type UpdateSender = mpsc::UnboundedSender<(usize, Update)>;
+
+/// The updates of one step, each with its client and its request's index.
+pub type Deliveries = Vec<(UpdateSender, usize, Update)>;
+
+/// Hands each step's updates to their clients, on the runtime's thread. So the engine's thread wakes
+/// that one only once in a step, however many clients there are.
+pub async fn deliver(mut steps: mpsc::UnboundedReceiver<Deliveries>) {
+    while let Some(deliveries) = steps.recv().await {
+        for (client, index, update) in deliveries {
+            let _ = client.send((index, update));
+        }
+    }
+}
 
 pub enum Update {
     Token(Token),
-    Done(Ending),
-    Failed(ApiError),
+    Done(Box<Ending>),
+    Failed(Box<ApiError>),
+}
+
+/// About how much memory a token takes on its way to the client.
+pub fn token_bytes(token: &Token) -> usize {
+    size_of::<(usize, Update)>() + token.text.len() + size_of_val(&token.alternatives[..])
 }
 
 pub struct SlotTask {
     pub slot: usize,
     pub action: SlotAction,
-    pub verdict: oneshot::Sender<Result<SlotOutcome>>,
+    pub reply: oneshot::Sender<Result<SlotOutcome>>,
 }
 
 pub enum SlotAction {
@@ -50,119 +80,164 @@ pub struct SlotOutcome {
 }
 
 /// The engine as of its last step, so that asking about it need not wait for the next.
+#[derive(Clone, Default)]
 pub struct Status {
-    /// Each with a number for the request that it is running.
-    pub slots: Vec<(SlotInfo, Option<u64>)>,
+    pub slots: Vec<SlotInfo>,
     pub usage: Usage,
     pub totals: Totals,
     pub cache_bytes: u64,
+    /// Why the device has failed for good, if it has.
+    pub failure: Option<String>,
+}
+
+/// The worker writes the status and the routes read it. Writing it wakes no thread.
+#[derive(Clone, Default)]
+pub struct SharedStatus(Arc<Mutex<Status>>);
+
+impl SharedStatus {
+    pub fn get(&self) -> Status {
+        self.lock().clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Status> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 struct Client {
     updates: Updates,
     index: usize,
-    number: u64,
 }
 
 pub struct Worker {
     engine: Engine,
+    status: SharedStatus,
+    steps: mpsc::UnboundedSender<Deliveries>,
     clients: HashMap<RequestId, Client>,
     slot_tasks: Vec<SlotTask>,
-    submitted: u64,
     totals: Totals,
 }
 
 impl Worker {
-    pub fn new(engine: Engine) -> Self {
-        let (clients, slot_tasks, totals) = Default::default();
-        Self { engine, clients, slot_tasks, submitted: 0, totals }
+    /// `steps` leads to [`deliver`].
+    pub fn new(
+        engine: Engine,
+        status: SharedStatus,
+        steps: mpsc::UnboundedSender<Deliveries>,
+    ) -> Self {
+        let worker = Self {
+            engine,
+            status,
+            steps,
+            clients: HashMap::new(),
+            slot_tasks: Vec::new(),
+            totals: Totals::default(),
+        };
+        worker.publish_status();
+        worker
     }
 
-    pub fn status(&self) -> Status {
-        let number = |slot: &SlotInfo| Some(self.clients.get(&slot.request?)?.number);
-        let slots = self.engine.slots().into_iter().map(|slot| (number(&slot), slot));
-        Status {
-            slots: slots.map(|(number, slot)| (slot, number)).collect(),
-            usage: self.engine.usage(),
-            totals: self.totals,
-            cache_bytes: self.engine.session().memory().cache,
-        }
-    }
-
-    /// Works until nothing can send a command any more.
-    pub fn run(mut self, commands: &Receiver<Command>, status: &watch::Sender<Status>) {
+    /// Works until it is told to stop, or nothing can send a command any more.
+    pub fn run(mut self, commands: &Receiver<Command>) {
         loop {
             let is_idle = self.engine.is_idle();
             let Ok(first) = is_idle.then(|| commands.recv()).transpose() else { return };
             for command in first.into_iter().chain(commands.try_iter()) {
                 match command {
+                    Command::Generate { requests, updates, reply } => {
+                        let outcome = self.submit(requests, &updates);
+                        self.publish_status();
+                        let _ = reply.send(outcome);
+                    }
                     Command::Slot(task) => {
                         self.slot_tasks.push(task);
-                        self.try_slot_tasks(status);
+                        self.try_slot_tasks();
                     }
-                    Command::Generate { requests, updates, verdict } => {
-                        let outcome = self.submit(requests, &updates);
-                        status.send_replace(self.status());
-                        let _ = verdict.send(outcome);
-                    }
+                    Command::Stop => return,
                 }
             }
-            for work in [Self::cancel_abandoned, Self::step] {
-                let before = self.clients.len();
-                work(&mut self, status);
-                if self.clients.len() < before {
-                    self.try_slot_tasks(status);
-                }
+            // A slot that has come free goes to a waiting task before the next step can fill it.
+            if self.cancel_abandoned() {
+                self.try_slot_tasks();
+            }
+            if self.step() || self.engine.is_idle() {
+                self.try_slot_tasks();
             }
         }
     }
 
-    fn cancel_abandoned(&mut self, status: &watch::Sender<Status>) {
-        for (id, _) in self.clients.extract_if(|_, client| client.updates.is_closed()) {
+    fn publish_status(&self) {
+        let status = Status {
+            slots: self.engine.slots(),
+            usage: self.engine.usage(),
+            totals: self.totals,
+            cache_bytes: self.engine.session().memory().cache,
+            failure: self.engine.failure().map(str::to_owned),
+        };
+        let previous = std::mem::replace(&mut *self.status.lock(), status);
+        if let (None, Some(cause)) = (previous.failure, self.engine.failure()) {
+            tracing::error!("the device has failed, and the server must be restarted: {cause}");
+        }
+    }
+
+    /// Cancels the requests whose clients have left, and says whether there were any.
+    fn cancel_abandoned(&mut self) -> bool {
+        let before = self.clients.len();
+        for (id, _) in self.clients.extract_if(|_, client| client.updates.sender.is_closed()) {
             self.engine.cancel(id);
             self.totals.cancelled += 1;
         }
-        status.send_replace(self.status());
+        let has_cancelled = self.clients.len() < before;
+        if has_cancelled {
+            self.publish_status();
+        }
+        has_cancelled
     }
 
     fn submit(&mut self, requests: Vec<Request>, updates: &Updates) -> Result<()> {
-        // After a refusal the receiver is dropped, which cancels the requests before it.
+        // After an error the receiver is dropped, which cancels the requests that came before it.
         for (index, request) in requests.into_iter().enumerate() {
-            let client = Client { updates: updates.clone(), index, number: self.submitted };
-            self.clients.insert(self.engine.submit(request)?, client);
-            self.submitted += 1;
+            let id = self.engine.submit(request)?;
+            self.clients.insert(id, Client { updates: updates.clone(), index });
         }
         Ok(())
     }
 
-    fn step(&mut self, status: &watch::Sender<Status>) {
+    /// Passes on the events of one step, and says whether a request has ended.
+    fn step(&mut self) -> bool {
         if self.engine.is_idle() {
-            return;
+            return false;
         }
-        let mut updates = Vec::new();
-        for (id, event) in self.engine.step() {
-            let update = match event {
-                Event::Token(token) => Update::Token(token),
-                Event::Done(outcome) => Update::Done(self.ending(outcome)),
-                Event::Failed(error) => {
-                    tracing::warn!("a request failed: {error}");
+        let clients_before = self.clients.len();
+        let events = self.engine.step();
+        let mut deliveries = Vec::with_capacity(events.len());
+        deliveries.extend(events.into_iter().filter_map(|(id, event)| self.delivery(id, event)));
+        // The status goes first, so that a client that has its answer finds it in `/metrics`.
+        self.publish_status();
+        if !deliveries.is_empty() {
+            let _ = self.steps.send(deliveries);
+        }
+        self.clients.len() < clients_before
+    }
+
+    /// What an event means for its client. A client is forgotten with its last update.
+    fn delivery(&mut self, id: RequestId, event: Event) -> Option<(UpdateSender, usize, Update)> {
+        let Client { updates, index } = self.clients.get(&id)?;
+        let last_update = match event {
+            Event::Token(token) => match updates.lease.grow(token_bytes(&token)) {
+                Ok(()) => return Some((updates.sender.clone(), *index, Update::Token(token))),
+                Err(error) => {
+                    self.engine.cancel(id);
+                    self.totals.cancelled += 1;
                     Update::Failed(error.into())
                 }
-                _ => continue,
-            };
-            updates.push((id, update));
-        }
-        // A client that has its answer must find it counted.
-        status.send_replace(self.status());
-        for (id, update) in updates {
-            let is_last = !matches!(update, Update::Token(_));
-            if let Some(client) = self.clients.get(&id) {
-                let _ = client.updates.send((client.index, update));
-            }
-            if is_last {
-                self.clients.remove(&id);
-            }
-        }
+            },
+            Event::Done(outcome) => Update::Done(self.ending(outcome).into()),
+            Event::Failed(error) => Update::Failed(ApiError::from(error).into()),
+            _ => return None,
+        };
+        let Client { updates, index } = self.clients.remove(&id)?;
+        Some((updates.sender, index, last_update))
     }
 
     fn ending(&mut self, outcome: Outcome) -> Ending {
@@ -172,10 +247,10 @@ impl Worker {
         ending
     }
 
-    /// A task waits while its slot is busy, or while running requests hold the room that it needs.
-    fn try_slot_tasks(&mut self, status: &watch::Sender<Status>) {
+    /// A task waits while its slot is busy, or while running requests hold the pages that it needs.
+    fn try_slot_tasks(&mut self) {
         for task in std::mem::take(&mut self.slot_tasks) {
-            if task.verdict.is_closed() {
+            if task.reply.is_closed() {
                 continue;
             }
             let is_busy = self.engine.slots()[task.slot].request.is_some()
@@ -186,15 +261,16 @@ impl Worker {
                     self.slot_tasks.push(task);
                 }
                 Some(outcome) => {
-                    status.send_replace(self.status());
-                    let _ = task.verdict.send(outcome.map_err(ApiError::from));
+                    self.publish_status();
+                    let _ = task.reply.send(outcome.map_err(ApiError::from));
                 }
             }
         }
     }
 
     fn act(&mut self, slot: usize, action: &SlotAction) -> kvern::Result<SlotOutcome> {
-        let (started, sizes) = (Instant::now(), |saved: kvern::Saved| (saved.tokens, saved.bytes));
+        let started = Instant::now();
+        let sizes = |saved: kvern::Saved| (saved.tokens, saved.bytes);
         let (tokens, bytes) = match action {
             SlotAction::Save(path) => sizes(self.engine.save_slot(slot, path)?),
             SlotAction::Restore(path) => sizes(self.engine.restore_slot(slot, path)?),

@@ -1,5 +1,6 @@
 //! `kvern serve`: llama-server's flags, and the start of the server.
 
+use std::io;
 use std::net::TcpListener;
 use std::path::PathBuf;
 
@@ -71,13 +72,18 @@ struct ServerFlags {
     /// Serve no chat page
     #[arg(long, alias = "no-ui")]
     no_webui: bool,
+    /// Listen as soon as the model is loaded; on a GPU the first requests are then slower
+    #[arg(long, overrides_with = "warmup")]
+    no_warmup: bool,
+    #[arg(long, hide = true, overrides_with = "no_warmup")]
+    warmup: bool,
 }
 
 /// llama-server's flags for what kvern always does.
 #[derive(clap::Args)]
 struct AlwaysFlags {
     #[arg(long = "jinja", hide = true)]
-    #[arg(aliases = ["metrics", "slots", "webui", "ui", "cache-prompt", "no-context-shift", "no-warmup"])]
+    #[arg(aliases = ["metrics", "slots", "webui", "ui", "cache-prompt", "no-context-shift"])]
     _features: bool,
     #[arg(long = "cont-batching", hide = true)]
     _batching: bool,
@@ -100,13 +106,15 @@ pub fn execute(args: &Args) -> Result<()> {
     let flags = &args.server;
     let mut options = flags.options()?;
     let files = args.model.open()?;
-    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
+    let model = args.rope.load(&files)?;
+    let tokenizer = files.tokenizer()?;
     options.sampler = args.sampling.options(&model, &tokenizer)?;
     options.max_tokens = args.sampling.n_predict.0;
     options.alias = flags.alias.clone().or_else(|| args.model.repository());
 
     // Loading can take long, so a port that is taken is found first.
-    let (host, port) = (flags.host.trim_matches(['[', ']']), flags.port);
+    let host = flags.host.trim_matches(['[', ']']);
+    let port = flags.port;
     let listener = TcpListener::bind((host, port)).map_err(|error| {
         anyhow!("cannot listen on {host} port {port}: {error}; try another --host or --port")
     })?;
@@ -118,21 +126,46 @@ pub fn execute(args: &Args) -> Result<()> {
     let mut session_options = args.session.options(model.trained_context);
     session_options.context = None;
     let device = args.session.device()?;
-    let engine =
-        Engine::new(&model, tokenizer.clone(), &device, &session_options, &engine_options)?;
-    start_up::log_session(&model, &device, &session_options, engine.session());
-    note!(
-        "slots: {}, sharing a pool of {} tokens",
-        engine_options.slots,
-        engine.usage().pool_tokens
-    );
+    let load = {
+        let model = model.clone();
+        let tokenizer = tokenizer.clone();
+        move || {
+            let engine =
+                Engine::new(&model, tokenizer, &device, &session_options, &engine_options)?;
+            start_up::log_session(&model, &device, &session_options, engine.session());
+            let pool_tokens = engine.usage().pool_tokens;
+            note!("slots: {}, sharing a pool of {pool_tokens} tokens", engine_options.slots);
+            Ok(engine)
+        }
+    };
     if options.api_keys.is_empty() && !address.ip().is_loopback() {
         note!("note: without --api-key, anyone who can reach {address} can use the server");
     }
 
-    let server = Server::new(listener, engine, &files, &model, tokenizer, options)?;
+    let mut server = Server::loading(listener, load, &files, &model, tokenizer, options)?;
+    if !server.wait_until_ready().map_err(engine_error)? {
+        exit_at_once();
+    }
     note!("listening on http://{address}");
     Ok(server.run()?)
+}
+
+/// Unwraps the engine's own error, for which `error_line` has advice.
+fn engine_error(error: io::Error) -> anyhow::Error {
+    error.downcast::<kvern::Error>().map_or_else(Into::into, Into::into)
+}
+
+/// Ends the process while the engine's thread is still inside a GPU's driver. An ordinary exit runs
+/// the driver's exit handlers, which may wait for that thread or free what it is using.
+fn exit_at_once() -> ! {
+    #[cfg(unix)]
+    // SAFETY: `_exit` takes no pointer and runs no code of this process. Nothing is left to flush,
+    // since the server has written no file yet and standard error is not buffered.
+    unsafe {
+        libc::_exit(0)
+    }
+    #[cfg(not(unix))]
+    std::process::exit(0)
 }
 
 impl ServerFlags {
@@ -148,6 +181,7 @@ impl ServerFlags {
         options.slot_folder.clone_from(&self.slot_save_path);
         options.max_queue = self.max_queue;
         options.page = !self.no_webui;
+        options.warm_up = !self.no_warmup;
         options.separate_reasoning = self.reasoning_format == ReasoningFormat::Auto;
         options.template_variables = self.chat_template_kwargs.clone().unwrap_or_default();
         Ok(options)

@@ -15,7 +15,9 @@ fn token(server: &Server, text: &str) -> Value {
 #[test]
 fn four_tokens_are_four_tokens_under_each_cache_type() {
     for ty in ["tbq3_0", "tbq4_0", "q4_polar", "kv4"] {
-        let server = Server::tiny(&format!("-ctv {ty} -np 2 -c 512 --jinja --metrics --slots -cb"));
+        let server = Server::tiny(&format!(
+            "-ctv {ty} -np 2 -c 512 --jinja --metrics --slots -cb --no-warmup --warmup"
+        ));
         let answer = server.ask("/completion", &with(&greedy(), json!({ "n_predict": 4 })));
         assert_eq!(answer["tokens_predicted"], 4, "{ty}");
         assert_eq!(answer["stop_type"], "limit");

@@ -3,8 +3,12 @@
 mod access;
 mod chat;
 mod completion;
+mod cuda;
 mod errors;
 mod lifetime;
+mod limits;
+mod log;
+mod schemas;
 mod slots;
 mod structure;
 mod support;

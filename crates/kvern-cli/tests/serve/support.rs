@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 pub const CHAT: &str = "/v1/chat/completions";
 /// Only a server that hangs takes this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn tiny() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/tiny-llama/hf")
@@ -79,6 +79,24 @@ impl Server {
         panic!("{:?}: {log}", process.wait());
     }
 
+    /// Waits for the next line of the log, and reads no further.
+    pub fn log_line(&mut self) -> String {
+        let mut line = String::new();
+        let log = self.process.stderr.as_mut().unwrap();
+        BufReader::with_capacity(1, log).read_line(&mut line).unwrap();
+        line.trim().into()
+    }
+
+    /// The most resident memory that the server has had. It is 0 except on Linux.
+    pub fn peak_mebibytes(&self) -> usize {
+        if !cfg!(target_os = "linux") {
+            return 0;
+        }
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
+    }
+
     /// Sends a request, and leaves the response unread. `line` is a method and a path.
     pub fn open(&self, line: &str, headers: &[&str], body: &str) -> TcpStream {
         let mut head = format!("{line} HTTP/1.1\r\nConnection: close\r\n");
@@ -87,7 +105,7 @@ impl Server {
         }
         head.extend(headers.iter().flat_map(|header| [header, "\r\n"]));
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "{head}Content-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         stream
     }
@@ -131,10 +149,11 @@ impl Server {
 
     #[track_caller]
     pub fn await_load(&self, running: usize, waiting: usize) {
-        let (started, names) = (Instant::now(), ["processing", "deferred"]);
+        let started = Instant::now();
+        let names = ["processing", "deferred"];
         let load = || names.map(|name| self.metric(&format!("llamacpp:requests_{name}")) as usize);
         while load() != [running, waiting] {
-            assert!(started.elapsed() < PATIENCE, "the load stays at {:?}", load());
+            assert!(started.elapsed() < TIMEOUT, "the load stays at {:?}", load());
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -160,11 +179,13 @@ impl Reply {
         let mut text = String::new();
         stream.read_to_string(&mut text).unwrap();
         let (head, mut rest) = text.split_once("\r\n\r\n").unwrap();
-        let (head, mut body) = (head.to_lowercase(), String::new());
+        let head = head.to_lowercase();
+        let mut body = String::new();
         while head.contains("transfer-encoding: chunked") && !rest.is_empty() {
             let (size, tail) = rest.split_once("\r\n").unwrap();
             let (chunk, tail) = tail.split_at(usize::from_str_radix(size, 16).unwrap());
-            (body, rest) = (body + chunk, &tail[2..]);
+            body += chunk;
+            rest = &tail[2..];
         }
         Self { status: head[9..12].parse().unwrap(), head, body: body + rest }
     }

@@ -3,15 +3,21 @@
 use std::sync::Arc;
 
 use kvern::{ChatTemplate, EncodeOptions, Message};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::reply::ReplyParser;
 use super::tools::Tools;
-use super::{END_THINK, ReplyParser, THINK};
 use crate::app::App;
 use crate::error::{ApiError, Result};
-use crate::field::Field;
-use crate::grammar::{self, Grammar};
+use crate::field::{Field, Kind, Object};
+use crate::grammar::{self, Source};
+use crate::markers::{END_THINK, THINK};
 use crate::prompt;
+use crate::tokens::Spelled;
+
+/// What a message and a tool call count for in the request's limit on JSON values.
+const MESSAGE_VALUES: usize = 3;
+const CALL_VALUES: usize = 5;
 
 pub struct Conversation {
     template: ChatTemplate,
@@ -24,8 +30,8 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    pub fn read(app: &App, body: &Field<'_>) -> Result<Self> {
-        let template = app.template.as_ref().ok_or_else(|| {
+    pub fn read(app: &App, body: &Object<'_>) -> Result<Self> {
+        let template = app.model.template.as_ref().ok_or_else(|| {
             ApiError::invalid("the model has no usable chat template: use /v1/completions")
         })?;
         let field = body.require("messages")?;
@@ -40,20 +46,18 @@ impl Conversation {
         }
 
         let mut variables = app.options.template_variables.clone();
-        match body.read("reasoning_effort", Field::text)? {
+        match body.read("reasoning_effort", Field::text)?.as_deref() {
             Some("none") => variables.insert("enable_thinking".into(), false.into()),
             Some(effort) => variables.insert("reasoning_effort".into(), effort.into()),
             None => None,
         };
         if let Some(field) = body.get("chat_template_kwargs") {
-            field.read("enable_thinking", Field::boolean)?;
-            variables.extend(field.object()?.clone());
+            field.object()?.read("enable_thinking", Field::boolean)?;
+            variables.extend(field.to_map()?);
         }
-        let tools = Tools::read(body, template)?;
-        if tools.is_some() {
-            variables.insert("tools".into(), body.require("tools")?.value.clone());
-        }
-        let separate = body.read("reasoning_format", |field| match field.text()? {
+        let (tools, definitions) = Tools::read(body, template)?.unzip();
+        variables.extend(definitions.map(|definitions| ("tools".into(), definitions)));
+        let separate = body.read("reasoning_format", |field| match &*field.text()? {
             "none" => Ok(false),
             "auto" | "deepseek" => Ok(true),
             _ => Err(field.expected(r#""auto", "deepseek" or "none""#)),
@@ -76,22 +80,30 @@ impl Conversation {
     pub fn prepare(
         &self,
         app: &App,
-        body: &Field<'_>,
-    ) -> Result<(Vec<u32>, ReplyParser, Option<Grammar>)> {
-        let mut prompt = self.template.encode(&app.tokenizer, &self.messages, self.awaits_reply)?;
+        body: &Object<'_>,
+    ) -> Result<(Vec<u32>, ReplyParser, Option<Source>)> {
+        let tokenizer = &app.model.tokenizer;
+        let limit = prompt::max_tokens(app);
+        let too_long = |cause| prompt::too_long(app, "messages", cause);
+        let encoded =
+            self.template.encode_within(tokenizer, &self.messages, self.awaits_reply, limit);
+        let mut prompt = encoded?.map_err(too_long)?;
         // Some templates open the thinking themselves, and some close it too, to turn it off.
-        let tail = prompt::spell(&app.tokenizer, &prompt[prompt.len().saturating_sub(16)..]);
+        let tail = Spelled(tokenizer, &prompt[prompt.len().saturating_sub(16)..]).to_string();
         let mut is_thinking = tail.trim_end().ends_with(THINK);
         let mut may_think =
             self.template.source().contains(END_THINK) && !tail.trim_end().ends_with(END_THINK);
         if !self.opening.is_empty() {
             let opens_thought = self.opening.trim_start().starts_with(THINK);
-            // An opening that is an answer comes after the thinking.
+            // If the template has opened the thinking, close it before the start of an answer.
             let seam = if is_thinking && !opens_thought { "\n</think>\n\n" } else { "" };
             let opening = self.opening.trim_start().strip_prefix(THINK).filter(|_| is_thinking);
             let text = [seam, opening.unwrap_or(&self.opening)].concat();
-            prompt.extend(app.tokenizer.encode(&text, EncodeOptions::default()));
-            (is_thinking, may_think) = (opens_thought && !text.contains(END_THINK), false);
+            let tokens =
+                tokenizer.encode_within(&text, EncodeOptions::default(), limit - prompt.len());
+            prompt.extend(tokens.map_err(too_long)?);
+            is_thinking = opens_thought && !text.contains(END_THINK);
+            may_think = false;
         }
 
         let thought = match (is_thinking, may_think) {
@@ -102,24 +114,24 @@ impl Conversation {
         let grammar = self.answer_rules(body)?.map(|(source, rules)| {
             let lark =
                 format!("start: {thought} answer\nthought[lazy]: /(?s:.*)<\\/think>/\n{rules}");
-            Grammar::compile(app, source, lark)
+            Source::new(source, lark)
         });
         let parser = ReplyParser::new(self.separate_reasoning, is_thinking, self.tools.clone());
         Ok((prompt, parser, grammar.transpose()?))
     }
 
     /// The field that restricts what follows the thinking, and rules for it that start at `answer`.
-    fn answer_rules(&self, body: &Field<'_>) -> Result<Option<(&'static str, String)>> {
+    fn answer_rules(&self, body: &Object<'_>) -> Result<Option<(&'static str, String)>> {
         Ok(match (grammar::requested_json(body)?, &self.tools) {
             (_, Some(tools)) if tools.is_required => {
-                Some(("tools", format!("answer: calls\n{}", tools.rules())))
+                Some(("tools", format!("answer: calls\n{}", tools.rules()?)))
             }
             (Some((source, json)), Some(tools)) => {
-                Some((source, format!("answer: calls | json\njson: {json}\n{}", tools.rules())))
+                Some((source, format!("answer: calls | json\njson: {json}\n{}", tools.rules()?)))
             }
             (Some((source, json)), None) => Some((source, format!("answer: {json}\n"))),
             (None, Some(tools)) if tools.functions.iter().any(|function| function.is_strict) => {
-                Some(("tools", format!("answer: text_or_calls\n{}", tools.rules())))
+                Some(("tools", format!("answer: text_or_calls\n{}", tools.rules()?)))
             }
             (None, _) => None,
         })
@@ -127,23 +139,26 @@ impl Conversation {
 }
 
 fn message(template: &ChatTemplate, field: &Field<'_>) -> Result<Message> {
-    let role_field = field.require("role")?;
-    let role = match role_field.text()? {
+    field.count_values(MESSAGE_VALUES)?;
+    let object = field.object()?;
+    let role_field = object.require("role")?;
+    let role = role_field.text()?;
+    let role = match &*role {
         "developer" => "system",
         role @ ("system" | "user" | "assistant" | "tool") => role,
         _ => return Err(role_field.expected("system, developer, user, assistant or tool")),
     };
     let text = match role {
-        "assistant" => field.read("content", content)?.unwrap_or_default(),
-        _ => content(&field.require("content")?)?,
+        "assistant" => object.read("content", content)?.unwrap_or_default(),
+        _ => content(&object.require("content")?)?,
     };
     let mut message = Message::new(role, text);
     for name in ["name", "tool_call_id", "reasoning_content"] {
-        if let Some(text) = field.read(name, Field::text)? {
+        if let Some(text) = object.read(name, Field::text)? {
             message.fields.insert(name.into(), text.into());
         }
     }
-    if let Some(field) = field.get("tool_calls") {
+    if let Some(field) = object.get("tool_calls") {
         let calls: Vec<_> = field.items()?.map(|call| tool_call(&call)).collect::<Result<_>>()?;
         if !calls.is_empty() {
             if !template.source().contains("tool_calls") {
@@ -156,33 +171,43 @@ fn message(template: &ChatTemplate, field: &Field<'_>) -> Result<Message> {
 }
 
 fn content(field: &Field<'_>) -> Result<String> {
-    let text = |part: Field<'_>| {
-        let kind = part.require("type")?;
-        match kind.text()? {
-            "text" => part.require("text")?.text().map(str::to_owned),
-            _ => Err(kind.expected(r#""text", since only text is supported"#)),
-        }
-    };
-    match field.value {
-        Value::String(text) => Ok(text.clone()),
-        Value::Array(_) => Ok(field.items()?.map(text).collect::<Result<Vec<_>>>()?.join("\n")),
-        _ => Err(field.expected("a string or an array of parts")),
+    match field.kind() {
+        Kind::String => return Ok(field.text()?.into_owned()),
+        Kind::Array => {}
+        _ => return Err(field.expected("a string or an array of parts")),
     }
+    let mut text = String::new();
+    for (index, part) in field.items()?.enumerate() {
+        let part = part.object()?;
+        let kind = part.require("type")?;
+        if kind.text()? != "text" {
+            return Err(kind.expected(r#""text", since only text is supported"#));
+        }
+        if index > 0 {
+            text.push('\n');
+        }
+        text += &part.require("text")?.text()?;
+    }
+    Ok(text)
+}
+
+fn tool_call(field: &Field<'_>) -> Result<Value> {
+    field.count_values(CALL_VALUES)?;
+    let call = field.object()?;
+    let function = call.require("function")?.object()?;
+    let arguments = function.read("arguments", arguments)?.unwrap_or_default();
+    let name = function.require("name")?.text()?;
+    let id = call.read("id", Field::text)?.unwrap_or_default();
+    let mut call = json!({ "id": id, "type": "function", "function": { "name": name } });
+    call["function"]["arguments"] = arguments.into();
+    Ok(call)
 }
 
 /// Clients send the arguments as a string of JSON, and templates want the object.
-fn tool_call(field: &Field<'_>) -> Result<Value> {
-    let function = field.require("function")?;
-    let arguments = function.read("arguments", |field| match field.value {
-        Value::String(text) if text.trim().is_empty() => Ok(json!({})),
-        Value::String(text) => serde_json::from_str(text)
-            .map(Value::Object)
-            .map_err(|error| field.error(format!("must hold a JSON object: {error}"))),
-        _ => field.object().map(|_| field.value.clone()),
-    })?;
-    let (name, arguments) = (function.require("name")?.text()?, arguments.unwrap_or(json!({})));
-    let id = field.read("id", Field::text)?.unwrap_or_default();
-    Ok(
-        json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } }),
-    )
+fn arguments(field: &Field<'_>) -> Result<Map<String, Value>> {
+    if field.kind() != Kind::String {
+        return field.to_map();
+    }
+    let json = field.text()?;
+    if json.trim().is_empty() { Ok(Map::new()) } else { field.parse_map(&json) }
 }

@@ -3,11 +3,12 @@
 use std::fmt::Write;
 
 use kvern::ChatTemplate;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::field::Field;
-use crate::grammar::{MAX_BYTES, json_rule};
+use crate::field::{Field, Kind, Object};
+use crate::grammar::{MAX_BYTES, Schemas};
+use crate::markers::CALL;
 
 /// How a model writes a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,8 +25,8 @@ impl CallStyle {
     pub fn of(template: &ChatTemplate) -> Option<Self> {
         let has = |words: [&str; 2]| words.iter().all(|word| template.source().contains(word));
         [
-            (Self::Xml, [super::CALL, "<parameter="]),
-            (Self::Hermes, [super::CALL, "arguments"]),
+            (Self::Xml, [CALL, "<parameter="]),
+            (Self::Hermes, [CALL, "arguments"]),
             (Self::Llama, ["ipython", r#""parameters""#]),
         ]
         .into_iter()
@@ -49,16 +50,20 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// `None` if the reply is to call nothing.
-    pub fn read(body: &Field<'_>, template: &ChatTemplate) -> Result<Option<Self>> {
-        let functions =
-            body.read("tools", |field| field.items()?.map(|f| function(&f)).collect())?;
-        let mut functions: Vec<Function> = functions.unwrap_or_default();
+    /// The tools, and their definitions for the template. `None` if the reply is to call nothing.
+    pub fn read(body: &Object<'_>, template: &ChatTemplate) -> Result<Option<(Self, Value)>> {
+        let mut functions = Vec::new();
+        let mut definitions = Vec::new();
+        for tool in body.read("tools", Field::items)?.into_iter().flatten() {
+            let definition = Value::Object(tool.to_map()?);
+            functions.push(function(&tool.object()?, &definition)?);
+            definitions.push(definition);
+        }
         let mut is_parallel = body.flag("parallel_tool_calls", true)?;
         let is_required = match body.get("tool_choice") {
             None => false,
-            Some(choice) if choice.value.is_object() => {
-                let name = choice.require("function")?.require("name")?;
+            Some(choice) if choice.kind() == Kind::Object => {
+                let name = choice.object()?.require("function")?.object()?.require("name")?;
                 let wanted = name.text()?;
                 functions.retain(|function| function.name == wanted);
                 if functions.is_empty() {
@@ -67,7 +72,7 @@ impl Tools {
                 is_parallel = false;
                 true
             }
-            Some(choice) => match choice.value.as_str() {
+            Some(choice) => match choice.text().ok().as_deref() {
                 Some("none") => return Ok(None),
                 Some("auto") => false,
                 Some("required") if functions.is_empty() => {
@@ -84,7 +89,7 @@ impl Tools {
             let fault = "needs a chat template that calls tools as Qwen's or Llama 3's does";
             ApiError::field("tools", fault)
         })?;
-        Ok(Some(Self { style, functions, is_required, is_parallel }))
+        Ok(Some((Self { style, functions, is_required, is_parallel }, definitions.into())))
     }
 
     pub fn find(&self, name: &str) -> Option<&Function> {
@@ -92,8 +97,9 @@ impl Tools {
     }
 
     /// Rules with the spacing of the templates. `calls` is a reply of calls alone, and
-    /// `text_or_calls` is any reply whose calls are sound.
-    pub fn rules(&self) -> String {
+    /// `text_or_calls` is any reply whose calls are valid.
+    pub fn rules(&self) -> Result<String> {
+        let mut schemas = Schemas::new("tools");
         let names: Vec<_> = (0..self.functions.len()).map(|index| format!("f{index}")).collect();
         let mut rules = String::from(match self.style {
             // Its template refuses a turn with two calls.
@@ -108,26 +114,30 @@ impl Tools {
             "lead[lazy]: /(?s:.*)<tool_call>/\nverbatim[lazy]: /(?s:.*)\\n<\\/parameter>\\n/\n";
         let _ = writeln!(rules, "call: {}", names.join(" | "));
         for (rule, function) in names.iter().zip(&self.functions) {
+            // A grammar of this size is refused anyway.
             if rules.len() > MAX_BYTES {
                 break;
             }
             let name = Value::from(function.name.as_str());
-            let whole = || function.json_rule(&function.parameters);
+            let parameters = || function.parameters.as_object().cloned().unwrap_or_default();
+            let mut whole = || function.json_rule(parameters(), &mut schemas);
             let (start, arguments, end) = match self.style {
                 CallStyle::Hermes => {
-                    (format!("\n{{\"name\": {name}, \"arguments\": "), whole(), "}\n</tool_call>")
+                    (format!("\n{{\"name\": {name}, \"arguments\": "), whole()?, "}\n</tool_call>")
                 }
-                CallStyle::Llama => (format!("{{\"name\": {name}, \"parameters\": "), whole(), "}"),
+                CallStyle::Llama => {
+                    (format!("{{\"name\": {name}, \"parameters\": "), whole()?, "}")
+                }
                 CallStyle::Xml => (
                     format!("\n<function={}>\n", function.name),
-                    function.xml_rules(rule),
+                    function.xml_rules(rule, &mut schemas)?,
                     "</function>\n</tool_call>",
                 ),
             };
-            let (start, end) = (Value::from(start), Value::from(end));
+            let [start, end] = [&*start, end].map(Value::from);
             let _ = writeln!(rules, "{rule}: {start} {rule}_in {end}\n{rule}_in: {arguments}");
         }
-        rules
+        Ok(rules)
     }
 }
 
@@ -144,7 +154,7 @@ impl Function {
     }
 
     /// As OpenAI does, only a strict function is refused for a keyword that cannot be enforced.
-    fn json_rule(&self, schema: &Value) -> String {
+    fn json_rule(&self, schema: Map<String, Value>, schemas: &mut Schemas) -> Result<String> {
         let options = json!({
             "whitespace_flexible": false,
             "item_separator": ", ",
@@ -152,15 +162,17 @@ impl Function {
             "lenient": !self.is_strict,
             "coerce_one_of": !self.is_strict,
         });
-        json_rule(schema, options)
+        schemas.rule(schema, options)
     }
 
     /// The body of a rule for the arguments, and after it the rules that it names.
-    fn xml_rules(&self, prefix: &str) -> String {
+    fn xml_rules(&self, prefix: &str, schemas: &mut Schemas) -> Result<String> {
         const END: &str = r#""\n</parameter>\n""#;
+        schemas.check(&self.parameters)?;
         let properties = self.parameters["properties"].as_object().into_iter().flatten();
         let required = self.parameters["required"].as_array().map_or(&[][..], Vec::as_slice);
-        let (mut body, mut rules) = (String::from(r#""""#), String::new());
+        let mut body = String::from(r#""""#);
+        let mut rules = String::new();
         for (index, (key, schema)) in properties.enumerate() {
             // Each rule repeats the definitions. A grammar of this size is refused anyway.
             if body.len() + rules.len() > MAX_BYTES {
@@ -180,14 +192,14 @@ impl Function {
                     schema
                         .extend(self.parameters.get(name).map(|defs| (name.into(), defs.clone())));
                 }
-                let _ = write!(rules, "\n{rule}: {}", self.json_rule(&schema.into()));
+                let _ = write!(rules, "\n{rule}: {}", self.json_rule(schema, schemas)?);
                 format!("{rule} {END}")
             };
             let start = Value::from(format!("<parameter={key}>\n"));
             let optional = if required.iter().any(|name| name == key) { "" } else { "?" };
             let _ = write!(body, " ({start} {value}){optional}");
         }
-        body + &rules
+        Ok(body + &rules)
     }
 }
 
@@ -199,19 +211,22 @@ fn allows(schema: &Value, kind: &str) -> bool {
         || list("anyOf").chain(list("oneOf")).any(|choice| allows(choice, kind))
 }
 
-fn function(tool: &Field<'_>) -> Result<Function> {
+/// `definition` is `tool` as a tree.
+fn function(tool: &Object<'_>, definition: &Value) -> Result<Function> {
     let kind = tool.require("type")?;
     if kind.text()? != "function" {
         return Err(kind.expected(r#""function""#));
     }
-    let function = tool.require("function")?;
-    let mut parameters = function.read("parameters", Field::object)?.cloned().unwrap_or_default();
+    let function = tool.require("function")?.object()?;
+    function.read("parameters", Field::object)?;
+    let mut parameters =
+        definition["function"]["parameters"].as_object().cloned().unwrap_or_default();
     if parameters.is_empty() {
         parameters.insert("additionalProperties".into(), false.into());
     }
     parameters.entry("type").or_insert("object".into());
     Ok(Function {
-        name: function.require("name")?.text()?.to_owned(),
+        name: function.require("name")?.text()?.into_owned(),
         parameters: parameters.into(),
         is_strict: function.flag("strict", false)?,
     })

@@ -1,24 +1,31 @@
 //! `/v1/chat/completions`.
 
+use std::iter;
 use std::mem::take;
 
+use axum::Extension;
 use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
 use kvern::Token;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Shared;
 use super::openai::{Choice, Envelope};
-use crate::app::{App, random_id};
-use crate::chat::{self, Conversation, Part, ReplyParser};
+use crate::app::{App, Ready, random_id};
+use crate::chat::{Call, Conversation, Part, ReplyParser};
 use crate::error::{ApiError, Result};
+use crate::log::Record;
 use crate::report::Ending;
 use crate::settings::{MAX_ALTERNATIVES, Settings};
-use crate::{body, respond};
+use crate::tokens::Probabilities;
+use crate::{markers, respond};
 
-pub async fn post(State(app): Shared, body: Body) -> Result<Response> {
-    let (requests, layout) = body::read(&app, body, |app, body| {
+pub async fn post(
+    Ready(app): Ready,
+    Extension(record): Extension<Record>,
+    body: Body,
+) -> Result<Response> {
+    respond::generate(app, record, body, |app, body| {
         let mut settings = Settings::read(app, body)?;
         settings.is_reply = true;
         let alternatives = body.read("top_logprobs", |field| field.within(0, MAX_ALTERNATIVES))?;
@@ -28,29 +35,66 @@ pub async fn post(State(app): Shared, body: Body) -> Result<Response> {
             return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true"));
         }
         let (prompt, parser, grammar) = Conversation::read(app, body)?.prepare(app, body)?;
-        let requests = settings.requests(app, &[prompt], grammar.as_ref())?;
-        let replies = requests.iter().map(|_| Reply::new(parser.clone()));
+        let submission = settings.submission(app, iter::once(Ok(prompt)), grammar)?;
+        // The parser keeps the tools' schemas until the reply has ended.
+        if let Some(tools) = body.get("tools") {
+            submission.lease.grow(tools.tree_bytes())?;
+        }
+        let replies = submission.requests.iter().map(|_| Reply::new(parser.clone()));
         let layout = Envelope::new(app, body, &settings, replies)?;
-        Ok((requests, layout))
+        Ok((submission, layout))
     })
-    .await?;
-    respond::generate(&app, requests, layout).await
+    .await
 }
 
 struct Reply {
     parser: ReplyParser,
     has_begun: bool,
     sent_calls: usize,
-    /// What has not been sent.
+    // These three hold what has not been sent yet.
     reasoning: String,
     content: String,
-    calls: Vec<Value>,
+    calls: Vec<Call>,
+}
+
+#[derive(Serialize)]
+struct Members {
+    /// A stream has `delta`, and a whole response has `message`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Message>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Message>,
+    logprobs: Option<Logprobs>,
+}
+
+#[derive(Serialize)]
+struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Absent, null or a string.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
+}
+
+#[derive(Serialize)]
+struct Logprobs {
+    content: Probabilities,
 }
 
 impl Reply {
     fn new(parser: ReplyParser) -> Self {
-        let (reasoning, content, calls) = Default::default();
-        Self { parser, has_begun: false, sent_calls: 0, reasoning, content, calls }
+        Self {
+            parser,
+            has_begun: false,
+            sent_calls: 0,
+            reasoning: String::new(),
+            content: String::new(),
+            calls: Vec::new(),
+        }
     }
 
     fn parse(&mut self, text: &str, is_last: bool) {
@@ -58,23 +102,37 @@ impl Reply {
             match part {
                 Part::Reasoning(text) => self.reasoning += &text,
                 Part::Content(text) => self.content += &text,
-                Part::Call { name, arguments } => self.calls.push(json!({
-                    "id": format!("call_{}", random_id()),
-                    "type": "function",
-                    "function": { "name": name, "arguments": arguments },
-                })),
+                Part::Call(call) => self.calls.push(call),
             }
         }
+    }
+
+    fn take_calls(&mut self, is_stream: bool) -> Vec<Value> {
+        let entry = |Call { name, arguments }| {
+            let mut entry = json!({
+                "id": format!("call_{}", random_id()),
+                "type": "function",
+                "function": { "name": name, "arguments": arguments },
+            });
+            if is_stream {
+                entry["index"] = self.sent_calls.into();
+            }
+            self.sent_calls += 1;
+            entry
+        };
+        self.calls.drain(..).map(entry).collect()
     }
 }
 
 impl Choice for Reply {
     const ID_PREFIX: &'static str = "chatcmpl";
-    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const OBJECT: &'static str = "chat.completion";
+    const CHUNK_OBJECT: &'static str = "chat.completion.chunk";
+    type Members = Members;
 
     fn push(&mut self, app: &App, token: &Token) {
         self.parse(&token.text, false);
-        if let Some(marker) = chat::marker(&app.tokenizer, token.id) {
+        if let Some(marker) = markers::of_token(&app.model.tokenizer, token.id) {
             self.parse(marker, false);
         }
     }
@@ -87,35 +145,31 @@ impl Choice for Reply {
         }
     }
 
-    fn flush(&mut self, is_stream: bool, probabilities: Vec<Value>) -> Value {
-        let mut message = json!({});
-        if !std::mem::replace(&mut self.has_begun, true) {
-            message =
-                json!({ "role": "assistant", "content": self.calls.is_empty().then_some("") });
+    fn take(&mut self, is_stream: bool, probabilities: Option<Probabilities>) -> Members {
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
+        // The first message always has `content`, which is null if there are calls instead.
+        let content = match take(&mut self.content) {
+            text if !text.is_empty() => Some(Some(text)),
+            empty => is_first.then(|| self.calls.is_empty().then_some(empty)),
+        };
+        let message = Some(Message {
+            role: is_first.then_some("assistant"),
+            content,
+            reasoning_content: take(&mut self.reasoning),
+            tool_calls: self.take_calls(is_stream),
+        });
+        let logprobs = probabilities.map(|content| Logprobs { content });
+        if is_stream {
+            Members { delta: message, message: None, logprobs }
+        } else {
+            Members { delta: None, message, logprobs }
         }
-        let texts = [("content", &mut self.content), ("reasoning_content", &mut self.reasoning)];
-        for (name, text) in texts.into_iter().filter(|(_, text)| !text.is_empty()) {
-            message[name] = take(text).into();
-        }
-        if !self.calls.is_empty() {
-            for call in self.calls.iter_mut().filter(|_| is_stream) {
-                call["index"] = self.sent_calls.into();
-                self.sent_calls += 1;
-            }
-            message["tool_calls"] = take(&mut self.calls).into();
-        }
-        let mut choice =
-            json!({ if is_stream { "delta" } else { "message" }: message, "logprobs": null });
-        if !probabilities.is_empty() {
-            choice["logprobs"]["content"] = probabilities.into();
-        }
-        choice
     }
 
-    fn has_news(&self) -> bool {
-        !(self.has_begun
-            && self.reasoning.is_empty()
-            && self.content.is_empty()
-            && self.calls.is_empty())
+    fn has_unsent(&self) -> bool {
+        !self.has_begun
+            || !self.reasoning.is_empty()
+            || !self.content.is_empty()
+            || !self.calls.is_empty()
     }
 }

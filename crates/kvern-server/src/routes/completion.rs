@@ -1,56 +1,74 @@
 //! `/completion`: llama-server's own route, which continues a plain prompt.
 
-use std::mem::take;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
-use kvern::{Request, Stop, Token};
-use serde_json::{Value, json};
+use kvern::{Stop, Token};
+use serde::Serialize;
+use serde_json::Value;
 
-use super::Shared;
-use crate::app::App;
+use crate::app::{App, Ready};
 use crate::error::Result;
-use crate::field::Field;
-use crate::grammar::{self, Grammar};
-use crate::report::{self, Ending};
+use crate::field::{Field, Kind, Object};
+use crate::grammar::{self, Source};
+use crate::job::Submission;
+use crate::log::Record;
+use crate::output::Output;
+use crate::prompt;
+use crate::report::Ending;
 use crate::respond::{self, Layout};
 use crate::settings::Settings;
-use crate::{body, prompt};
+use crate::tokens::{Probabilities, Spelled};
 
-/// More than a response has fields.
+/// Limits on `response_fields`, well above what a response has.
 const MAX_NAMES: usize = 100;
+const MAX_NAME_BYTES: usize = 256;
 
-pub async fn post(State(app): Shared, body: Body) -> Result<Response> {
-    let (requests, layout) = body::read(&app, body, |app, body| {
+pub async fn post(
+    Ready(app): Ready,
+    Extension(record): Extension<Record>,
+    body: Body,
+) -> Result<Response> {
+    respond::generate(app, record, body, |app, body| {
         let settings = Settings::read(app, body)?;
-        let names = body.read("response_fields", |field| {
-            if field.items()?.count() > MAX_NAMES {
-                return Err(field.error(format!("may hold up to {MAX_NAMES} names")));
-            }
-            field.items()?.map(|name| name.text().map(str::to_owned)).collect()
-        })?;
-        let return_tokens = body.flag("return_tokens", false)?;
-        let requests = requests(app, body, &settings)?;
-        let text = |request: &Request| Text {
-            prompt: prompt::spell(&app.tokenizer, &request.prompt),
-            prompt_tokens: request.prompt.len(),
-            ..Text::default()
-        };
-        let (texts, names) = (requests.iter().map(text).collect(), names.unwrap_or_default());
-        Ok((requests, Completion { app: Arc::clone(app), settings, return_tokens, names, texts }))
+        let response_fields = body.read("response_fields", response_fields)?.unwrap_or_default();
+        let return_tokens = body.flag("return_tokens", false)? || settings.stream;
+        let submission = submission(app, body, &settings)?;
+        let mut texts = Vec::new();
+        // The choices of a prompt share one copy of it.
+        for choices in submission.requests.chunks(settings.choices()) {
+            let prompt: Arc<[u32]> = choices[0].prompt[..].into();
+            submission.lease.grow(size_of_val(&*prompt))?;
+            texts.extend(choices.iter().map(|_| Text::new(app, Arc::clone(&prompt))));
+        }
+        let app = Arc::clone(app);
+        Ok((submission, Completion { app, settings, return_tokens, response_fields, texts }))
     })
-    .await?;
-    respond::generate(&app, requests, layout).await
+    .await
 }
 
 /// The requests of a body that has a `prompt`.
-pub fn requests(app: &App, body: &Field<'_>, settings: &Settings) -> Result<Vec<Request>> {
+pub fn submission(app: &App, body: &Object<'_>, settings: &Settings) -> Result<Submission> {
     let prompts = prompt::list(app, &body.require("prompt")?)?;
     let grammar = grammar::requested_json(body)?
-        .map(|(source, json)| Grammar::compile(app, source, format!("start: {json}\n")));
-    settings.requests(app, &prompts, grammar.transpose()?.as_ref())
+        .map(|(field, rule)| Source::new(field, format!("start: {rule}\n")));
+    let prompts = prompts.iter().map(|field| prompt::read(app, field));
+    settings.submission(app, prompts, grammar.transpose()?)
+}
+
+fn response_fields(field: &Field<'_>) -> Result<BTreeSet<String>> {
+    let name = |(index, item): (usize, Field<'_>)| {
+        let name = item.text()?;
+        if index >= MAX_NAMES || name.len() > MAX_NAME_BYTES {
+            let fault = format!("may hold up to {MAX_NAMES} names of up to {MAX_NAME_BYTES} bytes");
+            return Err(field.error(fault));
+        }
+        Ok(name.into_owned())
+    };
+    field.items()?.enumerate().map(name).collect()
 }
 
 struct Completion {
@@ -58,100 +76,177 @@ struct Completion {
     settings: Settings,
     return_tokens: bool,
     /// The only fields to give, if there are any.
-    names: Vec<String>,
+    response_fields: BTreeSet<String>,
     texts: Vec<Text>,
 }
 
-#[derive(Default)]
 struct Text {
-    prompt: String,
-    prompt_tokens: usize,
+    prompt: Arc<[u32]>,
     generated: usize,
     has_new_line: bool,
-    /// What has not been streamed.
+    ending: Option<Ending>,
+    // These three hold what has not been streamed yet.
     content: String,
     tokens: Vec<u32>,
-    probabilities: Vec<Value>,
-    result: Value,
+    probabilities: Probabilities,
+}
+
+#[derive(Serialize)]
+struct Chunk {
+    index: usize,
+    content: String,
+    tokens: Vec<u32>,
+    stop: bool,
+    tokens_predicted: usize,
+    tokens_evaluated: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_probabilities: Option<Probabilities>,
+}
+
+/// A whole response, or the last event of a stream.
+#[derive(Serialize)]
+struct LastChunk<'a> {
+    #[serde(flatten)]
+    chunk: Chunk,
+    id_slot: usize,
+    model: &'a str,
+    generation_settings: Value,
+    prompt: Spelled<'a>,
+    has_new_line: bool,
+    truncated: bool,
+    stop_type: &'static str,
+    stopping_word: &'a str,
+    tokens_cached: usize,
+    timings: Value,
+    cache: Value,
+}
+
+impl Text {
+    fn new(app: &App, prompt: Arc<[u32]>) -> Self {
+        Self {
+            prompt,
+            generated: 0,
+            has_new_line: false,
+            ending: None,
+            content: String::new(),
+            tokens: Vec::new(),
+            probabilities: Probabilities::new(&app.model.tokenizer),
+        }
+    }
+
+    fn push(&mut self, text: &str) {
+        self.has_new_line |= text.contains('\n');
+        self.content += text;
+    }
+
+    /// Takes what has come since the last call.
+    fn take_chunk(&mut self, index: usize) -> Chunk {
+        Chunk {
+            index,
+            content: std::mem::take(&mut self.content),
+            tokens: std::mem::take(&mut self.tokens),
+            stop: false,
+            tokens_predicted: self.generated,
+            tokens_evaluated: self.prompt.len(),
+            completion_probabilities: self.probabilities.take(),
+        }
+    }
 }
 
 impl Completion {
-    /// A chunk with what the text has gathered.
-    fn flush(&mut self, index: usize) -> Value {
+    fn write_last_chunk(&mut self, index: usize, ending: &Ending, out: &mut Output) -> Result<()> {
         let text = &mut self.texts[index];
-        let mut chunk = json!({
-            "index": index,
-            "content": take(&mut text.content),
-            "tokens": take(&mut text.tokens),
-            "stop": false,
-            "tokens_predicted": text.generated,
-            "tokens_evaluated": text.prompt_tokens,
-        });
-        if !text.probabilities.is_empty() {
-            chunk["completion_probabilities"] = take(&mut text.probabilities).into();
+        let outcome = &ending.outcome;
+        let last = LastChunk {
+            chunk: Chunk {
+                stop: true,
+                tokens_predicted: ending.predicted(),
+                ..text.take_chunk(index)
+            },
+            id_slot: outcome.slot,
+            model: self.app.name(),
+            generation_settings: self.settings.to_json(),
+            prompt: Spelled(&self.app.model.tokenizer, &text.prompt),
+            has_new_line: text.has_new_line,
+            truncated: outcome.summary.stop == Some(Stop::ContextFull),
+            stop_type: ending.stop_type(),
+            stopping_word: outcome.stop_string.as_deref().unwrap_or_default(),
+            tokens_cached: outcome.summary.prompt_tokens + outcome.summary.decode_steps,
+            timings: ending.timings(),
+            cache: ending.cache(self.app.context),
+        };
+        if self.response_fields.is_empty() {
+            return out.value(&last);
         }
-        chunk
-    }
-
-    fn select(&self, result: Value) -> Value {
-        let field =
-            |name: &String| Some((name.clone(), result.pointer(&format!("/{name}"))?.clone()));
-        if self.names.is_empty() { result } else { self.names.iter().filter_map(field).collect() }
+        let mut all_fields = Output::new(self.app.memory.response());
+        all_fields.value(&last)?;
+        select(&Field::root(all_fields.as_ref())?.object()?, &self.response_fields, out)
     }
 }
 
-impl Layout for Completion {
-    const LAST_EVENT: &'static str = "";
-
-    fn is_stream(&self) -> bool {
-        self.settings.stream
+/// Writes an object with what each path, such as `timings/prompt_n`, leads to in `response`.
+fn select(response: &Object<'_>, paths: &BTreeSet<String>, out: &mut Output) -> Result<()> {
+    let find = |path: &str| {
+        let mut names = path.split('/');
+        let outermost = response.get(names.next()?)?;
+        names.try_fold(outermost, |field, name| match field.kind() {
+            Kind::Array => field.items().ok()?.nth(name.parse().ok()?),
+            _ => field.object().ok()?.get(name),
+        })
+    };
+    out.text("{")?;
+    let found = paths.iter().filter_map(|path| Some((path, find(path)?)));
+    for (index, (path, field)) in found.enumerate() {
+        out.text(if index == 0 { "" } else { "," })?;
+        out.value(path)?;
+        out.text(":")?;
+        out.text(field.json())?;
     }
+    out.text("}")
+}
 
-    fn token(&mut self, index: usize, token: &Token, out: &mut Vec<Value>) {
+impl Layout for Completion {
+    fn token(&mut self, index: usize, token: Token, out: Option<&mut Output>) -> Result<()> {
         let text = &mut self.texts[index];
         text.generated += 1;
-        text.has_new_line |= token.text.contains('\n');
-        text.content += &token.text;
-        text.tokens.extend((self.return_tokens || self.settings.stream).then_some(token.id));
-        text.probabilities.extend(report::probabilities(&self.app.tokenizer, token));
-        if self.settings.stream {
-            out.push(self.flush(index));
-        }
+        text.push(&token.text);
+        text.tokens.extend(self.return_tokens.then_some(token.id));
+        text.probabilities.push(token);
+        out.map_or(Ok(()), |out| out.event(&text.take_chunk(index)))
     }
 
-    fn end(&mut self, index: usize, ending: Ending, is_last: bool, out: &mut Vec<Value>) {
-        let (outcome, summary) = (&ending.outcome, ending.outcome.summary);
-        self.texts[index].content += &outcome.text;
-        self.texts[index].has_new_line |= outcome.text.contains('\n');
+    fn end(
+        &mut self,
+        index: usize,
+        ending: Ending,
+        _: bool,
+        out: Option<&mut Output>,
+    ) -> Result<()> {
+        let text = &mut self.texts[index];
+        text.push(&ending.outcome.text);
+        let Some(out) = out else {
+            text.ending = Some(ending);
+            return Ok(());
+        };
         // Clients expect no text in a stream's last chunk.
-        if self.settings.stream && !outcome.text.is_empty() {
-            out.push(self.flush(index));
+        if !text.content.is_empty() {
+            out.event(&text.take_chunk(index))?;
         }
-        let mut result = self.flush(index);
-        for (name, value) in [
-            ("stop", true.into()),
-            ("id_slot", outcome.slot.into()),
-            ("model", self.app.name().into()),
-            ("tokens_predicted", ending.predicted().into()),
-            ("generation_settings", self.settings.to_json()),
-            ("prompt", take(&mut self.texts[index].prompt).into()),
-            ("has_new_line", self.texts[index].has_new_line.into()),
-            ("truncated", (summary.stop == Some(Stop::ContextFull)).into()),
-            ("stop_type", ending.stop_type().into()),
-            ("stopping_word", outcome.stop_string.as_deref().unwrap_or_default().into()),
-            ("tokens_cached", (summary.prompt_tokens + summary.decode_steps).into()),
-            ("timings", ending.timings()),
-            ("cache", ending.cache(self.app.context)),
-        ] {
-            result[name] = value;
+        out.text("data: ")?;
+        self.write_last_chunk(index, &ending, out)?;
+        out.text("\n\n")
+    }
+
+    /// One text is an object, and several are a list.
+    fn whole(&mut self, out: &mut Output) -> Result<()> {
+        let endings: Vec<_> = self.texts.iter_mut().filter_map(|text| text.ending.take()).collect();
+        if let [ending] = &endings[..] {
+            return self.write_last_chunk(0, ending, out);
         }
-        self.texts[index].result = self.select(result);
-        match &mut self.texts[..] {
-            texts if self.settings.stream || texts.len() == 1 => {
-                out.push(texts[index].result.take())
-            }
-            texts if is_last => out.push(texts.iter_mut().map(|text| text.result.take()).collect()),
-            _ => {}
+        for (index, ending) in endings.iter().enumerate() {
+            out.text(if index == 0 { "[" } else { "," })?;
+            self.write_last_chunk(index, ending, out)?;
         }
+        out.text("]")
     }
 }

@@ -1,18 +1,19 @@
 //! `/metrics` for Prometheus. Those that llama-server has keep its names, for its dashboards.
 
-use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 
-use super::Shared;
+use crate::app::Ready;
 use crate::report::ratio;
 
-pub async fn get(State(app): Shared) -> Response {
-    let status = app.status.borrow();
-    let (usage, totals) = (&status.usage, &status.totals);
-    let (evaluated, predicted) = (totals.evaluated_tokens as f64, totals.predicted_tokens as f64);
-    let [prompt_time, decode_time] =
-        [totals.prompt_time, totals.decode_time].map(|t| t.as_secs_f64());
+pub async fn get(Ready(app): Ready) -> Response {
+    let status = app.status.get();
+    let usage = &status.usage;
+    let totals = &status.totals;
+    let evaluated = totals.evaluated_tokens as f64;
+    let predicted = totals.predicted_tokens as f64;
+    let prompt_time = totals.prompt_time.as_secs_f64();
+    let decode_time = totals.decode_time.as_secs_f64();
     let prompt_speed = ratio(evaluated, prompt_time);
     let decode_speed = ratio(totals.decode_steps as f64, decode_time);
     let counters = [

@@ -16,13 +16,11 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
 
-use crate::access;
-use crate::app::App;
+use crate::app::Frontend;
 use crate::error::ApiError;
+use crate::{access, log};
 
-type Shared = axum::extract::State<Arc<App>>;
-
-pub fn router(app: Arc<App>) -> Router {
+pub fn router(frontend: Arc<Frontend>) -> Router {
     let routes = [
         (&["/"][..], get(page::get)),
         (&["/health", "/v1/health"], get(info::health)),
@@ -51,6 +49,7 @@ pub fn router(app: Arc<App>) -> Router {
             let message = format!("{} does not take the method {method}", uri.path());
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
         })
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), access::guard))
-        .with_state(app)
+        .layer(middleware::from_fn_with_state(Arc::clone(&frontend), access::guard))
+        .layer(middleware::from_fn(log::record))
+        .with_state(frontend)
 }

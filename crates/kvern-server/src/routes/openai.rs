@@ -1,36 +1,42 @@
 //! What OpenAI's two generating routes share: the envelope around their choices.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use kvern::Token;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::info::BUILD;
 use crate::app::{App, random_id, unix_time};
 use crate::error::Result;
-use crate::field::Field;
-use crate::report::{self, Ending};
+use crate::field::{Field, Object};
+use crate::output::Output;
+use crate::report::Ending;
 use crate::respond::Layout;
 use crate::settings::Settings;
+use crate::tokens::Probabilities;
 
 /// One text as it is generated.
 pub trait Choice: Send + 'static {
     const ID_PREFIX: &'static str;
-    /// The `object` of a whole response, and of a chunk.
-    const OBJECTS: [&'static str; 2];
+    /// The `object` of a whole response, and that of a chunk of a stream.
+    const OBJECT: &'static str;
+    const CHUNK_OBJECT: &'static str;
+    /// The members of an entry of `choices` that are particular to the route.
+    type Members: Serialize;
 
     fn push(&mut self, app: &App, token: &Token);
     /// Takes the text that was still held back, and gives the `finish_reason`.
     fn finish(&mut self, ending: &Ending) -> &'static str;
-    /// Takes what has come since the last call, as an entry of `choices`. `probabilities` are
-    /// those of its tokens.
-    fn flush(&mut self, is_stream: bool, probabilities: Vec<Value>) -> Value;
-    fn has_news(&self) -> bool;
+    /// Takes what has come since the last call. `probabilities` are those of its tokens.
+    fn take(&mut self, is_stream: bool, probabilities: Option<Probabilities>) -> Self::Members;
+    fn has_unsent(&self) -> bool;
 }
 
-struct Entry<C> {
+struct Text<C> {
     choice: C,
-    probabilities: Vec<Value>,
+    probabilities: Probabilities,
     finish_reason: Option<&'static str>,
 }
 
@@ -41,115 +47,148 @@ pub struct Envelope<C> {
     is_stream: bool,
     wants_usage: bool,
     choices_per_prompt: usize,
-    entries: Vec<Entry<C>>,
+    texts: Vec<Text<C>>,
     prompt_tokens: usize,
     cached_tokens: usize,
     completion_tokens: usize,
+    /// How the last text ended, once all of them have.
+    last_ending: Option<Ending>,
+}
+
+/// A whole response, or a chunk of a stream.
+#[derive(Serialize)]
+struct Chunk<'a, M> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    system_fingerprint: &'static str,
+    choices: Vec<Entry<M>>,
+    /// The reports that only the last chunk has.
+    #[serde(flatten)]
+    reports: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Entry<M> {
+    #[serde(flatten)]
+    members: M,
+    index: usize,
+    finish_reason: Option<&'static str>,
 }
 
 impl<C: Choice> Envelope<C> {
     pub fn new(
         app: &Arc<App>,
-        body: &Field<'_>,
+        body: &Object<'_>,
         settings: &Settings,
         choices: impl Iterator<Item = C>,
     ) -> Result<Self> {
         body.read("model", Field::text)?;
         let wants_usage =
-            body.read("stream_options", |field| field.flag("include_usage", false))?;
-        let entry = |choice| Entry { choice, probabilities: Vec::new(), finish_reason: None };
+            body.read("stream_options", |field| field.object()?.flag("include_usage", false))?;
+        let text = |choice| Text {
+            choice,
+            probabilities: Probabilities::new(&app.model.tokenizer),
+            finish_reason: None,
+        };
         Ok(Self {
             app: Arc::clone(app),
             id: format!("{}-{}", C::ID_PREFIX, random_id()),
             created: unix_time(),
             is_stream: settings.stream,
-            wants_usage: wants_usage.unwrap_or(false),
+            wants_usage: !settings.stream || wants_usage.unwrap_or(false),
             choices_per_prompt: settings.choices(),
-            entries: choices.map(entry).collect(),
+            texts: choices.map(text).collect(),
             prompt_tokens: 0,
             cached_tokens: 0,
             completion_tokens: 0,
+            last_ending: None,
         })
     }
 
-    /// A chunk or a whole response, with what the choices at `indices` have gathered.
-    fn flush(&mut self, indices: std::ops::Range<usize>) -> Value {
-        let choices = indices.map(|index| {
-            let entry = &mut self.entries[index];
-            let probabilities = std::mem::take(&mut entry.probabilities);
-            let mut choice = entry.choice.flush(self.is_stream, probabilities);
-            choice["index"] = index.into();
-            choice["finish_reason"] = entry.finish_reason.into();
-            choice
-        });
-        let choices = choices.collect();
-        let mut response = json!({
-            "id": self.id,
-            "object": C::OBJECTS[usize::from(self.is_stream)],
-            "created": self.created,
-            "model": self.app.name(),
-            "system_fingerprint": BUILD,
-        });
-        response["choices"] = choices;
-        response
+    /// Takes what the texts at `indices` have gathered since the last call.
+    fn take_chunk(&mut self, indices: Range<usize>, is_last: bool) -> Chunk<'_, C::Members> {
+        let entry = |index: usize| {
+            let text = &mut self.texts[index];
+            let members = text.choice.take(self.is_stream, text.probabilities.take());
+            Entry { members, index, finish_reason: text.finish_reason }
+        };
+        let choices = indices.map(entry).collect();
+        Chunk {
+            id: &self.id,
+            object: if self.is_stream { C::CHUNK_OBJECT } else { C::OBJECT },
+            created: self.created,
+            model: self.app.name(),
+            system_fingerprint: BUILD,
+            choices,
+            reports: self.last_ending.as_ref().filter(|_| is_last).map(|last| self.reports(last)),
+        }
     }
 
-    fn with_usage(&self, mut response: Value) -> Value {
-        response["usage"] = json!({
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": { "cached_tokens": self.cached_tokens },
-        });
-        response
+    fn reports(&self, ending: &Ending) -> Value {
+        let mut reports =
+            json!({ "timings": ending.timings(), "cache": ending.cache(self.app.context) });
+        if self.wants_usage {
+            reports["usage"] = json!({
+                "prompt_tokens": self.prompt_tokens,
+                "completion_tokens": self.completion_tokens,
+                "total_tokens": self.prompt_tokens + self.completion_tokens,
+                "prompt_tokens_details": { "cached_tokens": self.cached_tokens },
+            });
+        }
+        reports
     }
 
-    fn stream_news(&mut self, index: usize, out: &mut Vec<Value>) {
-        let entry = &self.entries[index];
-        if self.is_stream && (entry.choice.has_news() || !entry.probabilities.is_empty()) {
-            out.push(self.flush(index..index + 1));
+    fn stream_unsent(&mut self, index: usize, out: Option<&mut Output>) -> Result<()> {
+        let text = &self.texts[index];
+        match out {
+            Some(out) if text.choice.has_unsent() || !text.probabilities.is_empty() => {
+                out.event(&self.take_chunk(index..index + 1, false))
+            }
+            _ => Ok(()),
         }
     }
 }
 
 impl<C: Choice> Layout for Envelope<C> {
-    const LAST_EVENT: &'static str = "data: [DONE]\n\n";
-
-    fn is_stream(&self) -> bool {
-        self.is_stream
-    }
-
-    fn token(&mut self, index: usize, token: &Token, out: &mut Vec<Value>) {
+    fn token(&mut self, index: usize, token: Token, mut out: Option<&mut Output>) -> Result<()> {
         // The first chunk of a chat gives only the role.
-        self.stream_news(index, out);
-        let entry = &mut self.entries[index];
-        entry.choice.push(&self.app, token);
-        entry.probabilities.extend(report::probabilities(&self.app.tokenizer, token));
-        self.stream_news(index, out);
+        self.stream_unsent(index, out.as_deref_mut())?;
+        let text = &mut self.texts[index];
+        text.choice.push(&self.app, &token);
+        text.probabilities.push(token);
+        self.stream_unsent(index, out)
     }
 
-    fn end(&mut self, index: usize, ending: Ending, is_last: bool, out: &mut Vec<Value>) {
+    fn end(
+        &mut self,
+        index: usize,
+        ending: Ending,
+        is_last: bool,
+        mut out: Option<&mut Output>,
+    ) -> Result<()> {
         self.completion_tokens += ending.predicted();
         if index.is_multiple_of(self.choices_per_prompt) {
             self.prompt_tokens += ending.outcome.summary.prompt_tokens;
             self.cached_tokens += ending.outcome.summary.reused_tokens;
         }
-        let finish_reason = self.entries[index].choice.finish(&ending);
-        self.stream_news(index, out);
-        self.entries[index].finish_reason = Some(finish_reason);
-        if self.is_stream {
-            out.push(self.flush(index..index + 1));
+        let finish_reason = self.texts[index].choice.finish(&ending);
+        self.stream_unsent(index, out.as_deref_mut())?;
+        self.texts[index].finish_reason = Some(finish_reason);
+        self.last_ending = is_last.then_some(ending);
+
+        let Some(out) = out else { return Ok(()) };
+        // The usage comes in a chunk of its own, with no choices.
+        let usage_follows = is_last && self.wants_usage;
+        out.event(&self.take_chunk(index..index + 1, is_last && !usage_follows))?;
+        if usage_follows {
+            out.event(&self.take_chunk(0..0, true))?;
         }
-        if !is_last {
-            return;
-        }
-        if !self.is_stream || self.wants_usage {
-            let last = self.flush(0..if self.is_stream { 0 } else { self.entries.len() });
-            out.push(self.with_usage(last));
-        }
-        if let Some(last) = out.last_mut() {
-            last["timings"] = ending.timings();
-            last["cache"] = ending.cache(self.app.context);
-        }
+        out.text(if is_last { "data: [DONE]\n\n" } else { "" })
+    }
+
+    fn whole(&mut self, out: &mut Output) -> Result<()> {
+        out.value(&self.take_chunk(0..self.texts.len(), true))
     }
 }

@@ -1,15 +1,16 @@
 //! The chat page, as one document that may run only its own script and call only this server.
 
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 
-use super::Shared;
-use crate::app::random_id;
+use crate::app::{Frontend, random_id};
 use crate::error::{ApiError, Result};
 
-pub async fn get(State(app): Shared) -> Result<Response> {
-    if !app.options.page {
+pub async fn get(State(server): State<Arc<Frontend>>) -> Result<Response> {
+    if !server.options.page {
         return Err(ApiError::new(StatusCode::NOT_FOUND, "the page is turned off by --no-webui"));
     }
     let nonce = random_id();

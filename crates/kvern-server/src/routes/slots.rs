@@ -1,35 +1,38 @@
 //! `/slots`: what each is doing, and saving, restoring and erasing one.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::Query;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::Shared;
+use crate::app::{App, Ready};
 use crate::error::{ApiError, Result};
 use crate::field::Field;
+use crate::output;
 use crate::report::milliseconds;
-use crate::worker::SlotAction;
-use crate::{body, respond};
+use crate::worker::{Command, SlotAction, SlotOutcome, SlotTask};
+
+type Parameters = Query<HashMap<String, String>>;
 
 /// Leaves room for the suffix of the file that a save writes first.
 const MAX_NAME_BYTES: usize = 200;
 
-pub async fn list(State(app): Shared, uri: Uri) -> Result<Response> {
-    let slots = &app.status.borrow().slots;
-    if parameter(&uri, "fail_on_no_slot").is_some_and(|value| !matches!(value, "0" | "false"))
-        && slots.iter().all(|(slot, _)| slot.request.is_some())
+pub async fn list(Ready(app): Ready, query: Parameters) -> Result<Response> {
+    let slots = app.status.get().slots;
+    if query.get("fail_on_no_slot").is_some_and(|value| value != "0" && value != "false")
+        && slots.iter().all(|slot| slot.request.is_some())
     {
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no slot available"));
+        return Err(ApiError::unavailable("no slot available"));
     }
-    let slots = slots.iter().enumerate().map(|(id, (slot, task))| {
+    let slots = slots.iter().enumerate().map(|(id, slot)| {
         let is_busy = slot.request.is_some();
         json!({
             "id": id,
-            "id_task": task.map_or(-1, |task| task as i64),
+            "id_task": slot.request.map_or(-1, |request| u64::from(request) as i64),
             "n_ctx": app.context,
             "speculative": false,
             "is_processing": is_busy,
@@ -37,22 +40,22 @@ pub async fn list(State(app): Shared, uri: Uri) -> Result<Response> {
             "next_token": [{ "has_next_token": is_busy, "n_decoded": slot.generated_tokens }],
         })
     });
-    Ok(respond::json(&slots.collect::<Value>()))
+    Ok(output::json(&slots.collect::<Value>()))
 }
 
-pub async fn act(State(app): Shared, uri: Uri, body: Body) -> Result<Response> {
+pub async fn act(Ready(app): Ready, uri: Uri, query: Parameters, body: Body) -> Result<Response> {
     let id = uri.path().trim_start_matches("/slots/");
     let slot = id.parse().ok().filter(|&slot: &usize| slot < app.slots).ok_or_else(|| {
         ApiError::field("id_slot", format!("must be from 0 to {}, not {id}", app.slots - 1))
     })?;
     let (action, [tokens, bytes, time]): (fn(PathBuf) -> SlotAction, _) =
-        match parameter(&uri, "action") {
+        match query.get("action").map(String::as_str) {
             Some("save") => (SlotAction::Save, ["n_saved", "n_written", "save_ms"]),
             Some("restore") => (SlotAction::Restore, ["n_restored", "n_read", "restore_ms"]),
             Some("erase") => {
-                body::receive(body).await?;
-                let erased = app.act_on_slot(slot, SlotAction::Erase).await?;
-                return Ok(respond::json(&json!({ "id_slot": slot, "n_erased": erased.tokens })));
+                app.bodies.discard(body).await?;
+                let erased = perform(&app, slot, SlotAction::Erase).await?;
+                return Ok(output::json(&json!({ "id_slot": slot, "n_erased": erased.tokens })));
             }
             _ => return Err(ApiError::field("action", "must be save, restore or erase")),
         };
@@ -61,9 +64,9 @@ pub async fn act(State(app): Shared, uri: Uri, body: Body) -> Result<Response> {
         ApiError::new(StatusCode::NOT_IMPLEMENTED, message)
     })?;
     let (name, path) =
-        body::read(&app, body, move |_, body| file(&folder, &body.require("filename")?)).await?;
-    let outcome = app.act_on_slot(slot, action(path)).await?;
-    Ok(respond::json(&json!({
+        app.bodies.read(body, move |body| file(&folder, &body.require("filename")?)).await?;
+    let outcome = perform(&app, slot, action(path)).await?;
+    Ok(output::json(&json!({
         "id_slot": slot,
         "filename": name,
         tokens: outcome.tokens,
@@ -72,14 +75,15 @@ pub async fn act(State(app): Shared, uri: Uri, body: Body) -> Result<Response> {
     })))
 }
 
-fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<&'a str> {
-    uri.query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+async fn perform(app: &App, slot: usize, action: SlotAction) -> Result<SlotOutcome> {
+    let _place = app.reserve(1)?;
+    app.ask(|reply| Command::Slot(SlotTask { slot, action, reply })).await
 }
 
 /// The name and path of a plain file in `folder`. The rules are those of every platform at once, so
 /// that a folder can move between them.
 fn file(folder: &Path, field: &Field<'_>) -> Result<(String, PathBuf)> {
-    let name = field.text()?;
+    let name = &*field.text()?;
     let stem = name.split('.').next().unwrap_or(name).trim_end().to_ascii_uppercase();
     let is_port = stem.chars().count() == 4 && stem.ends_with(char::is_numeric);
     let is_device = matches!(&*stem, "CON" | "PRN" | "AUX" | "NUL" | "CONIN$" | "CONOUT$")

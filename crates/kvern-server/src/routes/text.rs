@@ -1,55 +1,95 @@
-//! The routes that need no model: `/tokenize`, `/detokenize` and `/apply-template`.
+//! The routes that do not generate: `/tokenize`, `/detokenize` and `/apply-template`.
+
+use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::State;
-use axum::response::Response;
 use kvern::EncodeOptions;
-use serde_json::{Value, json};
+use kvern::model::TooLong;
+use serde::Serialize;
 
-use super::Shared;
+use crate::app::{App, Ready};
 use crate::chat::Conversation;
 use crate::error::Result;
-use crate::{body, prompt, respond};
+use crate::field::Object;
+use crate::output::{Array, Output};
+use crate::prompt;
+use crate::tokens::Spelled;
 
-pub async fn tokenize(State(app): Shared, body: Body) -> Result<Response> {
-    body::read(&app, body, |app, body| {
+/// One for each byte of the largest body.
+const MAX_TOKENS: usize = 16 << 20;
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    id: u32,
+    piece: Piece<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Piece<'a> {
+    Text(&'a str),
+    /// Part of a character.
+    Bytes(&'a [u8]),
+}
+
+pub async fn tokenize(Ready(app): Ready, body: Body) -> Result<Output> {
+    answer(app, body, |app, body| {
         let options = EncodeOptions::default()
             .add_special(body.flag("add_special", false)?)
             .parse_special(body.flag("parse_special", true)?);
         let with_pieces = body.flag("with_pieces", false)?;
-        let tokens = prompt::tokens(app, &body.require("content")?, options)?;
-        let entry = |id| {
-            if !with_pieces {
-                return format!("{id}");
-            }
-            let bytes = app.tokenizer.token_bytes(id);
-            let piece = str::from_utf8(bytes).map_or_else(|_| bytes.into(), Value::from);
-            format!(r#"{{"id":{id},"piece":{piece}}}"#)
-        };
-        // Written as text, since millions of JSON values would take gigabytes.
-        let mut list: String = tokens.into_iter().map(|id| entry(id) + ",").collect();
-        list.pop();
-        Ok(respond::json(&format_args!(r#"{{"tokens":[{list}]}}"#)))
+        let content = body.require("content")?;
+        let tokens = prompt::tokens(app, &content, options, MAX_TOKENS, |cause| match cause {
+            TooLong::Tokens => content.error(format!("is over the limit of {MAX_TOKENS} tokens")),
+            other => content.error(format!("cannot be tokenized: {other}")),
+        })?;
+        if !with_pieces {
+            return object(app, "tokens", &tokens);
+        }
+        let entries = tokens.iter().map(|&id| {
+            let bytes = app.model.tokenizer.token_bytes(id);
+            Entry { id, piece: str::from_utf8(bytes).map_or(Piece::Bytes(bytes), Piece::Text) }
+        });
+        object(app, "tokens", &Array(entries))
     })
     .await
 }
 
-pub async fn detokenize(State(app): Shared, body: Body) -> Result<Response> {
-    body::read(&app, body, |app, body| {
+pub async fn detokenize(Ready(app): Ready, body: Body) -> Result<Output> {
+    answer(app, body, |app, body| {
         let tokens = body.require("tokens")?.items()?.map(|item| prompt::token(app, &item));
-        let content = prompt::spell(&app.tokenizer, &tokens.collect::<Result<Vec<_>>>()?);
-        Ok(respond::json(&json!({ "content": content })))
+        let tokens: Vec<_> = tokens.collect::<Result<_>>()?;
+        object(app, "content", &Spelled(&app.model.tokenizer, &tokens))
     })
     .await
 }
 
-pub async fn apply_template(State(app): Shared, body: Body) -> Result<Response> {
-    body::read(&app, body, |app, body| {
+pub async fn apply_template(Ready(app): Ready, body: Body) -> Result<Output> {
+    answer(app, body, |app, body| {
         let text = Conversation::read(app, body)?.render()?;
         // `/completion` adds the BOS, and would otherwise get two.
-        let bos = app.tokenizer.bos().filter(|_| app.tokenizer.adds_bos());
-        let prompt = text.strip_prefix(&prompt::spell(&app.tokenizer, bos.as_slice()));
-        Ok(respond::json(&json!({ "prompt": prompt.unwrap_or(&text) })))
+        let tokenizer = &app.model.tokenizer;
+        let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
+        let prompt = text.strip_prefix(&Spelled(tokenizer, bos.as_slice()).to_string());
+        object(app, "prompt", &prompt.unwrap_or(&text))
     })
     .await
+}
+
+async fn answer(
+    app: Arc<App>,
+    body: Body,
+    route: fn(&App, &Object<'_>) -> Result<Output>,
+) -> Result<Output> {
+    let shared = Arc::clone(&app);
+    app.bodies.read(body, move |body| route(&shared, body)).await
+}
+
+/// A response with one member.
+fn object(app: &App, name: &str, value: &impl Serialize) -> Result<Output> {
+    let mut out = Output::new(app.memory.response());
+    out.text(&format!(r#"{{"{name}":"#))?;
+    out.value(value)?;
+    out.text("}")?;
+    Ok(out)
 }

@@ -1,31 +1,41 @@
 //! `/v1/completions`: OpenAI's route that continues a plain prompt.
 
+use std::collections::HashSet;
+
+use axum::Extension;
 use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
 use kvern::Token;
-use serde_json::{Value, json};
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
 
+use super::completion;
 use super::openai::{Choice, Envelope};
-use super::{Shared, completion};
-use crate::app::App;
+use crate::app::{App, Ready};
 use crate::error::Result;
+use crate::log::Record;
+use crate::output::Array;
 use crate::report::Ending;
+use crate::respond;
 use crate::settings::{MAX_ALTERNATIVES, Settings};
-use crate::{body, respond};
+use crate::tokens::{Candidate, Probabilities};
 
-pub async fn post(State(app): Shared, body: Body) -> Result<Response> {
-    let (requests, layout) = body::read(&app, body, |app, body| {
+pub async fn post(
+    Ready(app): Ready,
+    Extension(record): Extension<Record>,
+    body: Body,
+) -> Result<Response> {
+    respond::generate(app, record, body, |app, body| {
         let mut settings = Settings::read(app, body)?;
-        if let Some(field) = body.get("logprobs").filter(|field| field.value != false) {
+        if let Some(field) = body.get("logprobs").filter(|field| !field.is_false()) {
             settings.alternatives = Some(field.within(0, MAX_ALTERNATIVES)?);
         }
-        let requests = completion::requests(app, body, &settings)?;
-        let layout = Envelope::new(app, body, &settings, requests.iter().map(|_| Text::default()))?;
-        Ok((requests, layout))
+        let submission = completion::submission(app, body, &settings)?;
+        let texts = submission.requests.iter().map(|_| Text::default());
+        let layout = Envelope::new(app, body, &settings, texts)?;
+        Ok((submission, layout))
     })
-    .await?;
-    respond::generate(&app, requests, layout).await
+    .await
 }
 
 #[derive(Default)]
@@ -35,9 +45,17 @@ struct Text {
     offset: usize,
 }
 
+#[derive(Serialize)]
+struct Members {
+    text: String,
+    logprobs: Option<Logprobs>,
+}
+
 impl Choice for Text {
     const ID_PREFIX: &'static str = "cmpl";
-    const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
+    const OBJECT: &'static str = "text_completion";
+    const CHUNK_OBJECT: &'static str = "text_completion";
+    type Members = Members;
 
     fn push(&mut self, _: &App, token: &Token) {
         self.unsent += &token.text;
@@ -48,31 +66,50 @@ impl Choice for Text {
         ending.finish_reason()
     }
 
-    fn flush(&mut self, _: bool, probabilities: Vec<Value>) -> Value {
-        let mut choice = json!({ "text": std::mem::take(&mut self.unsent), "logprobs": null });
-        if probabilities.is_empty() {
-            return choice;
-        }
-        let text = |entry: &Value| entry["token"].as_str().unwrap_or_default().to_owned();
-        let column =
-            |read: &mut dyn FnMut(&Value) -> Value| probabilities.iter().map(read).collect();
-        // OpenAI's columns, and llama-server's rows.
-        let logprobs = &mut choice["logprobs"];
-        logprobs["tokens"] = column(&mut |entry| entry["token"].clone());
-        logprobs["token_logprobs"] = column(&mut |entry| entry["logprob"].clone());
-        logprobs["top_logprobs"] = column(&mut |entry| {
-            let others = entry["top_logprobs"].as_array().into_iter().flatten();
-            others.map(|other| (text(other), other["logprob"].clone())).collect()
+    fn take(&mut self, _: bool, probabilities: Option<Probabilities>) -> Members {
+        let logprobs = probabilities.map(|probabilities| {
+            let mut text_offset = Vec::new();
+            for (chosen, _) in probabilities.rows() {
+                text_offset.push(self.offset);
+                self.offset += chosen.token.chars().count();
+            }
+            Logprobs { probabilities, text_offset }
         });
-        logprobs["text_offset"] = column(&mut |entry| {
-            let end = self.offset + text(entry).chars().count();
-            std::mem::replace(&mut self.offset, end).into()
-        });
-        logprobs["content"] = probabilities.into();
-        choice
+        Members { text: std::mem::take(&mut self.unsent), logprobs }
     }
 
-    fn has_news(&self) -> bool {
+    fn has_unsent(&self) -> bool {
         !self.unsent.is_empty()
+    }
+}
+
+/// Serializes as OpenAI's columns, with llama-server's rows in `content`.
+struct Logprobs {
+    probabilities: Probabilities,
+    text_offset: Vec<usize>,
+}
+
+impl Serialize for Logprobs {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let rows = || self.probabilities.rows();
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("tokens", &Array(rows().map(|(chosen, _)| chosen.token)))?;
+        map.serialize_entry("token_logprobs", &Array(rows().map(|(chosen, _)| chosen.logprob)))?;
+        map.serialize_entry("top_logprobs", &Array(rows().map(|(_, others)| ByText(others))))?;
+        map.serialize_entry("text_offset", &self.text_offset)?;
+        map.serialize_entry("content", &self.probabilities)?;
+        map.end()
+    }
+}
+
+/// Serializes alternatives as an object from text to log probability. Parts of characters all
+/// have the same text, which stands for the likeliest of them.
+struct ByText<I>(I);
+
+impl<'a, I: Iterator<Item = Candidate<'a>> + Clone> Serialize for ByText<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut seen = HashSet::new();
+        let distinct = self.0.clone().filter(|other| seen.insert(other.token.clone()));
+        serializer.collect_map(distinct.map(|other| (other.token, other.logprob)))
     }
 }

@@ -2,8 +2,14 @@
 
 use serde_json::{Map, Value};
 
-use super::Part;
 use crate::chat::tools::{Function, Tools};
+
+#[derive(Debug, PartialEq)]
+pub struct Call {
+    pub name: String,
+    /// A JSON object.
+    pub arguments: String,
+}
 
 pub enum Fault {
     /// More text could still make a call of it.
@@ -12,7 +18,7 @@ pub enum Fault {
 }
 
 /// What stands between `<tool_call>` and its closing tag, in either style.
-pub fn tagged(body: &str, tools: &Tools) -> Result<Part, Fault> {
+pub fn tagged(body: &str, tools: &Tools) -> Result<Call, Fault> {
     if let Some(rest) = body.trim_start().strip_prefix("<function=") {
         return xml(rest.trim_end().strip_suffix("</function>").ok_or(Fault::Unfinished)?, tools);
     }
@@ -23,8 +29,8 @@ pub fn tagged(body: &str, tools: &Tools) -> Result<Part, Fault> {
     }
 }
 
-/// A reply that is nothing but calls. Only its naming a tool tells it from an answer in JSON.
-pub fn bare(mut text: &str, tools: &Tools) -> Option<Vec<Part>> {
+/// A reply that is nothing but calls. JSON that names none of the tools is an ordinary answer.
+pub fn bare(mut text: &str, tools: &Tools) -> Option<Vec<Call>> {
     let mut calls = Vec::new();
     while !text.is_empty() {
         let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
@@ -37,17 +43,17 @@ pub fn bare(mut text: &str, tools: &Tools) -> Option<Vec<Part>> {
     Some(calls)
 }
 
-fn from_json(call: &Value) -> Option<Part> {
+fn from_json(call: &Value) -> Option<Call> {
     let arguments = match call.get("arguments").or(call.get("parameters")) {
         None => Map::new(),
         Some(Value::String(text)) => serde_json::from_str(text).ok()?,
         Some(arguments) => arguments.as_object()?.clone(),
     };
-    Some(part(call["name"].as_str()?, arguments))
+    Some(call_of(call["name"].as_str()?, arguments))
 }
 
 /// What stands between `<function=` and `</function>`.
-fn xml(text: &str, tools: &Tools) -> Result<Part, Fault> {
+fn xml(text: &str, tools: &Tools) -> Result<Call, Fault> {
     const START: &str = "<parameter=";
     const END: &str = "</parameter>";
     let (name, mut rest) = text.split_once('>').ok_or(Fault::Malformed)?;
@@ -66,7 +72,7 @@ fn xml(text: &str, tools: &Tools) -> Result<Part, Fault> {
         arguments.insert(key.to_owned(), typed(value, key, tools.find(name)));
         rest = &tail[end + END.len()..];
     }
-    Ok(part(name, arguments))
+    Ok(call_of(name, arguments))
 }
 
 /// The XML style quotes nothing, so only the schema tells `"5"` from 5. Templates write the
@@ -82,6 +88,6 @@ fn typed(text: &str, key: &str, function: Option<&Function>) -> Value {
     }
 }
 
-fn part(name: &str, arguments: Map<String, Value>) -> Part {
-    Part::Call { name: name.to_owned(), arguments: Value::Object(arguments).to_string() }
+fn call_of(name: &str, arguments: Map<String, Value>) -> Call {
+    Call { name: name.to_owned(), arguments: Value::Object(arguments).to_string() }
 }

@@ -9,18 +9,15 @@ mod tests;
 
 use std::sync::Arc;
 
+pub use self::calls::Call;
 use super::tools::{CallStyle, Tools};
-use super::{CALL, END_CALL, END_THINK, THINK};
+use crate::markers::{CALL, END_CALL, END_THINK, THINK};
 
 #[derive(Debug, PartialEq)]
 pub enum Part {
     Reasoning(String),
     Content(String),
-    /// `arguments` is a JSON object.
-    Call {
-        name: String,
-        arguments: String,
-    },
+    Call(Call),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +39,7 @@ pub struct ReplyParser {
     tools: Option<Arc<Tools>>,
     state: State,
     held: String,
-    /// The space after a marker belongs to the layout.
+    /// Whether to drop white space, as that after a marker is not part of the text.
     skips_space: bool,
     has_called: bool,
 }
@@ -63,7 +60,7 @@ impl ReplyParser {
         Self { tools, state, held: String::new(), skips_space, has_called: false }
     }
 
-    /// The parts that `text` settles. With `is_last`, that is all that remain.
+    /// The parts that are certain once `text` has come. With `is_last`, all that remain.
     pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
         self.held.push_str(text);
         let mut parts = Vec::new();
@@ -140,9 +137,9 @@ impl ReplyParser {
         false
     }
 
-    fn add_call(&mut self, call: Part, parts: &mut Vec<Part>) {
+    fn add_call(&mut self, call: Call, parts: &mut Vec<Part>) {
         if !self.has_called || self.tools.as_ref().is_some_and(|tools| tools.is_parallel) {
-            parts.push(call);
+            parts.push(Part::Call(call));
         }
         self.has_called = true;
     }

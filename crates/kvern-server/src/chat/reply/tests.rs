@@ -23,7 +23,7 @@ fn parse(parser: &ReplyParser, text: &str) -> [String; 3] {
                 match part {
                     Part::Reasoning(text) => sorted[0] += &text,
                     Part::Content(text) => sorted[1] += &text,
-                    Part::Call { name, arguments } => sorted[2] += &(name + &arguments),
+                    Part::Call(Call { name, arguments }) => sorted[2] += &(name + &arguments),
                 }
             }
         }
