@@ -239,7 +239,7 @@ fn experts_that_do_not_fit_their_router_or_each_other_are_refused() {
         let mut program = Program::new(Limits::new(4, 1));
         let stream = program.add_buffer(Rows::Tokens, 8).unwrap();
         let mixture = Mixture::new(Router::new(matrix(3, 8), used), stacks);
-        program.push(Experts::new(stream, Norm::new([1.0; 8].into(), 1e-5), mixture))
+        program.push(Experts::new(stream, Norm::new([1.0f32; 8], 1e-5), mixture))
     };
     let [up, down] = [stack(3, 4, 8), stack(3, 8, 4)];
     push(3, [up.clone(), up.clone(), down.clone()]).unwrap();

@@ -31,7 +31,8 @@ impl Chat {
     /// Loads a GGUF file or a Hugging Face folder on the best device, with the default options.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let files = ModelFiles::open(path)?;
-        let (model, tokenizer) = (files.model()?, files.tokenizer()?);
+        let model = files.model()?;
+        let tokenizer = files.tokenizer()?;
         let template = files.chat_template()?.ok_or_else(|| {
             let path = files.path().display();
             Error::Invalid(format!("{path} has no chat template: use `Generator::complete`"))

@@ -34,7 +34,8 @@ pub(crate) struct Split<'a> {
 
 impl<'a> Split<'a> {
     pub fn new(forward: &'a Forward, device: &'a Device, options: &SessionOptions) -> Result<Self> {
-        let (cpu, layers) = (device.cpu(), forward.layer_starts.len());
+        let cpu = device.cpu();
+        let layers = forward.layer_starts.len();
         let gpu_layers = options.gpu_layers.unwrap_or(layers).min(layers);
         let Some(gpu) = device.gpu().filter(|_| gpu_layers > 0) else {
             require!(
@@ -44,14 +45,14 @@ impl<'a> Split<'a> {
             );
             return Ok(Self { forward, cpu, gpu: None, gpu_layers: 0 });
         };
-        let mut wishes = RoutingOptions::default();
+        let mut routing_options = RoutingOptions::default();
         // The embedding goes with the first layer.
         if gpu_layers < layers {
-            wishes.first_gpu_op = forward.layer_starts[layers - gpu_layers];
+            routing_options.first_gpu_op = forward.layer_starts[layers - gpu_layers];
         }
-        wishes.cpu_ops.clone_from(&options.cpu_ops);
-        wishes.cache = options.cache_placement;
-        let routing = Routing::plan(&forward.program, gpu, &wishes)?;
+        routing_options.cpu_ops.clone_from(&options.cpu_ops);
+        routing_options.cache = options.cache_placement;
+        let routing = Routing::plan(&forward.program, gpu, &routing_options)?;
         Ok(Self { forward, cpu, gpu: Some((gpu, routing)), gpu_layers })
     }
 

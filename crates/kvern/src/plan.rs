@@ -69,7 +69,8 @@ fn bits_per_value(
     capacity: Capacity,
     context: usize,
 ) -> f64 {
-    let (mut bytes, mut values) = (0.0, 0.0);
+    let mut bytes = 0.0;
+    let mut values = 0.0;
     for shape in shapes {
         let Some(layout) = shape.layout() else { continue };
         let positions = context.min(capacity.pages_in(PagePool::of(shape.window())) * PAGE_TOKENS);

@@ -78,7 +78,8 @@ impl Scorer {
         while position + 1 < chunk.len() {
             let waiting = (chunk.len() - 1 - position).min(PAGE_TOKENS);
             let count = self.chosen.session.next_chunk(self.chosen.sequence, waiting)?;
-            let (tokens, targets) = (&chunk[position..][..count], &chunk[position + 1..][..count]);
+            let tokens = &chunk[position..][..count];
+            let targets = &chunk[position + 1..][..count];
             self.chosen.predict(tokens, targets)?;
             if let Some(f16) = &mut self.f16 {
                 f16.predict(tokens, targets)?;
@@ -94,7 +95,8 @@ impl Scorer {
 
     fn scores(&mut self) -> Scores {
         let losses = &self.chosen.losses;
-        let (count, loss) = (losses.len() as f64, mean(losses));
+        let count = losses.len() as f64;
+        let loss = mean(losses);
         let variance = losses.iter().map(|one| (one - loss).powi(2)).sum::<f64>() / count;
         self.divergences.sort_unstable_by(f64::total_cmp);
         Scores {

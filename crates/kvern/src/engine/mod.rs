@@ -34,7 +34,8 @@ pub struct EngineOptions {
     pub slots: usize,
     /// The most tokens in the cache, over all requests and what is kept for later ones. By default,
     /// a full context for each slot, or half of what would fit in memory if that is less. The cache
-    /// grows as it fills, unless [`Engine::warm_up`] allocates it. A size that is given here must fit a discrete GPU whole.
+    /// grows as it fills, unless [`Engine::warm_up`] allocates it. A size that is given here must fit
+    /// a discrete GPU whole.
     pub pool_tokens: Option<usize>,
 }
 
@@ -298,7 +299,8 @@ impl Engine {
     pub fn cache_bytes(&self, tokens: usize) -> [u64; 2] {
         let capacity = self.session.cache().retention().capacity(tokens);
         let in_f16 = |layout: CacheLayout| {
-            let (heads, size) = (layout.kv_heads(), layout.head_size());
+            let heads = layout.kv_heads();
+            let size = layout.head_size();
             CacheLayout::new(CacheType::F16, CacheType::F16, heads, size).unwrap_or(layout)
         };
         self.session.cache().shapes().iter().fold([0, 0], |[stored, plain], &shape| {

@@ -17,7 +17,8 @@ impl StopStrings {
     /// An empty string stops nothing.
     pub fn new(mut strings: Vec<String>) -> Result<Self> {
         strings.retain(|string| !string.is_empty());
-        let (count, longest) = (strings.len(), strings.iter().map(String::len).max().unwrap_or(0));
+        let count = strings.len();
+        let longest = strings.iter().map(String::len).max().unwrap_or(0);
         require!(count <= MAX_COUNT, "there can be {MAX_COUNT} stop strings, not {count}");
         require!(longest <= MAX_BYTES, "a stop string can have {MAX_BYTES} bytes, not {longest}");
         Ok(Self { strings, held: String::new(), found: None })

@@ -19,7 +19,8 @@ impl Builder {
         options: &SessionOptions,
         stream: BufferId,
     ) -> Result<CacheId> {
-        let (size, inner) = (block.head_size, block.output.cols());
+        let size = block.head_size;
+        let inner = block.output.cols();
         let layout = CacheLayout::new(options.key_type, options.value_type, block.kv_heads, size)?;
         let cache = match block.window {
             Some(window) => self.program.add_window_cache(layout, window),
@@ -59,7 +60,9 @@ impl Builder {
     }
 
     pub(super) fn delta_net(&mut self, block: &DeltaNet, stream: BufferId) -> Result<CacheId> {
-        let (channels, inner, heads) = (block.input.rows(), block.gate.rows(), block.rates.len());
+        let channels = block.input.rows();
+        let inner = block.gate.rows();
+        let heads = block.rates.len();
         let input = self.value(channels)?;
         let gate = self.value(inner)?;
         let alpha = self.value(heads)?;
@@ -92,7 +95,8 @@ impl Builder {
     }
 
     pub(super) fn time_mix(&mut self, block: &TimeMix, stream: BufferId) -> Result<CacheId> {
-        let (width, size) = (block.output.cols(), block.head_size);
+        let width = block.output.cols();
+        let size = block.head_size;
         let linears = [
             &block.decay_down.clone().into(),
             &block.key,

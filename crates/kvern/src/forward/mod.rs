@@ -50,7 +50,8 @@ impl Forward {
         let mut stream = builder.emit(model.width, |output| {
             Embed::new(model.embedding.clone(), output).with_scale(model.embedding_scale)
         })?;
-        let (mut layer_starts, mut layer_caches) = (Vec::new(), Vec::new());
+        let mut layer_starts = Vec::new();
+        let mut layer_caches = Vec::new();
         for (index, layer) in model.layers.iter().enumerate() {
             layer_starts.push(builder.program.ops().len());
             layer_caches.push(match &layer.mixer {

@@ -93,7 +93,8 @@ fn dense_models_and_experts_on_the_cpu_keep_the_usual_step() {
 
 #[test]
 fn the_callers_sizes_are_obeyed() {
-    let (model, device) = (mixture(256, 8), large_card());
+    let model = mixture(256, 8);
+    let device = large_card();
     for tokens in [64, 1000, 8192] {
         assert_eq!(step(&model, &device, |options| options.step_tokens = tokens), tokens);
     }

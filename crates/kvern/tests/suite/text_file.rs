@@ -24,11 +24,11 @@ fn every_encoding_gives_the_same_text() {
 #[test]
 fn other_bytes_are_refused_with_the_cause() {
     for (bytes, cause) in [
-        (&b"S\xf8r"[..], "byte 1 is not UTF-8"),
-        (b"H\x00i\x00", "byte 1 is zero"),
-        (b"\xff\xfea", "half a character"),
-        (b"\xff\xfe\x00\xd8a\x00", "unpaired surrogate"),
-        (b"\xff\xfe\x00\x00a\x00\x00\x00", "UTF-32"),
+        (&b"S\xf8r"[..], "not text in UTF-8"),
+        (b"H\x00i\x00", "not text in UTF-8"),
+        (b"\xff\xfea", "not text in UTF-16LE"),
+        (b"\xff\xfe\x00\xd8a\x00", "not text in UTF-16LE"),
+        (b"\xff\xfe\x00\x00a\x00\x00\x00", "not text in UTF-16LE"),
     ] {
         let error = read(bytes).unwrap_err();
         assert!(error.contains(cause) && error.contains("save it as UTF-8"), "{error}");

@@ -193,7 +193,7 @@ fn a_request_that_waits_for_memory_starts_once_there_is_some() {
     (0..10).for_each(|_| assert_eq!(bench.step().len(), 1));
     assert_eq!(bench.scheduler.preemptions, 1, "it does not try at every step");
     bench.set_memory(1000);
-    assert_eq!(bench.drain(), []);
+    assert!(bench.drain().is_empty());
     assert_eq!(bench.finished, [RequestId(1), RequestId(0)]);
 }
 
