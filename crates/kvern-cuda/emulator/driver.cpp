@@ -235,7 +235,7 @@ Status cuEventElapsedTime(float* time, Event* start, Event* end) {
 }
 
 // Reads the PTX only for which module it is, its constants and its block size.
-Status cuModuleLoadDataEx(Module** loaded, const char* ptx, unsigned, void*, void*) {
+Status cuLibraryLoadData(Module** loaded, const char* ptx, void*, void*, unsigned, void*, void*, unsigned) {
     if (status() != SUCCESS) return status();
     Module module;
     char name[64], target[8] = "";
@@ -256,7 +256,8 @@ Status cuModuleLoadDataEx(Module** loaded, const char* ptx, unsigned, void*, voi
     return give(loaded, new Module(module));
 }
 
-Status cuModuleUnload(Module* module) { return destroy(module); }
+Status cuLibraryGetModule(Module** module, Module* library) { return give(module, library); }
+Status cuLibraryUnload(Module* library) { return destroy(library); }
 Status cuModuleGetFunction(Module** function, Module* module, const char* name) {
     return module->name.find(name) == 0 ? give(function, module) : INVALID_VALUE;
 }

@@ -15,15 +15,17 @@ struct Ring {
     u32 count;  // of slabs
 
 #if HOPPER
-    // Warps wait only for signals, and so drift apart: some unpack while others multiply.
-    static constexpr u32 PLACES = 8, COPIED_AHEAD = 4;
+    // With `wgmma`, warps wait only for signals, and so drift apart: some unpack while others multiply.
+    // Otherwise each lane reads the ring itself, and a barrier frees half of the places at a time.
+    static constexpr u32 PLACES = 8, COPIED_AHEAD = PLACES / 2;
+    static constexpr bool SIGNALS_EMPTY = IS_ASYNCHRONOUS<TOKENS>;
 
     static DEVICE u64* full(u32 slab) { return (u64*)(shared_memory() + PLACES * SLAB_BYTES) + slab % PLACES; }
     static DEVICE u64* empty(u32 slab) { return full(slab) + PLACES; }
 
     DEVICE void start_copy(u32 slab) const {
         if (threadIdx.x != 0 || slab >= count) return;
-        if (slab >= PLACES) wait_for_signal(empty(slab), slab / PLACES - 1);
+        if (SIGNALS_EMPTY && slab >= PLACES) wait_for_signal(empty(slab), slab / PLACES - 1);
         start_bulk_copy(place(slab), panels + u64(slab) * SLAB_BYTES, SLAB_BYTES, full(slab));
     }
 
@@ -34,7 +36,8 @@ struct Ring {
 
     // A warp has finished with the slab two before this one.
     DEVICE void wait(u32 slab) const {
-        if (slab >= 2 && lane() == 0) raise_signal(empty(slab - 2));
+        if (SIGNALS_EMPTY && slab >= 2 && lane() == 0) raise_signal(empty(slab - 2));
+        if (!SIGNALS_EMPTY && slab % COPIED_AHEAD == 0) __syncthreads();
         start_copy(slab + COPIED_AHEAD);
         wait_for_signal(full(slab), slab / PLACES);
         __syncwarp();

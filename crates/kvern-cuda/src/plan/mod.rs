@@ -197,10 +197,6 @@ pub(crate) fn sealing_launches(
     Ok(step.launches)
 }
 
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-
 /// A step that is being planned.
 struct Step<'a> {
     program: &'a Program,

@@ -6,8 +6,8 @@ use kvern_ops::{Attend, Result};
 
 use super::{HELD_STRIPS, Heads, MOST_SPLITS, Partials};
 use crate::kernel::WARP;
+use crate::plan::Step;
 use crate::plan::pages::{Cache, has_dense_rotation};
-use crate::plan::{Step, tune};
 use crate::tables::Table;
 
 /// The queries of a KV head that a block takes.
@@ -96,13 +96,13 @@ impl Block {
     /// For many tokens: one of two that share a multiprocessor, so that each reads the cache while
     /// the other starts or ends. `None` if they do not fit.
     fn halved(heads: &Heads) -> Option<Self> {
-        let sharing = tune("SHARING", 2);
+        let sharing = 2;
         let parts = heads.value_parts();
-        let teams = tune("WARPS", heads.most_decode_warps()) / parts / sharing;
+        let teams = heads.most_decode_warps() / parts / sharing;
         let room = (heads.traits.shared_bytes + RESERVED_BYTES) / sharing - RESERVED_BYTES;
         let mut blocks = heads.tables().take(2).map(|table| Self::new(heads, teams, parts, table));
         let block = blocks.find(|block| teams >= 2 && block.shared_bytes <= room)?;
-        Some(Self { sharing, open_teams: tune("OPEN", 1), ..block })
+        Some(Self { sharing, open_teams: 1, ..block })
     }
 
     /// The splits with which `blocks` blocks for each end soonest, when they fill the card already.
@@ -116,8 +116,7 @@ impl Block {
         let cost = |&splits: &usize| {
             let waves = (blocks * splits).div_ceil(self.sharing * multiprocessors);
             let team_tiles = tiles.div_ceil(splits * self.teams - self.open_teams);
-            waves * (team_tiles + tune("BLOCK_COST", BLOCK_COST))
-                + if splits > 1 { MERGE_COST } else { 0 }
+            waves * (team_tiles + BLOCK_COST) + if splits > 1 { MERGE_COST } else { 0 }
         };
         let least = tiles.div_ceil(self.teams * MOST_TEAM_TILES).clamp(1, most);
         (least..=most).min_by_key(cost).unwrap_or(1)
@@ -170,7 +169,7 @@ impl Step<'_> {
         let filling = multiprocessors / (head_blocks * tokens);
         let paged_tiles = self.paged_positions(op).div_ceil(TILE);
         let most_splits = (heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
-        let is_crowded = filling < tune("CROWDED", 2);
+        let is_crowded = filling < 2;
         let halved = is_crowded.then(|| Block::halved(heads)).flatten();
         let block = halved.unwrap_or_else(|| Block::of(heads));
         let splits = if is_crowded {
