@@ -33,6 +33,8 @@ fn rows(width: usize) -> Vec<Vec<f32>> {
         changed(&|_, value| 1e4 * value),
         // All the high values lie in the columns of a few threads.
         changed(&|column, value| if column % 256 < 100 { value + 40.0 } else { value }),
+        // The same, and the highest comes last, when a list of candidates is full already.
+        changed(&|column, _| if column % 256 < 100 { 40.0 + column as f32 / 1e3 } else { 0.0 }),
         with_one(f32::NAN),
         with_one(f32::INFINITY),
         with_one(f32::NEG_INFINITY),

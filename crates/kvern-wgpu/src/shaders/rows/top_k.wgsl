@@ -80,9 +80,10 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
     entries[thread] = best;
     rank_entries(THREADS);
 
+    // A list that overflows may lack the highest value, so that is taken from the threads' own.
+    let highest = value_of(ranked[0].x);
     var sum = 0.0;
     loop {
-        let highest = value_of(ranked[0].x);
         let threshold = ranked[COUNT - 1u];
         if thread == 0u {
             atomicStore(&reached, 0u);
