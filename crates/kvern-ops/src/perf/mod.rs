@@ -66,6 +66,14 @@ pub fn cases() -> Vec<PerfCase> {
             );
         }
     }
+    // The steps of a server, in which each of so many sequences decodes a token.
+    for tokens in [8, 16, 32, 64, 128, 256] {
+        for op in [OpKind::Matmul, OpKind::GatedMatmul] {
+            let ty = WeightType::Q4K;
+            let work = Work::Product { ty, tokens, gated: op == OpKind::GatedMatmul };
+            add(op, format!("type={ty},tokens={tokens}"), work);
+        }
+    }
     for &ty in CacheType::ALL {
         add(OpKind::SetRows, format!("type={ty},tokens={PREFILL}"), Work::Append { ty });
         for (tokens, depth) in [(1, 8192), (1, 32768), (1, 131_072), (PREFILL, 4096)] {

@@ -28,7 +28,10 @@ const EXACT_ERROR: f32 = 0.005;
 
 /// A device's rounding tips a few codes to their neighbours, and the next layers spread that. So its
 /// logits may lie this share of a type's loss from the reference's. Unrelated codes would give 1.4.
-const SHARE_OF_LOSS: f32 = 0.6;
+const SHARE_OF_LOSS: f32 = 0.5;
+/// For Gemma's heads of 256, a GPU's error feedback has a block-diagonal metric, and so seals keys
+/// with other codes than the reference's.
+const SHARE_WITH_OTHER_CODES: f32 = 1.1;
 /// A device may lose this many times as much as the reference does.
 const MOST_LOSS: f32 = 1.15;
 /// Prefill across two page boundaries, and then from inside a page, and decoding across a third.
@@ -72,20 +75,15 @@ fn check_every_cache_type(device: &Device) {
         for &ty in affordable(device, CacheType::ALL, sample).iter().filter(|&&ty| ty != F32) {
             let found = logits_by_step(&family, device, ty);
             let reference = logits_by_step(&family, &Device::reference(), ty);
+            let is_gpu = device.info().kind != kvern::DeviceKind::Cpu;
+            let has_other_codes = is_gpu && name == "gemma3" && ty.is_sealed();
+            let share = if has_other_codes { SHARE_WITH_OTHER_CODES } else { SHARE_OF_LOSS };
             for (((positions, _), found), reference) in STEPS.into_iter().zip(found).zip(reference)
             {
                 let exact = &family.logits[positions.start * Family::LOGITS..][..found.len()];
                 let loss = relative_error(&reference, exact);
                 let what = (name, ty, positions.start);
-                eprintln!(
-                    "CAL {what:?} loss {loss} dist {} own {}",
-                    relative_error(&found, &reference) / loss,
-                    relative_error(&found, exact) / loss
-                );
-                if std::env::var("CAL").is_ok() {
-                    continue;
-                }
-                assert_close(&found, &reference, EXACT_ERROR + SHARE_OF_LOSS * loss, what);
+                assert_close(&found, &reference, EXACT_ERROR + share * loss, what);
                 assert_close(&found, exact, EXACT_ERROR + MOST_LOSS * loss, what);
             }
         }

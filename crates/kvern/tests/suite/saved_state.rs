@@ -252,10 +252,6 @@ fn check_stored_files(version: u32, llama_types: &[[CacheType; 2]], families: &[
     }
     for (name, family, model, [keys, values]) in cases {
         let (mut session, sequence) = start(&model, cpu(), &options(keys, values));
-        if !file(&name).exists() {
-            session.feed(sequence, &family.tokens[..150]).unwrap();
-            session.save(sequence, file(&name)).unwrap();
-        } // MAKE
         for position in [150, 128] {
             assert_eq!(session.restore(sequence, file(&name)).unwrap().tokens, 150);
             let reused = session.reuse_prefix(sequence, &family.tokens[..=position]).unwrap();

@@ -121,7 +121,7 @@ pub fn cases() -> Vec<Case> {
         }
     }
     // So many heads and tokens that decoding fills the largest GPU without splitting.
-    let steps = &[[384, 130], [256, 0], [4, 4], [3, 4]];
+    let steps = &[[384, 0], [256, 130], [4, 4], [3, 4]];
     add(
         false,
         Scenario { types: [Kv4; 2], heads: 40, kv_heads: 20, head_size: 128, steps, ..BASE },
