@@ -212,6 +212,14 @@ pub fn prefetch<S: Isa>(simd: S, start: *const u8, bytes: usize) {
     }
 }
 
+/// The same with [`Isa::prefetch_far`].
+#[inline(always)]
+pub fn prefetch_far<S: Isa>(simd: S, start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        simd.prefetch_far(start.wrapping_add(64 * line));
+    }
+}
+
 /// Runs `$body` with `$ty` as a constant, so that the loops inside are compiled for each type.
 macro_rules! for_dense_type {
     ($ty:ident, $body:expr) => {

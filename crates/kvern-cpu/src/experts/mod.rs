@@ -23,10 +23,13 @@ use crate::vector::add_multiple;
 
 /// A longer step goes through in passes of this many tokens, which bounds the scratch.
 const PASS_TOKENS: usize = 1024;
-/// In a prompt, an item of the down product takes up to this many tiles, so that a group's hidden
-/// values are still in the cache for all but the first. It leaves each thread this many items.
+/// An item of the down product takes up to this many tiles, so that a group's hidden values are still
+/// in the cache for all but the first.
 const DOWN_TILES: usize = 8;
-const DOWN_ITEMS_PER_THREAD: usize = 8;
+/// It leaves each thread this many items. A lone token's are few, because it is bound by memory,
+/// which is read fastest in long stretches.
+const PREFILL_DOWN_ITEMS: usize = 8;
+const DECODE_DOWN_ITEMS: usize = 2;
 
 /// One of the three matrices of each expert in a [`Bank`].
 #[derive(Clone, Copy)]
@@ -119,6 +122,9 @@ impl<'a> Bank<'a> {
         let features = run * RUN..((run + 1) * RUN).min(self.hidden_size);
         let tokens = Tokens::Listed(&self.assignments.tokens[group.assignments()]);
         let linears = [self.gate.of(group), self.up.of(group)];
+        if run == 0 {
+            linears.iter().for_each(|linear| linear.prefetch(simd, 0));
+        }
         let hidden = &mut hidden[..group.len];
         for rows in tiles::<S>(&features) {
             input.multiply_gated(simd, linears, gating, tokens, &rows, workspace);
@@ -174,6 +180,7 @@ impl<'a> Bank<'a> {
             let own_rows = Tokens::Consecutive { first: group.first, len: group.len };
             let tokens = &self.assignments.tokens[group.assignments()];
             let weights = &self.assignments.weights[group.assignments()];
+            self.down.of(group).prefetch(simd, features.start);
             for rows in tiles::<S>(features) {
                 hidden.multiply(simd, self.down.of(group), own_rows, &rows, workspace, 0);
                 vectorized!(simd, {
@@ -266,9 +273,9 @@ impl<'a> Pass<'a> {
         });
 
         let tile = 2 * S::LANES;
-        let most_tiles = if stream.len() == width { 1 } else { DOWN_TILES };
-        let item_tiles = width / tile / (DOWN_ITEMS_PER_THREAD * team.threads());
-        let item_features = tile * item_tiles.clamp(1, most_tiles);
+        let items_each = if stream.len() == width { DECODE_DOWN_ITEMS } else { PREFILL_DOWN_ITEMS };
+        let item_tiles = width / tile / (items_each * team.threads());
+        let item_features = tile * item_tiles.clamp(1, DOWN_TILES);
         let stream = Disjoint::new(stream);
         team.for_each(width.div_ceil(item_features), |worker, item| {
             let features = item * item_features..((item + 1) * item_features).min(width);

@@ -100,6 +100,12 @@ pub trait Isa: Simd {
 
     /// Starts to bring a line into the cache. Any address is allowed.
     fn prefetch(self, address: *const u8);
+
+    /// The same for a stream of weights, which is read only some thousands of bytes later.
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        self.prefetch(address);
+    }
 }
 
 /// An index below `N` in each lane.

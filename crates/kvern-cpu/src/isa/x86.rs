@@ -106,6 +106,14 @@ impl Isa for Avx512 {
     fn prefetch(self, address: *const u8) {
         prefetch(address);
     }
+
+    /// Into the second cache, which can wait for more lines at once than the first. The AVX2 kernels
+    /// are bound by their arithmetic, and gain nothing from that.
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        // SAFETY: every x86-64 processor has the instruction, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
 }
 
 /// Transposes the 4 x 4 words that the vectors have in each 128-bit lane.

@@ -6,7 +6,7 @@ use kvern_formats::DenseType;
 use super::operands::{PANEL_DEPTH, Tokens, WeightTile};
 use crate::isa::{Isa, LaneRows, vectorized};
 use crate::tile::{Ahead, Sums, Table, add_product_of_rows};
-use crate::vector::{for_dense_type, load, load_dense, prefetch, splat, transpose_dense};
+use crate::vector::{for_dense_type, load, load_dense, prefetch_far, splat, transpose_dense};
 
 /// Floats take four times the room of bytes, so their panels are shallower.
 pub const DENSE_PANEL_DEPTH: usize = PANEL_DEPTH / 2;
@@ -38,12 +38,20 @@ pub fn matvec<S: Isa>(
                 }
                 let mut chains = [splat(simd, 0.0); CHAINS];
                 for (weights, inputs) in vectors.zip(last_inputs) {
-                    prefetch(simd, weights.as_ptr().wrapping_add(PREFETCH_BYTES), weights.len());
+                    prefetch_far(
+                        simd,
+                        weights.as_ptr().wrapping_add(PREFETCH_BYTES),
+                        weights.len(),
+                    );
                     chains[0] =
                         load_dense(simd, ty, weights).mul_add(load(simd, inputs), chains[0]);
                 }
                 for (weights, inputs) in weights.zip(inputs) {
-                    prefetch(simd, weights.as_ptr().wrapping_add(PREFETCH_BYTES), weights.len());
+                    prefetch_far(
+                        simd,
+                        weights.as_ptr().wrapping_add(PREFETCH_BYTES),
+                        weights.len(),
+                    );
                     for i in 0..CHAINS {
                         let weights = load_dense(simd, ty, &weights[i * S::LANES * ty.bytes()..]);
                         chains[i] = weights.mul_add(load(simd, &inputs[i * S::LANES..]), chains[i]);

@@ -22,7 +22,7 @@ use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, MAX_LANES, vectorized};
 use crate::rows::norm_factor;
 use crate::team::Team;
-use crate::vector::{load, scale, splat, store};
+use crate::vector::{load, prefetch_far, scale, splat, store};
 
 /// The tokens whose activations stay in the second cache while the weights stream past.
 pub const TOKEN_CHUNK: usize = 192;
@@ -54,6 +54,14 @@ pub struct Linear<'a> {
 impl<'a> Linear<'a> {
     pub fn unbiased(matrix: &'a Matrix) -> Self {
         Self { matrix, bias: None }
+    }
+
+    /// Fetches half a tile from `first_row` on. A product fetches the rows that follow its own, so
+    /// this is for the first of a series.
+    pub fn prefetch<S: Isa>(&self, simd: S, first_row: usize) {
+        let stride = self.matrix.row_bytes();
+        let start = self.matrix.data().as_ptr().wrapping_add(first_row * stride);
+        prefetch_far(simd, start, S::LANES * stride);
     }
 }
 

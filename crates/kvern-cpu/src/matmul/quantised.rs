@@ -11,7 +11,7 @@ use super::unpack::{self, Codes, RUN, Run, Sink, Unpack};
 use crate::isa::{Isa, LaneRows, vectorized};
 use crate::rounding::{peak, round_row};
 use crate::tile::for_row_blocks;
-use crate::vector::{load, prefetch, splat, store};
+use crate::vector::{load, prefetch_far, splat, store};
 
 /// The vectors that one unpacked run takes in a panel: its quads, scales and offsets.
 pub const RUN_VECTORS: usize = 12;
@@ -124,7 +124,7 @@ fn add_part<S: Isa, const WIDE: usize, const TOKENS: usize>(
 #[inline(always)]
 fn fetch_ahead<S: Isa, U: Unpack>(simd: S, ahead: &mut *const u8) {
     let bytes = S::LANES * U::BYTES / U::RUNS;
-    prefetch(simd, *ahead, bytes);
+    prefetch_far(simd, *ahead, bytes);
     *ahead = ahead.wrapping_add(bytes);
 }
 
