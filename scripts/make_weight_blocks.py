@@ -73,9 +73,8 @@ def decode(
     ggml: ctypes.CDLL, name: str, blocks: NDArray[np.uint8]
 ) -> NDArray[np.float32]:
     if name not in GGML_SIZES:
-        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype(
-            np.float32
-        )
+        decoded = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+        return np.asarray(decoded, np.float32)
     values = np.empty((BLOCKS, GGML_SIZES[name][0]), np.float32)
     ggml[f"dequantize_row_{name.lower()}"](
         blocks.ctypes, values.ctypes, ctypes.c_int64(values.size)

@@ -8,6 +8,7 @@ macro_rules! shared_enum {
     ($(#[$about:meta])* $name:ident { $($(#[$variant_about:meta])* $variant:ident,)+ }) => {
         $(#[$about])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[allow(clippy::enum_variant_names, reason = "in the kernels, all variants share one scope")]
         pub(crate) enum $name {
             $($(#[$variant_about])* $variant,)+
         }

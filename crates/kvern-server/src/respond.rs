@@ -44,12 +44,15 @@ pub trait Layout: Send + 'static {
     fn whole(&mut self, out: &mut Output) -> Result<()>;
 }
 
-/// Answers a request for text. `read` makes the engine's requests and a layout from the body.
+/// Makes the engine's requests and a layout from a route's body.
+type Reader<L> = fn(&Arc<App>, &Object<'_>) -> Result<(Submission, L)>;
+
+/// Answers a request for text.
 pub async fn generate<L: Layout>(
     app: Arc<App>,
     record: Record,
     body: Body,
-    read: fn(&Arc<App>, &Object<'_>) -> Result<(Submission, L)>,
+    read: Reader<L>,
 ) -> Result<Response> {
     let shared = Arc::clone(&app);
     let (submission, layout) = app.bodies.read(body, move |body| read(&shared, body)).await?;

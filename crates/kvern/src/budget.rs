@@ -71,7 +71,7 @@ impl Budgets {
     }
 
     /// The same, where a discrete GPU has only what is free now, if its backend says what that is.
-    pub fn as_available(mut self, split: &Split<'_>) -> Self {
+    pub fn with_available_memory(mut self, split: &Split<'_>) -> Self {
         let is_discrete = |backend: &dyn Backend| backend.info().kind == DeviceKind::DiscreteGpu;
         let part = split.parts().pop().filter(|(backend, _)| is_discrete(*backend));
         self.gpu.size =

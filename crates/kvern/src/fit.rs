@@ -63,7 +63,8 @@ pub(crate) fn check(
         return Ok(());
     }
     let tokens = options.context.unwrap_or(PAGE_TOKENS);
-    let budget = Budgets::of(forward, split, device, options, slots).as_available(split).gpu;
+    let budget =
+        Budgets::of(forward, split, device, options, slots).with_available_memory(split).gpu;
     let Some(available) = budget.size.filter(|_| !budget.fits(tokens)) else {
         return Ok(());
     };
@@ -71,7 +72,7 @@ pub(crate) fn check(
         let Ok(forward) = Forward::new(model, &changed) else { return false };
         Split::new(&forward, device, &changed).is_ok_and(|split| {
             Budgets::of(&forward, &split, device, &changed, slots)
-                .as_available(&split)
+                .with_available_memory(&split)
                 .gpu
                 .fits(tokens)
         })

@@ -30,7 +30,7 @@ fn models_folder(what: &str) -> Option<PathBuf> {
     if folder.is_none() {
         // Written directly, because the test harness hides what `eprintln!` prints.
         let advice = "set KVERN_LLAMA_CPP_MODELS to its models folder";
-        writeln!(std::io::stderr(), "skipped llama.cpp's {what}: {advice}").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped llama.cpp's {what}: {advice}");
     }
     folder
 }

@@ -48,7 +48,7 @@ enum Layer {
         gates: Gates,
     },
     /// The delta rule among the ops around it in a layer, which a backend may run as one.
-    DeltaLayer {
+    DeltaBlock {
         size: usize,
         sharing: HeadSharing,
     },
@@ -88,7 +88,7 @@ pub fn cases() -> Vec<Case> {
         scenarios.push((delta(16, 16, HeadSharing::Tiled, Gates::Spread), vec![vec![32], vec![1]]));
         for sharing in [HeadSharing::Grouped, HeadSharing::Tiled] {
             let steps = vec![vec![1, 1], vec![5, 1], vec![1, 0], vec![1, 1], vec![2, 3]];
-            scenarios.push((Layer::DeltaLayer { size, sharing }, steps));
+            scenarios.push((Layer::DeltaBlock { size, sharing }, steps));
         }
     }
     scenarios.into_iter().map(case).collect()
@@ -120,7 +120,7 @@ fn case((layer, steps): (Layer, Steps)) -> Case {
                 "heads={heads},key_heads={key_heads},head_size={size},sharing={sharing:?},gates={gates:?}"
             ),
         ),
-        Layer::DeltaLayer { size, sharing } => (
+        Layer::DeltaBlock { size, sharing } => (
             OpKind::GatedDeltaNet,
             format!("head_size={size},sharing={sharing:?},whole_layer=true"),
         ),
@@ -129,7 +129,7 @@ fn case((layer, steps): (Layer, Steps)) -> Case {
     let name = format!("{shape},sequences={sequences},tokens={tokens},steps={}", steps.len());
     // The largest cases meet no edge that the small ones miss.
     let is_essential = match layer {
-        Layer::Convolve { .. } | Layer::DeltaLayer { .. } => true,
+        Layer::Convolve { .. } | Layer::DeltaBlock { .. } => true,
         Layer::Linear { heads, size, .. } | Layer::Delta { heads, size, .. } => {
             tokens * heads * size <= 1 << 18
         }
@@ -207,7 +207,7 @@ impl Layer {
                     .push(Convolve::new(input, taps, state, output).with_activation(activation))?;
             }
             Self::Linear { heads, size, .. } => return linear_program(heads, size, 0.3, tokens),
-            Self::DeltaLayer { size, sharing } => return delta_layer(size, sharing, tokens),
+            Self::DeltaBlock { size, sharing } => return delta_layer(size, sharing, tokens),
             Self::Delta { heads, key_heads, size, sharing, .. } => {
                 let inputs =
                     [buffer((2 * key_heads + heads) * size)?, buffer(heads)?, buffer(heads)?];
@@ -226,7 +226,7 @@ impl Layer {
         let mut inputs: Vec<_> =
             specs.iter().map(|spec| random.normal(tokens * spec.width, 1.0)).collect();
         match self {
-            Self::Convolve { .. } | Self::DeltaLayer { .. } => {}
+            Self::Convolve { .. } | Self::DeltaBlock { .. } => {}
             Self::Linear { gates, .. } => inputs[3].iter_mut().for_each(|x| {
                 *x = match (gates, *x) {
                     (Gates::Spread, x) => Activation::Decay.apply(2.0 * x - 2.0),

@@ -56,5 +56,7 @@ fn longest_context(
     let options = &choose_step(model, device, options, slots)?;
     let forward = Forward::new(model, options)?;
     let split = Split::new(&forward, device, options)?;
-    Ok(Budgets::of(&forward, &split, device, options, slots).as_available(&split).longest_context())
+    Ok(Budgets::of(&forward, &split, device, options, slots)
+        .with_available_memory(&split)
+        .longest_context())
 }

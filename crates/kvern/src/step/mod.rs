@@ -80,8 +80,9 @@ impl Trial {
     ) -> Result<Self> {
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
-        let budget =
-            Budgets::of(&forward, &split, device, options, sequences).as_available(&split).gpu;
+        let budget = Budgets::of(&forward, &split, device, options, sequences)
+            .with_available_memory(&split)
+            .gpu;
         let ops = split.gpu_ops();
         Ok(Self {
             cpu_ops: forward.program.ops().len() - ops.len(),
