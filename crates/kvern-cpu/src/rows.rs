@@ -1,7 +1,7 @@
-//! The ops in which each row stands alone: the norm, and the elementwise one.
+//! The ops in which each row stands alone: the norm, the elementwise one, and RoPE.
 
-use kvern_formats::Norm;
-use kvern_ops::{Columns, Elementwise};
+use kvern_formats::{MAX_HEAD_SIZE, Norm};
+use kvern_ops::{Batch, Columns, Elementwise, Rotate};
 
 use crate::activation::activate;
 use crate::arena::Disjoint;
@@ -54,13 +54,15 @@ pub fn elementwise<S: Isa>(
         vectorized!(simd, {
             let (activation, run, factors, addends) =
                 (op.activation, columns.run, factors, addends);
+            let scale = op.scale;
             for column in (0..width).step_by(run) {
                 let input = &input[row * input_width + columns.source(column)..][..run];
                 let start = row * width + column;
                 // SAFETY: each item takes its own row.
                 let output = unsafe { outputs.part(start, run) };
                 for i in (0..run).step_by(S::LANES) {
-                    let mut values = activate(simd, activation, load_some(simd, &input[i..]));
+                    let mut values =
+                        activate(simd, activation, load_some(simd, &input[i..])) * scale;
                     if let Some(factors) = factors {
                         values *= load_some(simd, &factors[start + i..]);
                     }
@@ -70,6 +72,34 @@ pub fn elementwise<S: Isa>(
                     store_some::<S>(values, &mut output[i..]);
                 }
             }
+        });
+    });
+}
+
+/// The input and the output are `[tokens, width]`.
+pub fn rotate<S: Isa>(
+    team: &mut Team<'_, S>,
+    op: &Rotate,
+    batch: &Batch,
+    width: usize,
+    input: &[f32],
+    output: &mut [f32],
+) {
+    let simd = team.simd;
+    let outputs = Disjoint::new(output);
+    let segments = batch.segments();
+    let temperature = op.temperature_or_neutral();
+    team.for_each_if(input.len() >= VALUES_WORTH_SHARING, batch.tokens().len(), |_, token| {
+        let segment = &segments[segments.partition_point(|it| it.tokens().end <= token)];
+        let position = segment.position + token - segment.first_token;
+        let factor = temperature.factor(position);
+        let mut turns = [[0.0; 2]; MAX_HEAD_SIZE / 2];
+        turns.iter_mut().zip(op.rope.turns(position)).for_each(|(kept, turn)| *kept = turn);
+        vectorized!(simd, {
+            // SAFETY: each item takes its own token's row.
+            let row = unsafe { outputs.part(token * width, width) };
+            row.iter_mut().zip(&input[token * width..]).for_each(|(to, from)| *to = from * factor);
+            row.chunks_exact_mut(op.head_size).for_each(|head| op.rope.apply(&turns, head));
         });
     });
 }

@@ -46,6 +46,7 @@ pub fn needs(program: &Program, threads: usize) -> Needs {
         | OpView::Elementwise(_)
         | OpView::Convolve(_)
         | OpView::TopK(_)
+        | OpView::Rotate(_)
         | OpView::SelectRows(_) => Needs::default(),
     });
     needs.fold(Needs::default(), Needs::max)
@@ -54,7 +55,10 @@ pub fn needs(program: &Program, threads: usize) -> Needs {
 /// Gives [`Error::Unsupported`] for an op that [`Kernels`] could not run.
 pub fn check_support(program: &Program, op: &Op) -> Result<()> {
     use Feature::*;
-    program.check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, Window, LearnedLogits])?;
+    program.check_features(
+        op,
+        &[EmbedScale, Bias, Gelu, HeadNorms, Window, LearnedLogits, ElementwiseScale, ExpertScales],
+    )?;
     let refuse = |what: &dyn Debug| {
         Err(Error::Unsupported(format!("the CPU has no kernel for {} with {what:?}", op.kind())))
     };
@@ -76,6 +80,7 @@ pub fn check_support(program: &Program, op: &Op) -> Result<()> {
         | OpView::GatedLinearAttn(_)
         | OpView::GatedDeltaNet(_)
         | OpView::TopK(_)
+        | OpView::Rotate(_)
         | OpView::SelectRows(_)
         | OpView::SetRows(_)
         | OpView::Cpy(_) => Ok(()),
@@ -282,6 +287,17 @@ impl<S: Isa> HostKernels for Kernels<S> {
                     let (output, read) = buffers.output_and_inputs(op.output);
                     let rule = Rule::Delta(op, [op.input, op.alpha, op.beta].map(read));
                     rule.run(team, batch, states(&mut state.caches[op.state.0].lock()), output);
+                }
+                OpView::Rotate(op) => {
+                    let [input, output] = buffers.floats([op.input, op.output]);
+                    rows::rotate(
+                        team,
+                        op,
+                        batch,
+                        program.buffers()[op.input.0].width,
+                        input,
+                        output,
+                    );
                 }
                 OpView::TopK(op) => {
                     let [input, output] = buffers.floats([op.input, op.output]);

@@ -31,7 +31,7 @@ modules! {
     "logits", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments", "factor", "seal", "convert",
     "decode", "align", "prefill_64", "prefill_128", "merge",
-    "select_rows", "normalize", "elementwise", "top_k",
+    "select_rows", "normalize", "elementwise", "rotate", "top_k",
     "convolve", "gla_64", "gla_128", "delta_64", "delta_128", "delta_step",
 }
 

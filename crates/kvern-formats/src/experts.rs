@@ -204,6 +204,8 @@ pub struct Router {
     pub used: usize,
     /// How logits become choices and weights.
     pub rule: RoutingRule,
+    /// `[experts]`, all finite: a factor on the weight that the rule gives each expert.
+    pub expert_scales: Option<Arc<[f32]>>,
 }
 
 /// How a router's logits become choices and weights.
@@ -229,7 +231,7 @@ impl Router {
 
     /// With no bias, and [`RoutingRule::Softmax`].
     pub fn new(matrix: Matrix, used: usize) -> Self {
-        Self { matrix, bias: None, used, rule: RoutingRule::Softmax }
+        Self { matrix, bias: None, used, rule: RoutingRule::Softmax, expert_scales: None }
     }
 
     /// That of [`RoutingRule::Sigmoid`], if there is one.
@@ -278,6 +280,9 @@ impl Router {
             RoutingRule::Softmax => 1.0,
             RoutingRule::Sigmoid { scale, .. } => scale,
         };
-        chosen.iter_mut().for_each(|(_, weight)| *weight = *weight / sum * scale);
+        for (expert, weight) in chosen {
+            let own_scale = self.expert_scales.as_ref().map_or(1.0, |scales| scales[*expert]);
+            *weight = *weight / sum * scale * own_scale;
+        }
     }
 }

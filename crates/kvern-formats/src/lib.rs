@@ -48,7 +48,7 @@ pub use experts::{Gating, MatrixStack, Mixture, Router, RoutingRule, SharedExper
 pub use layout::{
     CacheLayout, MAX_HEAD_SIZE, PAGE_TOKENS, PageLayout, SINK_TOKENS, STRIP_COLUMNS, Side,
 };
-pub use rope::{Rope, RopePairing};
+pub use rope::{Rope, RopePairing, Temperature};
 pub use tensor::{HeadSharing, Matrix, Norm};
 pub use weights::WeightType;
 

@@ -13,6 +13,29 @@ pub enum RopePairing {
     Halves,
 }
 
+/// A factor on queries that grows with their position, so that attention stays sharp in a long
+/// context: `1 + strength * ln(1 + floor(position / period))`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Temperature {
+    /// At 0, the factor is always 1.
+    pub strength: f32,
+    /// How many positions share a factor. It is at least 1.
+    pub period: usize,
+}
+
+impl Temperature {
+    /// Names the settings.
+    pub fn new(strength: f32, period: usize) -> Self {
+        Self { strength, period }
+    }
+
+    /// The factor at a position.
+    pub fn factor(&self, position: usize) -> f32 {
+        1.0 + self.strength * ((position / self.period) as f32).ln_1p()
+    }
+}
+
 /// The rotation that a position gives the first `2 * pairs` dimensions of each head.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {

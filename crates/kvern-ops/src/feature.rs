@@ -21,17 +21,22 @@ pub enum Feature {
     Window,
     /// [`crate::Attend::learned_logits`]
     LearnedLogits,
+    /// [`crate::Elementwise::scale`] is not 1.
+    ElementwiseScale,
+    /// [`kvern_formats::Router::expert_scales`]
+    ExpertScales,
 }
 
 impl Feature {
     fn description(self) -> &'static str {
         match self {
-            Self::EmbedScale => "a scale",
+            Self::EmbedScale | Self::ElementwiseScale => "a scale",
             Self::Bias => "a bias",
             Self::Gelu => "GELU",
             Self::HeadNorms => "query and key norms",
             Self::Window => "a sliding window",
             Self::LearnedLogits => "learned logits",
+            Self::ExpertScales => "a scale for each expert",
         }
     }
 }

@@ -31,7 +31,8 @@ pub use host::{HostBuffer, HostCache, HostRegions};
 pub use host_executor::{HostExecutor, HostKernels, HostState};
 pub use op::{
     Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, Embed, Experts,
-    GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Target, TopK,
+    GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Rotate, Target,
+    TopK,
 };
 // What kvern's own backends match on. It is not for other crates.
 #[doc(hidden)]

@@ -7,8 +7,8 @@ use kvern_formats::{
 use crate::random::Random;
 use crate::{
     Append, Attend, Attention, Convolve, Elementwise, Embed, Experts, GatedDeltaNet,
-    GatedLinearAttn, GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rows,
-    Target, TopK,
+    GatedLinearAttn, GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rotate,
+    Rows, Target, TopK,
 };
 
 /// One op on one type.
@@ -113,6 +113,7 @@ fn push_f32_ops(program: &mut Program) -> Result<()> {
     program.push(TopK::new(input, TopK::MAX_COUNT, highest))?;
     program.push(Normalize::new(input, Random::new(0).norm(WIDTH), output))?;
     program.push(Elementwise::new(input, Activation::Sigmoid, output))?;
+    program.push(Rotate::new(input, 2, Rope::new(RopePairing::Halves, vec![1.0]), output))?;
     program.push(Convolve::new(input, [1.0; 2 * WIDTH].into(), shifted, output))?;
     program.push(GatedLinearAttn::new(inputs, [2, WIDTH / 2], linear, output))?;
     program.push(GatedDeltaNet::new(delta_inputs, [-1.0; 2].into(), [2, WIDTH / 2], delta, output))

@@ -41,6 +41,8 @@ pub(crate) struct Tables {
     /// Starts with the tokens.
     pub words: Vec<u32>,
     pub tokens: usize,
+    /// Where each token has its position.
+    pub positions: usize,
     pub outputs: Table,
     pub row_indices: Table,
     pub short: List,
@@ -63,7 +65,7 @@ impl Tables {
             _ => None,
         });
         let turns: usize = ropes.iter().map(|rope| 2 * rope.pairs()).sum();
-        let for_each_token = 2 + 2 * SEGMENT_WORDS + RECURRENCE_WORDS + turns;
+        let for_each_token = 3 + 2 * SEGMENT_WORDS + RECURRENCE_WORDS + turns;
         let words = program.limits().tokens.saturating_mul(for_each_token) as u64;
         words
             .saturating_add((sources.max().unwrap_or(0) + 2 * PAGE_ENTRIES) as u64)
@@ -74,6 +76,8 @@ impl Tables {
     pub fn fill<'a>(&mut self, batch: &Batch, ropes: impl Iterator<Item = Option<&'a Rope>>) {
         self.words.clear();
         self.tokens = self.table(batch.tokens()).len;
+        self.positions = self.words.len();
+        self.words.extend(batch.positions().map(|position| position as u32));
         self.outputs = self.table(batch.outputs());
         self.row_indices = self.table(batch.row_indices());
         let pages = self.table(batch.page_tables(PagePool::Full)).start;

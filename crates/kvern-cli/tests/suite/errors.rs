@@ -15,7 +15,7 @@ fn a_bad_command_line_is_one_line_and_nothing_else() {
         ("run TINY -p", &["--prompt", "value"]),
         ("run TINY -f nowhere.txt", &["nowhere.txt"]),
         ("run TINY -p a -ctk q9", &["q9", "kv4", "tbq3_0"]),
-        ("run TINY -p a --cpu-ops rope", &["rope", "set_rows"]),
+        ("run TINY -p a --cpu-ops soft_max", &["soft_max", "set_rows"]),
         ("run TINY -p a --device Voodoo0", &["Voodoo0", "CPU"]),
         ("run TINY -p a --kv-buffer disk", &["disk", "host"]),
         ("run TINY -p a --kv-buffer device -dev cpu", &["no layer runs on a GPU"]),

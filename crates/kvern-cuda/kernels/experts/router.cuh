@@ -29,6 +29,7 @@ struct Router {
     const float* logits;         // [tokens][experts], with their bias
     const float* shared_logits;  // [tokens], or null where the shared expert's weight is 1
     const float* choice_bias;    // [experts], or null
+    const float* expert_scales;  // [experts], or null
     float scale;                 // the sum of a token's weights
     u32 padding;
 
@@ -73,7 +74,8 @@ struct Router {
         float score = is_sigmoid ? sigmoid(make_finite(__ldcg(row + chosen)))
                                  : fast_exp2(LOG2_E * (from_key(chosen_key) - highest));
         if (lane() >= used()) score = 0.0f;
-        const float weight = scale * __fdividef(score, fmaxf(warp_sum(score), LEAST_SCORE_SUM));
+        float weight = scale * __fdividef(score, fmaxf(warp_sum(score), LEAST_SCORE_SUM));
+        if (CONSTANT(has_expert_scales)) weight *= expert_scales[chosen];
         return {chosen, lane() < used() ? weight : shared_logits ? sigmoid(shared_logit) : 1.0f};
     }
 };

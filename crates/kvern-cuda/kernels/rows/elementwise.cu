@@ -1,4 +1,4 @@
-// `output = activation(input) * factor + addend`. The grid is `[rows][groups of columns]`.
+// `output = activation(input) * scale * factor + addend`. The grid is `[rows][groups of columns]`.
 #include <activation.cuh>
 
 struct Elementwise {
@@ -7,7 +7,8 @@ struct Elementwise {
     float* output;
     u32 input_width, width;
     u32 offset, run, step, repeats;  // as in `Columns`
-    u32 activation, padding;
+    u32 activation;
+    float scale;
 };
 
 KERNEL(elementwise, Elementwise) {
@@ -19,5 +20,5 @@ KERNEL(elementwise, Elementwise) {
     const u64 index = u64(blockIdx.x) * p.width + column;
     const float input = p.input[u64(blockIdx.x) * p.input_width + source];
     const float factor = p.factor ? p.factor[index] : 1.0f, addend = p.addend ? p.addend[index] : 0.0f;
-    p.output[index] = activate(p.activation, input) * factor + addend;
+    p.output[index] = activate(p.activation, input) * p.scale * factor + addend;
 }

@@ -57,6 +57,7 @@ impl<'a> DeltaStep<'a> {
             && gate.factor == Some(normalize.output);
         let is_plain = normalize.norm.weight.len() == delta.head_size
             && !normalize.accumulate
+            && gate.scale == 1.0
             && gate.columns.is_none()
             && gate.addend.is_none();
         // One block writes while another still reads. Of the outputs, only those that hold a head's

@@ -50,6 +50,8 @@ const FEATURES: &[Feature] = &[
     Feature::HeadNorms,
     Feature::Window,
     Feature::LearnedLogits,
+    Feature::ElementwiseScale,
+    Feature::ExpertScales,
 ];
 
 /// What some ops need on the card, beside their buffers and caches.
@@ -92,6 +94,7 @@ impl Needs {
                 OpView::Attend(op) => needs.add_attend(program, op)?,
                 OpView::Normalize(op) => needs.add_floats([&op.norm.weight]),
                 OpView::Elementwise(_) | OpView::TopK(_) | OpView::SelectRows(_) => {}
+                OpView::Rotate(op) => needs.constants.add(Constant::Frequencies(op.rope.clone())),
                 OpView::Convolve(op) => needs.add_floats([&op.taps]),
                 OpView::GatedLinearAttn(op) => recurrent::check_heads(op.heads, op.head_size)?,
                 OpView::GatedDeltaNet(op) => {
@@ -169,6 +172,7 @@ pub(crate) fn launches(
             OpView::Attend(op) => step.attend(op)?,
             OpView::Normalize(op) => step.normalize(op),
             OpView::Elementwise(op) => step.elementwise(op),
+            OpView::Rotate(op) => step.rotate(op),
             OpView::Convolve(op) => step.convolve(op)?,
             OpView::GatedLinearAttn(op) => step.gla(op)?,
             OpView::GatedDeltaNet(op) => step.delta_net(op)?,

@@ -1,10 +1,11 @@
 //! The ops in which each row stands alone.
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::Activation;
-use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, TopK};
+use kvern_formats::{Activation, RopePairing};
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, TopK};
 
 use super::Step;
+use crate::constants::Constant;
 use crate::kernel::{Kernel, WARP};
 use crate::source::Source;
 use crate::tables::Table;
@@ -54,7 +55,23 @@ struct ElementwiseParameters {
     width: u32,
     columns: [u32; 4],
     activation: u32,
-    padding: u32,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RotateParameters {
+    input: u64,
+    output: u64,
+    segments: u64,
+    token_segments: u64,
+    frequencies: u64,
+    width: u32,
+    head_size: u32,
+    pairs: u32,
+    has_adjacent_pairs: u32,
+    strength: f32,
+    period: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -111,9 +128,30 @@ impl Step<'_> {
             width: width as u32,
             columns: [offset, run, step, repeats.min(width)].map(|count| count as u32),
             activation: activation_code(op.activation) as u32,
-            padding: 0,
+            scale: op.scale,
         };
         let grid = [self.rows(op.output), width.div_ceil(kernel.threads), 1];
+        self.push(kernel.launch(grid, 0, parameters));
+    }
+
+    pub(super) fn rotate(&mut self, op: &Rotate) {
+        let kernel = Kernel::new("rotate", 8);
+        let width = self.width(op.output);
+        let temperature = op.temperature_or_neutral();
+        let parameters = RotateParameters {
+            input: self.buffer(op.input),
+            output: self.buffer(op.output),
+            segments: self.table(Table::Segments),
+            token_segments: self.table(Table::TokenSegments),
+            frequencies: self.constant(Constant::Frequencies(op.rope.clone())),
+            width: width as u32,
+            head_size: op.head_size as u32,
+            pairs: op.rope.pairs() as u32,
+            has_adjacent_pairs: (op.rope.pairing() == RopePairing::Adjacent).into(),
+            strength: temperature.strength,
+            period: temperature.period as u32,
+        };
+        let grid = [self.shape.tokens, width.div_ceil(kernel.threads), 1];
         self.push(kernel.launch(grid, 0, parameters));
     }
 

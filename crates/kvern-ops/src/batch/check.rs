@@ -57,6 +57,7 @@ impl Batch {
                 | Op::GatedLinearAttn(_)
                 | Op::GatedDeltaNet(_)
                 | Op::TopK(_)
+                | Op::Rotate(_)
                 | Op::SelectRows { .. }
                 | Op::Cpy { .. } => continue,
             };

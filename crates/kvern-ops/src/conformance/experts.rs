@@ -29,7 +29,8 @@ enum Form {
     FusedShared,
     /// A bias on every matrix, and the clamped gate.
     Biased,
-    /// Sigmoid scores with a bias for choosing, GELU, and a wider shared expert with no router.
+    /// Sigmoid scores with a bias for choosing, a scale for each expert, GELU, and a wider shared
+    /// expert with no router.
     Sigmoid,
     /// Each matrix has another type, the router and the shared expert's too.
     Mixed,
@@ -244,6 +245,8 @@ impl Scenario {
         if self.form == Form::Sigmoid {
             let choice_bias: Arc<[f32]> = random.normal(experts, 0.1).into();
             router.rule = RoutingRule::Sigmoid { choice_bias: Some(choice_bias), scale: 2.5 };
+            router.expert_scales =
+                Some((0..experts).map(|expert| 1.5 - expert as f32 / 8.0).collect());
         }
         Ok(router)
     }

@@ -1,11 +1,13 @@
-//! Cases for the norm and for the elementwise op.
+//! Cases for the norm, the elementwise op, and RoPE alone.
 
-use kvern_formats::Activation;
+use kvern_formats::{Activation, Rope, RopePairing, Temperature};
 
 use super::check::{compare, plain_batch};
 use super::{Case, Check};
 use crate::random::Random;
-use crate::{Backend, Columns, Elementwise, Limits, Normalize, OpKind, Program, Rows};
+use crate::{
+    Backend, Batch, Columns, Elementwise, Limits, Normalize, OpKind, Program, Rotate, Rows, Span,
+};
 
 /// Sums in f32, and a device's own `exp` and reciprocal square root.
 const ROW_ERROR: f64 = 1e-5;
@@ -49,7 +51,41 @@ pub fn cases() -> Vec<Case> {
             elementwise(backend, extent, [width, input_width], columns, activation, operands)
         }));
     }
+
+    for (head_size, pairs, pairing, period) in [
+        (512, 256, RopePairing::Halves, None),
+        (80, 10, RopePairing::Adjacent, Some(100)),
+        (128, 0, RopePairing::Halves, Some(16_384)),
+    ] {
+        let mut name = format!("head_size={head_size},pairs={pairs},pairing={pairing:?}");
+        name.extend(period.map(|period| format!(",period={period}")));
+        cases.push(Case::new(OpKind::Rope, name, move |backend| {
+            let frequencies = (0..pairs).map(|pair| 0.9f64.powi(pair)).collect();
+            let temperature = period.map(|period| Temperature::new(0.1, period));
+            rotate(backend, head_size, Rope::new(pairing, frequencies), temperature)
+        }));
+    }
     cases
+}
+
+/// Of two sequences, one passes the end of a period, and the other starts a page far beyond.
+fn rotate(
+    backend: &dyn Backend,
+    head_size: usize,
+    rope: Rope,
+    temperature: Option<Temperature>,
+) -> Check {
+    let width = 3 * head_size;
+    let mut program = Program::new(Limits::new(9, 1));
+    let input = program.add_buffer(Rows::Tokens, width)?;
+    let output = program.add_buffer(Rows::Tokens, width)?;
+    program.push(Rotate::new(input, head_size, rope, output).with_temperature(temperature))?;
+    let pages = Vec::from_iter(0..1026);
+    let mut batch = Batch::default();
+    batch.push(Span::new(&[0; 5], 98, 0, &pages[..1]))?;
+    batch.push(Span::new(&[0; 2], 131_072, 1, &pages[1..]))?;
+    let inputs = [(input, Random::new(width as u64).normal(7 * width, 1.0))];
+    compare(backend, &program, &batch, &inputs, ROW_ERROR)
 }
 
 fn normalize(
@@ -86,6 +122,8 @@ fn elementwise(
     let input = program.add_buffer(extent, input_width)?;
     let mut op = Elementwise::new(input, activation, program.add_buffer(extent, width)?);
     op.columns = columns;
+    op.scale =
+        if activation == Activation::Tanh || operands == [false, true] { -30.0 } else { 1.0 };
     let mut inputs = vec![(input, random.normal(rows * input_width, 2.0))];
     // In the first row, every exponential overflows or vanishes.
     inputs[0].1[..input_width].iter_mut().for_each(|value| *value *= 1e4);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kvern_formats::{Gating, Matrix, Mixture, Norm, Router, RoutingRule};
 
-use super::definition::Definition;
+use super::definition::{Definition, used_features};
 use crate::error::require;
 use crate::{BufferId, CacheId, Feature, OpKind, Program, Result};
 
@@ -52,7 +52,7 @@ impl<'a> Definition<'a> for &'a Experts {
     }
 
     fn features(self, _: &Program) -> Vec<Feature> {
-        Vec::new()
+        used_features([(Feature::ExpertScales, self.mixture.router.expert_scales.is_some())])
     }
 
     fn check(self, program: &Program) -> Result<()> {
@@ -97,6 +97,10 @@ fn check_router(router: &Router) -> Result<()> {
     );
     for bias in router.bias.iter().chain(router.choice_bias()) {
         require!(bias.len() == experts, "a bias of {} values meets {experts} experts", bias.len());
+    }
+    if let Some(scales) = &router.expert_scales {
+        require!(scales.len() == experts, "{} scales meet {experts} experts", scales.len());
+        require!(scales.iter().all(|scale| scale.is_finite()), "an expert's scale is not finite");
     }
     if let RoutingRule::Sigmoid { scale, .. } = router.rule {
         require!(scale.is_finite(), "the router's scale is {scale}");

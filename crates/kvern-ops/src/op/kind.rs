@@ -39,6 +39,8 @@ pub enum OpKind {
     Experts,
     /// [`Op::TopK`]
     TopK,
+    /// [`Op::Rotate`]
+    Rope,
 }
 
 impl OpKind {
@@ -58,6 +60,7 @@ impl OpKind {
         Self::GatedDeltaNet,
         Self::Experts,
         Self::TopK,
+        Self::Rope,
     ];
 
     /// The name that flags take.
@@ -77,6 +80,7 @@ impl OpKind {
             Self::GatedDeltaNet => "gated_delta_net",
             Self::Experts => "experts",
             Self::TopK => "top_k",
+            Self::Rope => "rope",
         }
     }
 }

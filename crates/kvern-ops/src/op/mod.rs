@@ -6,6 +6,7 @@ mod definition;
 mod experts;
 mod kind;
 mod recurrent;
+mod rotate;
 mod rows;
 mod top_k;
 mod weights;
@@ -18,6 +19,7 @@ use self::definition::Definition;
 pub use self::experts::Experts;
 pub use self::kind::OpKind;
 pub use self::recurrent::{Convolve, GatedDeltaNet, GatedLinearAttn};
+pub use self::rotate::Rotate;
 pub use self::rows::{Columns, Elementwise, Normalize, SelectRows};
 pub use self::top_k::{Candidate, TopK};
 pub use self::weights::{Embed, GatedProject, Project, Target};
@@ -83,6 +85,8 @@ pub enum Op {
     Experts(Experts),
     /// The highest values of each row.
     TopK(TopK),
+    /// RoPE and a temperature, with no cache.
+    Rotate(Rotate),
 }
 
 /// Makes [`OpView`], and what goes through all the ops. Those in the first list hold a struct of
@@ -127,7 +131,7 @@ macro_rules! ops {
 }
 ops! {
     Embed, Project, GatedProject, Experts, Append, Attend, Normalize, Elementwise, Convolve,
-    GatedLinearAttn, GatedDeltaNet, TopK;
+    GatedLinearAttn, GatedDeltaNet, TopK, Rotate;
     SelectRows { input, output }, SetRows { source, target }, Cpy { source, target, qjl }
 }
 

@@ -2,7 +2,7 @@
 
 use kvern_formats::{Activation, Matrix, Norm};
 
-use super::definition::{Definition, check_distinct};
+use super::definition::{Definition, check_distinct, used_features};
 use crate::error::require;
 use crate::{BufferId, BufferSpec, CacheId, Feature, OpKind, Program, Result, Rows};
 
@@ -105,7 +105,7 @@ impl Columns {
     }
 }
 
-/// `output = activation(input) * factor + addend`, value by value.
+/// `output = activation(input) * scale * factor + addend`, value by value.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Elementwise {
@@ -115,6 +115,8 @@ pub struct Elementwise {
     pub columns: Option<Columns>,
     /// Any activation.
     pub activation: Activation,
+    /// Any finite number.
+    pub scale: f32,
     /// `[rows, width]`; 1 when there is none.
     pub factor: Option<BufferId>,
     /// `[rows, width]`; 0 when there is none.
@@ -126,12 +128,17 @@ pub struct Elementwise {
 impl Elementwise {
     /// `output = activation(input)`
     pub fn new(input: BufferId, activation: Activation, output: BufferId) -> Self {
-        Self { input, columns: None, activation, factor: None, addend: None, output }
+        Self { input, columns: None, activation, scale: 1.0, factor: None, addend: None, output }
     }
 
     /// The same, of some of the input's columns.
     pub fn with_columns(self, columns: Columns) -> Self {
         Self { columns: Some(columns), ..self }
+    }
+
+    /// The same, times a number.
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
     }
 
     /// The same, times a buffer.
@@ -167,11 +174,12 @@ impl<'a> Definition<'a> for &'a Elementwise {
     }
 
     fn features(self, _: &Program) -> Vec<Feature> {
-        Vec::new()
+        used_features([(Feature::ElementwiseScale, self.scale != 1.0)])
     }
 
     fn check(self, program: &Program) -> Result<()> {
         check_distinct(self.reads().into_iter().chain([self.output]))?;
+        require!(self.scale.is_finite(), "the scale is {}", self.scale);
         let BufferSpec { rows, width, .. } = *program.buffer(self.output)?;
         for id in [Some(self.output), self.factor, self.addend].into_iter().flatten() {
             program.check_f32(id, rows, width)?;

@@ -13,7 +13,7 @@ pub(crate) use self::experts::router_logits;
 use crate::{
     Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed, Executor,
     GatedProject, HostExecutor, HostKernels, HostState, Normalize, Op, Program, Project, Result,
-    Target, TopK,
+    Rotate, Target, TopK,
 };
 
 /// The backend that all others are tested against. It sums in `f64`.
@@ -110,6 +110,7 @@ impl Step<'_> {
             Op::Convolve(op) => self.convolve(op),
             Op::GatedLinearAttn(op) => self.gated_linear_attn(op),
             Op::GatedDeltaNet(op) => self.gated_delta_net(op),
+            Op::Rotate(op) => self.rotate(op),
             Op::TopK(TopK { input, count, output }) => {
                 self.store(
                     *output,
@@ -132,7 +133,9 @@ impl Step<'_> {
         let width = self.program.buffers()[op.output.0].width;
         let columns = op.columns.unwrap_or(Columns::range(0, width));
         let activated = |row: Vec<f32>| {
-            (0..width).map(|column| op.activation.apply(row[columns.source(column)])).collect()
+            (0..width)
+                .map(|column| op.activation.apply(row[columns.source(column)]) * op.scale)
+                .collect()
         };
         let mut rows = self.load(op.input).into_iter().map(activated).collect();
         if let Some(factor) = op.factor {
@@ -142,6 +145,18 @@ impl Step<'_> {
             rows = combine(rows, self.load(addend), f32::add);
         }
         self.store(op.output, rows);
+    }
+
+    fn rotate(&mut self, Rotate { input, head_size, rope, temperature, output }: &Rotate) {
+        let mut rows = self.load(*input);
+        for (row, position) in rows.iter_mut().zip(self.batch.positions()) {
+            let turns: Vec<_> = rope.turns(position).collect();
+            row.chunks_mut(*head_size).for_each(|head| rope.apply(&turns, head));
+            if let Some(temperature) = temperature {
+                row.iter_mut().for_each(|value| *value *= temperature.factor(position));
+            }
+        }
+        self.store(*output, rows);
     }
 
     fn store_or_add(&mut self, id: BufferId, rows: Table, accumulate: bool) {

@@ -9,7 +9,7 @@ use kvern_formats::MetricTables;
 use kvern_ops::gpu::{check_placement, used_cache, used_caches};
 use kvern_ops::{
     Append, Batch, BufferId, CacheId, CacheRange, Capacity, Executor, MemoryUse, Op, Program,
-    Region, Result,
+    Region, Result, Rotate,
 };
 
 use crate::cache::GpuCache;
@@ -126,7 +126,7 @@ impl GpuExecutor {
     fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         let ops = &self.program.ops()[ops];
         let ropes = self.plan.ropes.iter().map(|known| {
-            let turns = |op: &Op| matches!(op, Op::Append(Append { rope, .. }) if rope == known);
+            let turns = |op: &Op| matches!(op, Op::Append(Append { rope, .. }) | Op::Rotate(Rotate { rope, .. }) if rope == known);
             ops.iter().any(turns).then_some(known)
         });
         self.tables.fill(batch, ropes);

@@ -60,6 +60,7 @@ fn rounded_input(op: &Op) -> Option<(BufferId, Option<&Norm>)> {
         | OpView::GatedLinearAttn(_)
         | OpView::GatedDeltaNet(_)
         | OpView::TopK(_)
+        | OpView::Rotate(_)
         | OpView::SelectRows(_)
         | OpView::SetRows(_)
         | OpView::Cpy(_) => None,

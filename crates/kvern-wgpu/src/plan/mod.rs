@@ -248,9 +248,20 @@ struct Planner<'a, 'b> {
 
 impl Planner<'_, '_> {
     fn step(&mut self, op: &Op) -> Result<Step> {
-        use Feature::{Bias, EmbedScale, Gelu, HeadNorms, LearnedLogits, Window};
-        self.program
-            .check_features(op, &[EmbedScale, Bias, Gelu, HeadNorms, LearnedLogits, Window])?;
+        use Feature::*;
+        self.program.check_features(
+            op,
+            &[
+                EmbedScale,
+                Bias,
+                Gelu,
+                HeadNorms,
+                LearnedLogits,
+                Window,
+                ElementwiseScale,
+                ExpertScales,
+            ],
+        )?;
         for id in [op.reads(), op.writes()].concat() {
             let spec = self.program.buffer(id)?;
             let what = format_args!("a buffer of {} x {} values", spec.max_rows, spec.width);
@@ -266,6 +277,7 @@ impl Planner<'_, '_> {
             OpView::Attend(op) => self.attend(op),
             OpView::Normalize(op) => self.normalize(op),
             OpView::Elementwise(op) => self.elementwise(op),
+            OpView::Rotate(op) => self.rotate(op),
             OpView::Convolve(op) => self.convolve(op),
             OpView::GatedLinearAttn(op) => self.gated_linear_attn(op),
             OpView::GatedDeltaNet(op) => self.gated_delta_net(op),

@@ -2,10 +2,11 @@
 
 use std::slice;
 
-use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, TopK};
+use kvern_formats::RopePairing;
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, TopK};
 
 use super::operand::PartParams;
-use super::{Binding, Planner, Step, check_groups, named};
+use super::{Binding, Planner, Step, check_groups, index_of, named};
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
 
@@ -69,6 +70,7 @@ impl Planner<'_, '_> {
         ]);
         bindings.extend(handover.bindings());
         let shader = (Shader::new().activation(op.activation)?)
+            .float("SCALE", op.scale)
             .constant("HAS_FACTOR", op.factor.is_some())
             .constant("HAS_ADDEND", op.addend.is_some());
         let shader = handover.shader(shader, THREADS).file(wgsl!("rows/elementwise"));
@@ -79,6 +81,27 @@ impl Planner<'_, '_> {
             let rows = tables.rows(spec.rows);
             let params = [spec.width, input.width, offset, run, step, repeats, rows];
             launches.push(dispatch, [spec.width.div_ceil(THREADS), rows, 1], &params);
+        }))
+    }
+
+    pub(super) fn rotate(&mut self, op: &Rotate) -> Result<Step> {
+        let spec = self.program.buffers()[op.input.0];
+        check_groups("rows in a RoPE", spec.max_rows)?;
+        let rope_index = index_of(&mut self.plan.ropes, op.rope.clone(), PartialEq::eq);
+        let temperature = op.temperature_or_neutral();
+        let shader = Shader::new()
+            .count("HEAD_SIZE", op.head_size)
+            .count("PAIRS", op.rope.pairs())
+            .constant("ADJACENT", op.rope.pairing() == RopePairing::Adjacent)
+            .float("STRENGTH", temperature.strength)
+            .count("PERIOD", temperature.period)
+            .file(wgsl!("rows/rotate"));
+        let bindings =
+            named([("input", Binding::Buffer(op.input)), ("output", Binding::Buffer(op.output))]);
+        let dispatch = self.dispatch("rope", shader, bindings);
+        Ok(Box::new(move |tables, launches| {
+            let params = [spec.width, tables.turns[rope_index], tables.positions];
+            launches.push(dispatch, [spec.width.div_ceil(THREADS), tables.tokens, 1], &params);
         }))
     }
 

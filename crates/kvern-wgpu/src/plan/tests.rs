@@ -239,6 +239,12 @@ fn row_and_recurrent_kernels_translate_to_metal() -> Result<()> {
     }
     program.push(Normalize::new(input, Norm::new(vec![1.0; 64], 1e-6), output).accumulating())?;
     program.push(Project::new(output, [(matrix(WeightType::Q8_0, 256)?, input)]))?;
+    program.push(kvern_ops::Rotate::new(
+        input,
+        64,
+        Rope::new(RopePairing::Halves, vec![1.0; 8]),
+        output,
+    ))?;
     let [rows, linear, delta] = [3, 128, 128].map(|rows| program.add_state(rows * 256));
     program.push(Convolve::new(input, vec![1.0; 4 * 256].into(), rows, output))?;
     program.push(GatedLinearAttn::new(inputs, [2, 128], linear, output))?;

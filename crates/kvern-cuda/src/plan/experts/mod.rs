@@ -21,6 +21,7 @@ struct Router {
     logits: u64,
     shared_logits: u64,
     choice_bias: u64,
+    expert_scales: u64,
     scale: f32,
     padding: u32,
 }
@@ -119,12 +120,14 @@ impl<'a> ExpertsOp<'a> {
             .with("used", self.used())
             .with("has_shared", self.shared.is_some())
             .with("is_sigmoid", self.sigmoid_scale.is_some())
+            .with("has_expert_scales", self.mixture.router.expert_scales.is_some())
     }
 }
 
 impl Needs {
     pub(super) fn add_experts(&mut self, program: &Program, op: &ExpertsOp) -> Result<()> {
         self.add_floats([&op.op.norm.weight].into_iter().chain(op.mixture.router.choice_bias()));
+        self.add_floats(&op.mixture.router.expert_scales);
         self.add_passes(&op.routers)?;
         for bank in [&op.routed].into_iter().chain(&op.shared) {
             self.add_passes(&bank.up)?;
@@ -166,6 +169,7 @@ impl Step<'_> {
             logits,
             shared_logits: if op.routers.len() > 1 { shared_logits } else { 0 },
             choice_bias: self.floats(op.mixture.router.choice_bias()),
+            expert_scales: self.floats(&op.mixture.router.expert_scales),
             scale: op.sigmoid_scale.unwrap_or(1.0),
             padding: 0,
         }

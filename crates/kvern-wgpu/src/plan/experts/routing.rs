@@ -78,6 +78,7 @@ impl Planner<'_, '_> {
             .count("USED", router.used)
             .constant("HAS_LOGIT_BIAS", router.bias.is_some())
             .constant("HAS_CHOICE_BIAS", router.choice_bias().is_some())
+            .constant("HAS_EXPERT_SCALES", router.expert_scales.is_some())
             .constant("IS_SIGMOID", is_sigmoid)
             .float("WEIGHT_SUM", weight_sum)
             .float("LEAST_SUM", Router::LEAST_SUM)
@@ -85,6 +86,7 @@ impl Planner<'_, '_> {
         let mut bindings = block.bindings.clone();
         bindings.extend(named([
             ("logits", logits),
+            ("expert_scales", self.optional(router.expert_scales.as_ref())),
             ("logit_biases", self.optional(router.bias.as_ref())),
             ("choice_biases", self.optional(router.choice_bias())),
         ]));

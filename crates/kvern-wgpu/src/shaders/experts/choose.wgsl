@@ -6,6 +6,7 @@
 var<storage> logits: array<f32>; // [tokens][LOGITS]: the experts', and then any shared expert's
 var<storage> logit_biases: array<f32>; // [EXPERTS]
 var<storage> choice_biases: array<f32>; // [EXPERTS]
+var<storage> expert_scales: array<f32>; // [EXPERTS]
 var<storage, read_write> routes: array<Route>; // [tokens][SLOTS]
 
 const QUADS = (EXPERTS + 3u) / 4u;
@@ -93,7 +94,10 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         for (var slot = 0u; slot < USED; slot++) {
             sum += weight_of(slot);
         }
-        let weight = weight_of(thread) / max(sum, LEAST_SUM) * WEIGHT_SUM;
+        var weight = weight_of(thread) / max(sum, LEAST_SUM) * WEIGHT_SUM;
+        if HAS_EXPERT_SCALES {
+            weight *= expert_scales[chosen[thread].expert];
+        }
         routes[token * SLOTS + thread] = Route(chosen[thread].expert, weight);
     } else if thread < SLOTS {
         routes[token * SLOTS + thread] =

@@ -1,4 +1,4 @@
-// activation(input) * factor + addend. Along x are the columns, and along y the rows.
+// activation(input) * SCALE * factor + addend. Along x are the columns, and along y the rows.
 
 struct Params {
     width: u32,
@@ -26,7 +26,7 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         let source =
             params.offset + column / params.run / params.repeats * params.step + column % params.run;
         let at = group.y * params.width + column;
-        value = activated(input[group.y * params.input_width + source]);
+        value = activated(input[group.y * params.input_width + source]) * SCALE;
         if HAS_FACTOR {
             value *= factor[at];
         }
