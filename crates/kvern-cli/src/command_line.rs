@@ -6,7 +6,9 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{bench, chat, completions, ops, perplexity, plan, run, serve, tokenize};
+use crate::commands::{
+    bench, chat, completions, ops, perplexity, plan, retrieval, run, serve, tokenize,
+};
 use crate::spelling;
 
 /// Runs language models on this machine, from a compressed KV cache.
@@ -32,6 +34,8 @@ pub enum Command {
     Bench(bench::Args),
     /// Measure how well a model predicts a text, and what a cache type costs
     Perplexity(perplexity::Args),
+    /// Check that a model finds facts far back in its context, under a cache type
+    Retrieval(retrieval::Args),
     /// Print the tokens of a text
     Tokenize(tokenize::Args),
     /// List the devices that --device takes

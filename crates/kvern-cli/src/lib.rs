@@ -20,7 +20,7 @@ use anyhow::Result;
 use crate::command_line::{Cli, Command};
 pub use crate::command_line::{Parsed, parse};
 use crate::commands::{
-    bench, chat, completions, devices, ops, perplexity, plan, run, serve, tokenize,
+    bench, chat, completions, devices, ops, perplexity, plan, retrieval, run, serve, tokenize,
 };
 use crate::output::note;
 
@@ -43,6 +43,7 @@ pub fn main() -> ExitCode {
 fn execute(cli: Cli) -> Result<()> {
     let _log = log::start(cli.verbose, matches!(cli.command, Command::Serve(_)))?;
     match cli.command {
+        Command::Retrieval(args) => retrieval::execute(&args),
         Command::Run(args) => run::execute(&args),
         Command::Chat(args) => chat::execute(&args),
         Command::Serve(args) => serve::execute(&args),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use kvern::{EncodeOptions, Scorer};
+use kvern::{CacheType, Device, EncodeOptions, Model, Scorer, SessionOptions};
 use serde::Serialize;
 
 use crate::flags::{Count, Format, ModelFlags, RopeFlags, SessionFlags, read_without_last_newline};
@@ -12,6 +12,8 @@ use crate::start_up::log_session;
 
 /// llama-perplexity's, so that the two programs' figures can be compared.
 const DEFAULT_CONTEXT: usize = 512;
+/// The floor of the divergence is measured on so many tokens at most.
+const FLOOR_TOKENS: usize = 2048;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,6 +49,7 @@ struct Report {
     ppl_f16: Option<f64>,
     kld_mean: Option<f64>,
     kld_p99: Option<f64>,
+    kld_floor: Option<f64>,
     top1: Option<f64>,
     bits_per_value: f64,
     page_bits_per_value: f64,
@@ -79,6 +82,10 @@ pub fn execute(args: &Args) -> Result<()> {
         note!("chunk {} of {chunks}: perplexity {:.4} so far", index + 1, scores.perplexity);
     }
     let Some(scores) = last_scores else { bail!("no chunk was scored: raise --chunks") };
+    drop(scorer);
+    let scored = &tokens[..chunks * context];
+    let kld_floor =
+        if args.kld { floor(&model, &device, &options, scored, context)? } else { None };
 
     let plan = kvern::plan(&model, &device, &options)?;
     let report = Report {
@@ -92,6 +99,7 @@ pub fn execute(args: &Args) -> Result<()> {
         ppl_f16: scores.comparison.map(|found| found.f16_perplexity),
         kld_mean: scores.comparison.map(|found| found.mean_divergence),
         kld_p99: scores.comparison.map(|found| found.p99_divergence),
+        kld_floor,
         top1: scores.comparison.map(|found| found.same_top_token),
         bits_per_value: plan.bits_per_value,
         page_bits_per_value: plan.page_bits_per_value,
@@ -102,11 +110,39 @@ pub fn execute(args: &Args) -> Result<()> {
     }
 }
 
+/// Products with quantised weights round their inputs, and any change in the cache rounds those anew.
+/// So even an f32 cache diverges from an f16 one, by an amount that is no cache type's fault.
+fn floor(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+    tokens: &[u32],
+    context: usize,
+) -> Result<Option<f64>> {
+    let (matrices, _) = model.weights();
+    if matrices.iter().all(|matrix| matrix.ty().dense().is_some()) {
+        return Ok(None);
+    }
+    note!("the weights are quantised: measuring the floor of the divergence");
+    let length = context.min(FLOOR_TOKENS);
+    let mut options = options.clone();
+    options.key_type = CacheType::F32;
+    options.value_type = CacheType::F32;
+    options.context = Some(length);
+    let mut scorer = Scorer::new(model, device, &options, true)?;
+    let mut comparison = None;
+    for chunk in tokens.chunks(context).take(FLOOR_TOKENS / length) {
+        comparison = scorer.score(&chunk[..length])?.comparison;
+    }
+    Ok(comparison.map(|found| found.mean_divergence))
+}
+
 fn print_table(report: &Report) -> Result<()> {
     let rows = [
         ("perplexity", Some(format!("{:.4} ± {:.4}", report.ppl, report.ppl_stderr))),
         ("perplexity with an f16 cache", report.ppl_f16.map(|ppl| format!("{ppl:.4}"))),
         ("KL divergence, mean", report.kld_mean.map(|kld| format!("{kld:.6}"))),
+        ("of which the weights' floor", report.kld_floor.map(|kld| format!("{kld:.6}"))),
         ("KL divergence, 99th percentile", report.kld_p99.map(|kld| format!("{kld:.6}"))),
         ("same likeliest token", report.top1.map(|share| format!("{:.2}%", 100.0 * share))),
         ("bits a value, all counted", Some(format!("{:.2}", report.bits_per_value))),

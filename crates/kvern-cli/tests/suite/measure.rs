@@ -63,6 +63,44 @@ fn perplexity_compares_with_an_f16_cache_in_the_same_run() {
 }
 
 #[test]
+fn a_divergence_over_quantised_weights_comes_with_its_floor() {
+    let floor = |model: &str| {
+        let flags = "-f LICENSE-APACHE -c 300 --chunks 2 -dev cpu --kld -o json";
+        let report = kvern(&format!("perplexity {model} {flags}")).succeeds().json();
+        report["kld_floor"].as_f64().map(|floor| floor / report["kld_mean"].as_f64().unwrap())
+    };
+    assert_eq!(floor("-m testdata/families/qwen3/model.gguf"), None);
+    let share = floor("-m testdata/families/gpt-oss/model.gguf").unwrap();
+    assert!(share > 0.0 && share < 1.0, "{share}");
+}
+
+#[test]
+fn retrieval_compares_with_f16_and_a_random_model_finds_nothing() {
+    let check = |flags: &str| kvern(&format!("retrieval {TINY} -dev cpu {flags}"));
+    let rows = check("--keys 5 --distractors 3 -o json").succeeds().json();
+    for (row, ty) in rows.as_array().unwrap().iter().zip(["kv4", "f16"]) {
+        assert_eq!(
+            [&row["type_k"], &row["keys"], &row["found"]],
+            [&json!(ty), &json!(5), &json!(0)]
+        );
+        assert!(row["mean_logprob"].as_f64().unwrap() < -10.0, "{row}");
+    }
+    assert_ne!(rows[0]["mean_logprob"], rows[1]["mean_logprob"]);
+    check("-c 512").fails_with(&["the context has 512", "lower --keys"]);
+    check("--keys 500").fails_with(&["at most 512"]);
+}
+
+#[test]
+fn plan_counts_the_slots_of_a_server() {
+    let bytes = |slots: u32| {
+        let flags = format!("-dev cpu -c 8192 -ctk kv4 -ctv kv4 -np {slots} -o json");
+        kvern(&format!("plan {TINY} {flags}")).succeeds().json()["cache_bytes"].as_u64().unwrap()
+    };
+    // In each of 2 layers, a slot has 132 keys, 132 values and 128 queries of 128 f16 values.
+    assert_eq!(bytes(11) - bytes(1), 10 * 2 * (132 + 132 + 128) * 128 * 2);
+}
+
+#[test]
 fn plan_gives_one_object_for_two_types_and_else_a_row_for_each() {
     let plan = |flags| kvern(&format!("plan {TINY} -dev cpu -c 8192 {flags}")).succeeds();
     // 2 layers, each with 128 keys and 128 values for a token.
