@@ -5,8 +5,8 @@ implementation gives for it.
     python scripts/make_tiny_families.py LLAMA_CPP FOLDER_OF_LIBLLAMA [FAMILY...]
 
 transformers saves each model and gives its logits. llama.cpp's own converter makes the GGUF, and
-llama.cpp must then agree with those logits. For QRWKV6, llama.cpp alone gives them. With no family
-named, it makes them all.
+llama.cpp must then agree with those logits. For QRWKV6 and Spark, llama.cpp alone gives them. With
+no family named, it makes them all.
 """
 
 import copy
@@ -23,6 +23,7 @@ import make_tiny_llama as llama
 import numpy as np
 import random_qrwkv
 import tiny_mixtures
+import tiny_spark
 import torch
 import transformers
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ SECOND_OPINION_ERROR_MXFP4 = 2e-2
 
 
 def has_norms_less_one(family: str) -> bool:
-    return family in ("gemma3", "qwen35", "qwen35moe")
+    return family in ("gemma3", "qwen35", "qwen35moe", "muse-glimmer")
 
 
 def random_values(
@@ -50,14 +51,20 @@ def random_values(
     """Norms and biases are far from 1 and 0, and attention is far from uniform."""
     if name.endswith("A_log"):
         return np.linspace(-5, 1, shape[0])
-    if "embed_tokens" in name and family != "gemma3":
+    if "embed_tokens" in name and not family.startswith("gemma"):
         return rng.normal(0, 1, shape)
     if name.endswith("sinks"):
         return np.linspace(3, 6, shape[0])
     if name.endswith("bias"):
         return rng.normal(0, 0.5, shape)
     if len(shape) == 1:
-        is_stored_less_one = has_norms_less_one(family) and "linear_attn" not in name
+        is_stored_whole = "linear_attn" in name or (
+            family == "muse-glimmer" and "layernorm" not in name
+        )
+        is_stored_less_one = has_norms_less_one(family) and not is_stored_whole
+        # Gemma 4 leaves the scale of its scores to these weights.
+        if family.startswith("gemma4") and "q_norm" in name:
+            return rng.integers(150, 400, shape) / 256 / np.sqrt(shape[0])
         # Few enough bits that the converter can add the 1 in F16.
         return rng.integers(150, 400, shape) / 256 - is_stored_less_one
     gain = 1.4 if "q_proj" in name or "k_proj" in name else 1.0
@@ -73,6 +80,9 @@ def make_model(family: str, changes: dict[str, Any]) -> Any:
     for name, parameter in model.named_parameters():
         values = random_values(name, tuple(parameter.shape), family, rng)
         parameter.data = torch.from_numpy(values.astype(np.float16).astype(np.float32))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.fill_(rng.integers(150, 400) / 256)
     if any("experts" in name for name, _ in model.named_parameters()):
         tiny_mixtures.separate_routes(model, has_norms_less_one(family), rng)
     return model
@@ -202,6 +212,14 @@ def main(llama_cpp: Path, libraries: Path, names: list[str], scratch: Path) -> N
         if family in FAMILIES:
             make_family(family, tokens, llama_cpp, runner)
 
+    if tiny_spark.NAME in names:
+        folder = OUT / tiny_spark.NAME
+        folder.mkdir()
+        tiny_spark.write(folder / "model.gguf", np.float16)
+        tiny_spark.write(scratch / "exact.gguf", np.float32)
+        logits = llama_cpp_logits(runner, scratch / "exact.gguf", tokens)
+        write_expected(tiny_spark.NAME, tokens, logits)
+
     for family, shape in QRWKV_SHAPES.items():
         tokens = KEPT_LOGITS + tokens % (shape.vocab - KEPT_LOGITS)
         if family not in names:
@@ -216,7 +234,7 @@ def main(llama_cpp: Path, libraries: Path, names: list[str], scratch: Path) -> N
 
 
 if __name__ == "__main__":
-    known = [*FAMILIES, *QRWKV_SHAPES]
+    known = [*FAMILIES, tiny_spark.NAME, *QRWKV_SHAPES]
     chosen = sys.argv[3:] or known
     if len(sys.argv) < 3 or not set(chosen) <= set(known):
         sys.exit(f"{__doc__}\nThe families are {', '.join(known)}.")

@@ -141,6 +141,9 @@ DELTA_KEY_HEADS = 16
 DELTA_HEAD_SIZE = 128
 DELTA_TAPS = 4
 FULL_ATTENTION_INTERVAL = 4
+# Each sixth layer of Gemma 4 has no window, and one KV head of this size.
+GEMMA_INTERVAL = 6
+GEMMA4_FULL_HEAD_SIZE = 512
 
 QWEN3_SETTINGS: Metadata = {
     "context_length": 262144,
@@ -189,6 +192,18 @@ SHAPES = {
         vocabulary=262144,
         tied_embeddings=True,
         settings={"attention.sliding_window": 1024},
+    ),
+    "gemma-4-12b": Shape(
+        "gemma4",
+        layers=48,
+        hidden_size=3840,
+        feed_forward=15360,
+        heads=16,
+        kv_heads=8,
+        head_size=256,
+        vocabulary=262144,
+        tied_embeddings=True,
+        settings={"attention.sliding_window": 1024, "final_logit_softcapping": 30.0},
     ),
     "qwen3.8-27b": Shape(
         "qwen35",
@@ -342,6 +357,21 @@ def gemma3_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
     return post_norms + qwen3_layer(shape, types, index)
 
 
+def gemma4_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
+    is_full = (index + 1) % GEMMA_INTERVAL == 0
+    if is_full:
+        shape = replace(shape, kv_heads=1, head_size=GEMMA4_FULL_HEAD_SIZE)
+    # A full layer's values are its keys. The queries' norm holds the scale of the scores.
+    left_out = ["attn_q_norm.weight", *(["attn_v.weight"] if is_full else [])]
+    return [
+        Tensor(
+            "attn_q_norm.weight", (shape.head_size,), constant=shape.head_size**-0.5
+        ),
+        Tensor("layer_output_scale.weight", (1,), constant=0.9),
+        *(it for it in gemma3_layer(shape, types, index) if it.name not in left_out),
+    ]
+
+
 def qwen35_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
     tensors = norms(shape.hidden_size, "attn_norm", "post_attention_norm")
     if (index + 1) % FULL_ATTENTION_INTERVAL == 0:
@@ -366,6 +396,7 @@ def gpt_oss_layer(shape: Shape, types: LayerTypes, _index: int) -> list[Tensor]:
 FAMILIES: dict[str, Callable[[Shape, LayerTypes, int], list[Tensor]]] = {
     "llama": llama_layer,
     "gemma3": gemma3_layer,
+    "gemma4": gemma4_layer,
     "qwen3moe": qwen3_layer,
     "qwen35": qwen35_layer,
     "qwen35moe": qwen35_layer,
@@ -398,6 +429,9 @@ def model_tensors(shape: Shape, mix: Mix) -> list[Tensor]:
     tensors = [*norms(shape.hidden_size, "output_norm"), embedding]
     if not shape.tied_embeddings:
         tensors.append(Tensor("output.weight", table, mix.output))
+    if shape.architecture == "gemma4":
+        pairs = GEMMA4_FULL_HEAD_SIZE // 2
+        tensors.append(Tensor("rope_freqs.weight", (pairs,), constant=1))
     for index in range(shape.layers):
         types = LayerTypes(
             mix.main,
@@ -407,6 +441,21 @@ def model_tensors(shape: Shape, mix: Mix) -> list[Tensor]:
         for tensor in FAMILIES[shape.architecture](shape, types, index):
             tensors.append(replace(tensor, name=f"blk.{index}.{tensor.name}"))
     return tensors
+
+
+def gemma4_settings(shape: Shape) -> Metadata:
+    windows = [int((index + 1) % GEMMA_INTERVAL > 0) for index in range(shape.layers)]
+    return {
+        "attention.sliding_window_pattern": windows,
+        "attention.head_count_kv": [shape.kv_heads if it else 1 for it in windows],
+        "attention.key_length": GEMMA4_FULL_HEAD_SIZE,
+        "attention.value_length": GEMMA4_FULL_HEAD_SIZE,
+        "attention.key_length_swa": shape.head_size,
+        "attention.value_length_swa": shape.head_size,
+        "rope.dimension_count": GEMMA4_FULL_HEAD_SIZE,
+        "rope.dimension_count_swa": shape.head_size,
+        "embedding_length_per_layer_input": 0,
+    }
 
 
 def model_settings(shape: Shape) -> Metadata:
@@ -432,6 +481,8 @@ def model_settings(shape: Shape) -> Metadata:
     if shape.delta_value_heads:
         settings["ssm.time_step_rank"] = shape.delta_value_heads
         settings["ssm.inner_size"] = shape.delta_value_heads * DELTA_HEAD_SIZE
+    if shape.architecture == "gemma4":
+        settings |= gemma4_settings(shape)
     settings |= shape.settings
     return {f"{shape.architecture}.{key}": value for key, value in settings.items()}
 

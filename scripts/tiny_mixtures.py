@@ -21,11 +21,15 @@ DAMPING_BITS = 6
 # The least gap between the logits of the last expert chosen and the first one passed over.
 LEAST_MARGIN = 0.1
 ROUTERS = ("router.weight", "mlp.gate.weight")
+# Gemma 4's router has a norm of its own, and its blocks end in norms, which then do the writing.
+GEMMA_ROUTER = "router.proj.weight"
+GEMMA_WRITERS = ("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")
 WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear")
 
 
 def separate_routes(model: Any, norm_offset: int, rng: np.random.Generator) -> None:
     parameters = dict(model.named_parameters())
+    is_gemma = any(name.endswith(GEMMA_ROUTER) for name in parameters)
     for name, parameter in parameters.items():
         values = parameter.data.numpy()
         if "visual" in name:
@@ -39,6 +43,14 @@ def separate_routes(model: Any, norm_offset: int, rng: np.random.Generator) -> N
             values *= 0.03
             for expert, column in enumerate(rng.permutation(EXPERTS)):
                 values[expert, column] = 1 / (norm[column] + norm_offset)
+        elif name.endswith(GEMMA_ROUTER):
+            norm = parameters[name.replace("proj.weight", "scale")].data.numpy()
+            values *= 0.03
+            for expert, column in enumerate(rng.permutation(EXPERTS)):
+                values[expert, column] = np.sqrt(len(norm)) / norm[column]
+        elif is_gemma:
+            if name.endswith(GEMMA_WRITERS):
+                values[:EXPERTS] /= 2**DAMPING_BITS
         elif name.endswith("router.bias"):
             values[:] = rng.permutation(RANKING) * 0.05
         elif any(writer in name for writer in WRITERS):
@@ -57,8 +69,14 @@ def watch_margins(model: Any) -> list[float]:
         best = logits.topk(router.top_k + 1).values
         margins.append(float((best[..., -2] - best[..., -1]).min()))
 
+    def record_gemma(_projection: Any, _inputs: Any, logits: Any) -> None:
+        best = logits.topk(model.config.top_k_experts + 1).values
+        margins.append(float((best[..., -2] - best[..., -1]).min()))
+
     for name, module in model.named_modules():
-        if f"{name}.weight".endswith(ROUTERS):
+        if f"{name}.weight".endswith(GEMMA_ROUTER):
+            module.register_forward_hook(record_gemma)
+        elif f"{name}.weight".endswith(ROUTERS) and hasattr(module, "weight"):
             module.register_forward_hook(record)
     return margins
 

@@ -70,7 +70,19 @@ MIXTURE = COMMON | {"hidden_size": 32, "head_dim": 64, "num_experts_per_tok": 2}
 # The tests' positions reach three times the original context.
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
-# By folder: the class in transformers, and its settings. Three are saved as their makers save them,
+GEMMA4_KINDS = ["sliding_attention", "full_attention"]
+# The cap is low enough to bend the logits.
+GEMMA4 = COMMON | {
+    "vocab_size": GEMMA_VOCAB,
+    "hidden_size": 32,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "layer_types": GEMMA4_KINDS,
+    "sliding_window": 100,
+    "final_logit_softcapping": 3.0,
+}
+
+# By folder: the class in transformers, and its settings. Some are saved as their makers save them,
 # with a part for images.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mistral": (
@@ -157,6 +169,112 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
             "sliding_window": 100,
             "tie_word_embeddings": False,
             "rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False},
+        },
+    ),
+    "smollm3": (
+        "SmolLM3ForCausalLM",
+        COMMON
+        | {
+            "hidden_size": 32,
+            "head_dim": 64,
+            "num_hidden_layers": 5,
+            "pad_token_id": None,
+        },
+    ),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        {
+            "text_config": COMMON
+            | {
+                "model_type": "ministral3",
+                "hidden_size": 32,
+                "head_dim": 64,
+                "max_position_embeddings": 512,
+                "rope_parameters": YARN
+                | {
+                    "rope_theta": 1e4,
+                    "mscale": 1.0,
+                    "mscale_all_dim": 0.5,
+                    "llama_4_scaling_beta": 0.3,
+                },
+            },
+            "vision_config": VISION
+            | {
+                "model_type": "pixtral",
+                "num_hidden_layers": 1,
+                "num_attention_heads": 1,
+                "image_size": 4,
+            },
+        },
+    ),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        COMMON
+        | {
+            "hidden_size": 64,
+            "intermediate_size": 40,
+            "block_multiple_of": 32,
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", "full_attention", "conv"],
+        },
+    ),
+    "muse-glimmer": (
+        "MuseGlimmerForConditionalGeneration",
+        {
+            "text_config": COMMON
+            | {
+                "hidden_size": 32,
+                "head_dim": 64,
+                "sliding_window": 100,
+                "tie_word_embeddings": False,
+                "qk_scale_factor": 1.7,
+                "output_multiplier": 2.0,
+                "final_logit_softcapping": 3.0,
+                "rms_norm_eps": 0.1,
+            },
+            "vision_config": VISION
+            | {"num_hidden_layers": 1, "num_attention_heads": 1},
+            "out_hidden_size": 8,
+            "projector_hidden_size": 8,
+        },
+    ),
+    "gemma4": (
+        "Gemma4UnifiedForConditionalGeneration",
+        {
+            "text_config": GEMMA4
+            | {
+                "global_head_dim": 512,
+                "num_key_value_heads": 2,
+                "num_global_key_value_heads": 1,
+                "attention_k_eq_v": True,
+                # The converter looks for it, as Google's files have it.
+                "moe_intermediate_size": None,
+            }
+        },
+    ),
+    "gemma4-moe": (
+        "Gemma4ForCausalLM",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": EXPERTS,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 64,
+        },
+    ),
+    "gemma4-e": (
+        "Gemma4ForConditionalGeneration",
+        {
+            "text_config": GEMMA4
+            | {
+                "num_hidden_layers": 5,
+                "layer_types": ["sliding_attention"] + 2 * GEMMA4_KINDS,
+                "num_kv_shared_layers": 2,
+                "use_double_wide_mlp": True,
+                "hidden_size_per_layer_input": 16,
+                "vocab_size_per_layer_input": GEMMA_VOCAB,
+            }
         },
     ),
 }

@@ -42,7 +42,7 @@ HARMONY_SAMPLE = "it's IT'LL aB HTTPServer 12345 e\u0301x 石A:\n/a.//\r\n\n   b
 
 def write_tokenizer(family: str, folder: Path) -> tuple[str, list[int]] | None:
     """Where a family has a kind of its own, returns a sample text and its ids."""
-    if family == "gemma3":
+    if family.startswith("gemma"):
         return GEMMA_SAMPLE, write_sentencepiece_tokenizer(folder)
     if family == "gpt-oss":
         return HARMONY_SAMPLE, write_harmony_tokenizer(folder)

@@ -55,7 +55,9 @@ pub fn seeds(testdata: &Path) -> Vec<Vec<u8>> {
         let (bytes, files) = (fs::read(&path).unwrap(), ModelFiles::open(&path).unwrap());
         // No tensor's record goes on for longer than this after the start of its suffix.
         let last_name = bytes.windows(4).rposition(|word| word == b".wei" || word == b".bia");
-        let header = &bytes[..last_name.unwrap() + 64];
+        // RoPE's divisors may not be zeros. They are the first tensor, of up to 256 floats.
+        let has_divisors = bytes.windows(10).any(|word| word == b"rope_freqs");
+        let header = &bytes[..last_name.unwrap() + 64 + if has_divisors { 1024 + 32 } else { 0 }];
         for (part, _) in (0..).zip(PARTS).filter(|(_, load)| load(&files).is_ok()) {
             seeds.push([&[part], &bytes.len().to_le_bytes()[..3], header].concat());
         }

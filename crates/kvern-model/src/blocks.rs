@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvern_formats::{Activation, HeadSharing, Matrix, Mixture, Norm, Rope};
+use kvern_formats::{Activation, HeadSharing, Matrix, Mixture, Norm, Rope, Temperature};
 
 use crate::model::Inventory;
 
@@ -17,6 +17,8 @@ pub enum Mixer {
     DeltaNet(DeltaNet),
     /// Through a recurrent state, by gated linear attention.
     TimeMix(TimeMix),
+    /// Through a convolution over the last few.
+    ShortConv(ShortConv),
 }
 
 /// `matrix · x + bias`
@@ -71,6 +73,36 @@ pub struct Attention {
     pub rope: Rope,
     /// How many positions a token sees, its own included, where that is limited.
     pub window: Option<usize>,
+    /// A gate in a matrix of its own, whose sigmoid scales the heads' results: `[heads, width]` or
+    /// `[heads * head_size, width]`.
+    pub gate: Option<Matrix>,
+    /// For each head of the values.
+    pub value_norm: Option<Norm>,
+    /// Whether `value` is a clone of `key`, so that one product serves both. It needs a `value_norm`.
+    pub values_are_keys: bool,
+    /// Scales the queries. It excludes `head_norms`.
+    pub temperature: Option<Temperature>,
+    /// An earlier layer whose cache this one reads. It then stores nothing, and what concerns keys
+    /// and values here is a clone of that layer's.
+    pub cache_of_layer: Option<usize>,
+}
+
+/// LFM2's `output · ((after · x) * convolve((before · x) * (input · x)))`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ShortConv {
+    /// Applied to the block's input.
+    pub norm: Norm,
+    /// `[width, width]`
+    pub input: Matrix,
+    /// `[width, width]`: the gate before the convolution.
+    pub before: Matrix,
+    /// `[width, width]`: the gate after it.
+    pub after: Matrix,
+    /// `[taps, width]`, where the last multiplies the token itself.
+    pub convolution: Arc<[f32]>,
+    /// `[width, width]`
+    pub output: Matrix,
 }
 
 /// The gated delta rule over `silu(convolve(input · x))`. Each head's result is normalised, and
@@ -156,18 +188,78 @@ pub struct FeedForward {
     /// Takes the place of the three matrices and the activation. The matrices are then those of
     /// its first expert.
     pub experts: Option<Mixture>,
+    /// A mixture that works beside the three matrices. It needs a `post_norm`.
+    pub parallel_experts: Option<ParallelExperts>,
+}
+
+/// Gemma 4's mixture. It and the dense block read the same stream, and each has its own norms.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ParallelExperts {
+    /// Applied to the mixture's input.
+    pub norm: Norm,
+    /// The router and the experts.
+    pub mixture: Mixture,
+    /// Applied to the dense block's result and to the mixture's, before they are added.
+    pub result_norms: [Norm; 2],
+}
+
+/// Gemma 4's second embedding, which gives each layer some values for each token:
+/// `scale * table[token] + norm(projection · first embedding)`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LayerEmbedding {
+    /// `[vocab_size, layers * size]`
+    pub table: Matrix,
+    /// The factor on the table's values.
+    pub scale: f32,
+    /// `[layers * size, width]`
+    pub projection: Matrix,
+    /// `[size]`, for each layer's part.
+    pub norm: Norm,
+}
+
+/// `post_norm(output · (gelu(gate · stream) * values))`, of a layer's [`LayerEmbedding`] values.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LayerInput {
+    /// Where the layer's values start among those of all layers.
+    pub offset: usize,
+    /// `[size, width]`
+    pub gate: Matrix,
+    /// `[width, size]`
+    pub output: Matrix,
+    /// Applied to the block's result.
+    pub post_norm: Norm,
+}
+
+impl Attention {
+    /// Those of the queries, keys and values that are no clones.
+    pub(crate) fn own_projections(&self) -> Vec<&Linear> {
+        match (self.cache_of_layer, self.values_are_keys) {
+            (Some(_), _) => vec![&self.query],
+            (None, true) => vec![&self.query, &self.key],
+            (None, false) => vec![&self.query, &self.key, &self.value],
+        }
+    }
 }
 
 impl Mixer {
     pub(crate) fn list<'a>(&'a self, all: &mut Inventory<'a>) {
         let linears = match self {
             Self::Attention(block) => {
-                all.add_norms(block.head_norms.iter().flatten().chain(&block.post_norm));
-                all.add_norms([&block.norm]);
-                all.matrices.push(&block.output);
+                all.add_norms(block.post_norm.iter().chain([&block.norm]));
+                all.matrices.extend(block.gate.iter().chain([&block.output]));
                 all.vectors.extend(block.output_bias.as_deref());
                 all.vectors.extend(block.learned_logits.as_deref());
-                vec![&block.query, &block.key, &block.value]
+                let own = block.own_projections();
+                all.add_norms(block.head_norms.iter().flatten().take(own.len()));
+                own
+            }
+            Self::ShortConv(block) => {
+                all.vectors.extend([&*block.norm.weight, &*block.convolution]);
+                all.matrices.extend([&block.input, &block.before, &block.after, &block.output]);
+                Vec::new()
             }
             Self::DeltaNet(block) => {
                 all.add_norms([&block.norm, &block.head_norm]);
@@ -191,6 +283,11 @@ impl Mixer {
 }
 
 impl FeedForward {
+    /// The block's mixture, in place of its dense matrices or beside them.
+    pub fn mixture(&self) -> Option<&Mixture> {
+        self.experts.as_ref().or(self.parallel_experts.as_ref().map(|experts| &experts.mixture))
+    }
+
     pub(crate) fn of_experts(norm: Norm, mixture: Mixture) -> Self {
         Self {
             norm,
@@ -200,17 +297,19 @@ impl FeedForward {
             down: mixture.down.matrices()[0].clone(),
             post_norm: None,
             experts: Some(mixture),
+            parallel_experts: None,
         }
     }
 
     pub(crate) fn list<'a>(&'a self, all: &mut Inventory<'a>) {
         all.add_norms(self.post_norm.iter().chain([&self.norm]));
         match &self.experts {
-            Some(mixture) => {
-                all.matrices.extend(mixture.matrices());
-                all.vectors.extend(mixture.biases().map(|bias| &**bias));
-            }
+            Some(mixture) => all.add_mixture(mixture),
             None => all.matrices.extend([&self.gate, &self.up, &self.down]),
+        }
+        if let Some(ParallelExperts { norm, mixture, result_norms }) = &self.parallel_experts {
+            all.add_norms(result_norms.iter().chain([norm]));
+            all.add_mixture(mixture);
         }
     }
 }

@@ -10,7 +10,10 @@ use kvern_formats::{
     Activation, Gating, HeadSharing, Matrix, MatrixStack, Mixture, Norm, RopePairing, RoutingRule,
 };
 
-use crate::{Attention, DeltaNet, FeedForward, Layer, Linear, Mixer, Model, TimeMix};
+use crate::{
+    Attention, DeltaNet, FeedForward, Layer, LayerEmbedding, LayerInput, Linear, Mixer, Model,
+    ParallelExperts, ShortConv, TimeMix,
+};
 
 /// One thing that a model's results depend on.
 #[derive(Debug)]
@@ -30,10 +33,13 @@ impl Model {
         let Self {
             embedding,
             embedding_scale,
+            embedding_norm,
+            layer_embedding,
             layers,
             output_norm,
             output,
             tied_output,
+            logit_cap,
             // These follow from the matrices, or change no result.
             width: _,
             vocab_size: _,
@@ -44,18 +50,34 @@ impl Model {
         let mut list = List { place: "the embedding".into(), facts: Vec::new() };
         list.matrices([embedding]);
         list.floats("scales", &[*embedding_scale]);
-        for (index, Layer { mixer, feed_forward }) in layers.iter().enumerate() {
+        embedding_norm.iter().for_each(|norm| list.norm(norm));
+        if let Some(LayerEmbedding { table, scale, projection, norm }) = layer_embedding {
+            list.matrices([table, projection]);
+            list.floats("scales", &[*scale]);
+            list.norm(norm);
+        }
+        for (index, Layer { mixer, feed_forward, input, scale }) in layers.iter().enumerate() {
             list.place = format!("layer {index}");
             match mixer {
                 Mixer::Attention(block) => list.attention(block),
                 Mixer::DeltaNet(block) => list.delta_net(block),
                 Mixer::TimeMix(block) => list.time_mix(block),
+                Mixer::ShortConv(block) => list.short_conv(block),
             }
             list.feed_forward(feed_forward);
+            if let Some(LayerInput { offset, gate, output, post_norm }) = input {
+                list.exact([*offset]);
+                list.matrices([gate, output]);
+                list.norm(post_norm);
+            }
+            if *scale != 1.0 {
+                list.floats("scales", &[*scale]);
+            }
         }
         list.place = "the output".into();
         list.norm(output_norm);
         list.matrices((!tied_output).then_some(output));
+        logit_cap.iter().for_each(|cap| list.floats("logit caps", &[*cap]));
         list.facts
     }
 }
@@ -109,9 +131,10 @@ impl<'a> List<'a> {
     fn attention(&mut self, block: &'a Attention) {
         let Attention {
             norm,
-            query,
-            key,
-            value,
+            query: _,
+            key: _,
+            value: _,
+            values_are_keys: _,
             head_norms,
             is_gated,
             output,
@@ -124,6 +147,10 @@ impl<'a> List<'a> {
             scale,
             rope,
             window,
+            gate,
+            value_norm,
+            temperature,
+            cache_of_layer,
         } = block;
         let is_adjacent = rope.pairing() == RopePairing::Adjacent;
         self.exact([0, *heads, *kv_heads, *head_size, window.unwrap_or(0)]);
@@ -133,7 +160,7 @@ impl<'a> List<'a> {
         self.push(Fact::Numbers("RoPE frequencies", logarithms.collect()));
         self.floats("attention scales or RoPE attention factors", &[*scale]);
         self.norm(norm);
-        self.linears([query, key, value]);
+        self.linears(block.own_projections());
         for side in 0..2 {
             // Where RoPE turns part of a head, YaRN's attention factor lies in these.
             let head_norm = head_norms.as_ref().map(|norms| &norms[side]);
@@ -143,6 +170,20 @@ impl<'a> List<'a> {
         self.matrices([output]);
         self.bias(output_bias.as_ref());
         self.norm(post_norm);
+        self.matrices(gate);
+        value_norm.iter().for_each(|norm| self.norm(norm));
+        if let Some(temperature) = temperature {
+            self.exact([temperature.strength.to_bits() as usize, temperature.period]);
+        }
+        cache_of_layer.iter().for_each(|&layer| self.exact([layer]));
+    }
+
+    fn short_conv(&mut self, block: &'a ShortConv) {
+        let ShortConv { norm, input, before, after, convolution, output } = block;
+        self.exact([3]);
+        self.norm(norm);
+        self.matrices([input, before, after, output]);
+        self.floats("convolutions", convolution);
     }
 
     fn delta_net(&mut self, block: &'a DeltaNet) {
@@ -192,7 +233,8 @@ impl<'a> List<'a> {
     }
 
     fn feed_forward(&mut self, block: &'a FeedForward) {
-        let FeedForward { norm, gate, up, activation, down, post_norm, experts } = block;
+        let FeedForward { norm, gate, up, activation, down, post_norm, experts, parallel_experts } =
+            block;
         self.norm(norm);
         match experts {
             Some(mixture) => self.mixture(mixture),
@@ -202,6 +244,10 @@ impl<'a> List<'a> {
             }
         }
         self.norm(post_norm);
+        if let Some(ParallelExperts { norm, mixture, result_norms }) = parallel_experts {
+            result_norms.iter().chain([norm]).for_each(|norm| self.norm(norm));
+            self.mixture(mixture);
+        }
     }
 
     fn mixture(&mut self, mixture: &'a Mixture) {
@@ -220,5 +266,6 @@ impl<'a> List<'a> {
         for bias in [router.bias.as_ref(), router.choice_bias()].into_iter().chain(stacks) {
             self.bias(bias);
         }
+        router.expert_scales.iter().for_each(|scales| self.floats("experts' scales", scales));
     }
 }

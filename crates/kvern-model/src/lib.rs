@@ -34,7 +34,10 @@ mod settings;
 mod tensors;
 mod tokenizer;
 
-pub use blocks::{Attention, DeltaNet, FeedForward, Linear, Mixer, TimeMix};
+pub use blocks::{
+    Attention, DeltaNet, FeedForward, LayerEmbedding, LayerInput, Linear, Mixer, ParallelExperts,
+    ShortConv, TimeMix,
+};
 pub use chat::{ChatTemplate, Message};
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]

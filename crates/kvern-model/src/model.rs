@@ -1,8 +1,8 @@
 //! The description of a network: its weights, and the numbers that the forward pass needs.
 
-use kvern_formats::{Matrix, Norm};
+use kvern_formats::{Matrix, Mixture, Norm};
 
-use crate::{FeedForward, Mixer};
+use crate::{FeedForward, LayerEmbedding, LayerInput, Mixer};
 
 /// A decoder-only network. Matrices are `[output features, input features]`, and every shape
 /// has been checked. Cloning shares the weights.
@@ -24,6 +24,10 @@ pub struct Model {
     pub embedding: Matrix,
     /// The factor on each token's embedding.
     pub embedding_scale: f32,
+    /// Applied to each token's embedding, after the factor.
+    pub embedding_norm: Option<Norm>,
+    /// What the layers' [`Layer::input`] blocks read.
+    pub layer_embedding: Option<LayerEmbedding>,
     /// The layers, in order. There is at least one.
     pub layers: Vec<Layer>,
     /// Applied after the last layer.
@@ -32,9 +36,11 @@ pub struct Model {
     pub output: Matrix,
     /// Whether `output` is a clone of `embedding`, so that a device needs only one of them.
     pub tied_output: bool,
+    /// Turns each logit into `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
 }
 
-/// Two blocks, each of which adds its result to the residual stream.
+/// Two blocks or three, each of which adds its result to the residual stream.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Layer {
@@ -42,6 +48,16 @@ pub struct Layer {
     pub mixer: Mixer,
     /// The second block.
     pub feed_forward: FeedForward,
+    /// A third, which reads [`Model::layer_embedding`].
+    pub input: Option<LayerInput>,
+    /// The factor on the whole stream, after the blocks.
+    pub scale: f32,
+}
+
+impl Layer {
+    pub(crate) fn new(mixer: Mixer, feed_forward: FeedForward) -> Self {
+        Self { mixer, feed_forward, input: None, scale: 1.0 }
+    }
 }
 
 /// A list of weights, for counting.
@@ -54,6 +70,12 @@ pub(crate) struct Inventory<'a> {
 impl<'a> Inventory<'a> {
     pub fn add_norms(&mut self, norms: impl IntoIterator<Item = &'a Norm>) {
         self.vectors.extend(norms.into_iter().map(|norm| &*norm.weight));
+    }
+
+    pub fn add_mixture(&mut self, mixture: &'a Mixture) {
+        self.matrices.extend(mixture.matrices());
+        self.vectors.extend(mixture.biases().map(|bias| &**bias));
+        self.vectors.extend(mixture.router.expert_scales.as_deref());
     }
 }
 
@@ -87,6 +109,14 @@ impl Model {
         for layer in &self.layers {
             layer.mixer.list(&mut all);
             layer.feed_forward.list(&mut all);
+            if let Some(block) = &layer.input {
+                all.matrices.extend([&block.gate, &block.output]);
+                all.add_norms([&block.post_norm]);
+            }
+        }
+        if let Some(embedding) = &self.layer_embedding {
+            all.matrices.extend([&embedding.table, &embedding.projection]);
+            all.add_norms([&embedding.norm]);
         }
         all
     }

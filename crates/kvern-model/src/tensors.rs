@@ -68,6 +68,12 @@ impl Tensors {
         self.unclaimed.contains_key(name)
     }
 
+    /// Whether two tensors are both there, and the same to the bit.
+    pub fn are_equal(&self, names: [&str; 2]) -> bool {
+        let [Some(a), Some(b)] = names.map(|name| self.unclaimed.get(name)) else { return false };
+        (a.weight_type, &a.shape) == (b.weight_type, &b.shape) && *a.bytes == *b.bytes
+    }
+
     /// The outermost dimension of a tensor, for a size that the settings do not give.
     pub fn rows(&self, name: &str) -> Result<usize> {
         let tensor = self.unclaimed.get(name).ok_or_else(|| self.missing(name))?;

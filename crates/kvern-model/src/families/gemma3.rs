@@ -5,9 +5,11 @@
 use kvern_formats::{Activation, RopePairing};
 use serde_json::json;
 
-use super::loader::{Extras, Loader, POST_ATTENTION_NORM};
+use super::loader::{
+    Extras, Loader, POST_ATTENTION_NORM, POST_FEED_FORWARD_NORM, PRE_FEED_FORWARD_NORM,
+};
 use super::rope::{self, RopeSettings, Rotation};
-use super::shape::{Pattern, Shape};
+use super::shape::{Pattern, Shape, require_gelu};
 use crate::error::Result;
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
@@ -47,10 +49,7 @@ pub(super) fn from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> R
         "rope_theta": 1e6, "rope_local_base_freq": LOCAL_BASE,
     }));
     config.refuse_flag_unless("use_bidirectional_attention", false)?;
-    match config.required_text("hidden_activation")? {
-        "gelu_pytorch_tanh" => {}
-        other => return Err(config.unsupported("hidden_activation", other, "gelu_pytorch_tanh")),
-    }
+    require_gelu(&config)?;
     let scale = config.required_positive("query_pre_attn_scalar")?.sqrt().recip();
     let shape = Shape { scale: Some(scale), ..Shape::from_hf(&config, None)? };
     let pattern = Pattern::from_hf(&config, &shape, "sliding_attention", "sliding_window_pattern")?;
@@ -67,9 +66,7 @@ pub(super) fn from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> R
 
     let mut loader = Loader::from_hf(folder, &config, shape)?;
     loader.norm_offset = 1.0;
-    loader
-        .tensors
-        .discard(|name| name.contains("vision_tower.") || name.contains("multi_modal_projector."));
+    loader.discard_other_senses();
     let global = loader.rotation(&global, options)?;
     let local = local.rotation(config.path(), shape.trained_context)?;
     let window = loader.shape.window(&config, "sliding_window")?;
@@ -93,10 +90,10 @@ fn assemble(
         };
         let feed_forward = FeedForward {
             activation: Activation::Gelu,
-            post_norm: Some(loader.norm(["post_ffw_norm", "post_feedforward_layernorm"], width)?),
-            ..loader.feed_forward(["ffn_norm", "pre_feedforward_layernorm"])?
+            post_norm: Some(loader.norm(POST_FEED_FORWARD_NORM, width)?),
+            ..loader.feed_forward(PRE_FEED_FORWARD_NORM)?
         };
-        Ok(Layer { mixer: Mixer::Attention(attention), feed_forward })
+        Ok(Layer::new(Mixer::Attention(attention), feed_forward))
     })?;
     Ok(Model { embedding_scale: (width as f32).sqrt(), ..model })
 }

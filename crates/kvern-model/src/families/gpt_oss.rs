@@ -102,7 +102,7 @@ fn assemble(loader: Loader, design: &Design) -> Result<Model> {
         };
         let norm = loader.norm(POST_ATTENTION_NORM, width)?;
         let feed_forward = FeedForward::of_experts(norm, mixture(loader, design)?);
-        Ok(Layer { mixer: Mixer::Attention(attention), feed_forward })
+        Ok(Layer::new(Mixer::Attention(attention), feed_forward))
     })
 }
 

@@ -2,12 +2,12 @@
 //! experts in place of its feed-forward blocks.
 
 use kvern_formats::RopePairing;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::experts::{ExpertShape, names};
 use super::loader::{Extras, FEED_FORWARD_NORM, Loader};
 use super::rope::{self, Rotation};
-use super::shape::{Shape, require_silu};
+use super::shape::{Pattern, Shape, require_silu};
 use crate::error::Result;
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
@@ -27,7 +27,7 @@ pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> R
 
 pub(super) fn from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> Result<Model> {
     // transformers' Llama has no window, whatever the file says.
-    any_from_hf(folder, &config.with_field("sliding_window", 0), None, options)
+    any_from_hf(folder, &without_layer_types(config.with_field("sliding_window", 0)), None, options)
 }
 
 pub(super) fn mistral_from_hf(
@@ -35,8 +35,11 @@ pub(super) fn mistral_from_hf(
     config: Json,
     options: &RopeOptions,
 ) -> Result<Model> {
-    let defaults = json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096});
-    any_from_hf(folder, &config.with_defaults(defaults), None, options)
+    any_from_hf(folder, &config.with_defaults(mistral_defaults()), None, options)
+}
+
+pub(super) fn mistral_defaults() -> Value {
+    json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096})
 }
 
 pub(super) fn mixtral_from_hf(
@@ -49,7 +52,12 @@ pub(super) fn mixtral_from_hf(
         "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2,
     }));
     let experts = ExpertShape::from_hf(&config, "intermediate_size", &names::MIXTRAL)?;
-    any_from_hf(folder, &config, Some(experts), options)
+    any_from_hf(folder, &without_layer_types(config), Some(experts), options)
+}
+
+/// In transformers, only Mistral lets that setting give some layers a window and not others.
+fn without_layer_types(config: Json) -> Json {
+    config.with_field("layer_types", Value::Null)
 }
 
 fn any_from_hf(
@@ -64,7 +72,11 @@ fn any_from_hf(
     let mut loader = Loader::from_hf(folder, config, shape)?;
     let rotation = loader.rotation(&rope, options)?;
     let window = loader.shape.window(config, "sliding_window")?;
-    loader.finish(ARCHITECTURE, |loader, _| layer(loader, &rotation, window))
+    let pattern = Pattern::listed_in_hf(config, &shape, "sliding_attention")?;
+    loader.finish(ARCHITECTURE, |loader, index| {
+        let is_full = pattern.as_ref().is_some_and(|pattern| pattern.is_full(index));
+        layer(loader, &rotation, window.filter(|_| !is_full))
+    })
 }
 
 pub(super) fn layer(
@@ -74,5 +86,5 @@ pub(super) fn layer(
 ) -> Result<Layer> {
     let attention = Attention { window, ..loader.attention(rotation, Extras::default())? };
     let feed_forward = loader.feed_forward(FEED_FORWARD_NORM)?;
-    Ok(Layer { mixer: Mixer::Attention(attention), feed_forward })
+    Ok(Layer::new(Mixer::Attention(attention), feed_forward))
 }

@@ -7,7 +7,7 @@ use kvern_formats::{Activation, Matrix, Norm};
 
 use super::rope::{RopeSettings, Rotation};
 use super::shape::Shape;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::hf::{Folder, Json};
 use crate::settings::Settings;
@@ -21,11 +21,16 @@ pub(super) const MIXER_NORM: Name = ["attn_norm", "input_layernorm"];
 pub(super) const FEED_FORWARD_NORM: Name = ["ffn_norm", "post_attention_layernorm"];
 pub(super) const POST_ATTENTION_NORM: Name = ["post_attention_norm", "post_attention_layernorm"];
 pub(super) const ATTENTION_OUTPUT: Name = ["attn_output", "self_attn.o_proj"];
-const QUERY: Name = ["attn_q", "self_attn.q_proj"];
+pub(super) const QUERY: Name = ["attn_q", "self_attn.q_proj"];
 const KEY: Name = ["attn_k", "self_attn.k_proj"];
 const VALUE: Name = ["attn_v", "self_attn.v_proj"];
 /// The rows of the three above, in that order.
 const FUSED_QKV: Name = ["attn_qkv", "self_attn.qkv_proj"];
+pub(super) const QUERY_NORM: Name = ["attn_q_norm", "self_attn.q_norm"];
+pub(super) const ATTENTION_GATE: Name = ["attn_gate", "self_attn.gate_proj"];
+/// Around the feed-forward block, in a family that has norms after its blocks too.
+pub(super) const PRE_FEED_FORWARD_NORM: Name = ["ffn_norm", "pre_feedforward_layernorm"];
+pub(super) const POST_FEED_FORWARD_NORM: Name = ["post_ffw_norm", "post_feedforward_layernorm"];
 const EMBEDDING: Name = ["token_embd", "model.embed_tokens"];
 const OUTPUT: Name = ["output", "lm_head"];
 
@@ -35,6 +40,14 @@ pub(super) struct Extras {
     pub biases: bool,
     pub head_norms: bool,
     pub gate: bool,
+    /// The values have no matrix of their own.
+    pub values_are_keys: bool,
+}
+
+/// A norm whose results are `factor` times as large.
+pub(super) fn scaled(norm: &Norm, factor: f64) -> Norm {
+    let weights = norm.weight.iter().map(|&weight| (f64::from(weight) * factor) as f32);
+    Norm::new(weights.collect::<Arc<[f32]>>(), norm.epsilon)
 }
 
 pub(super) struct Loader {
@@ -43,8 +56,10 @@ pub(super) struct Loader {
     /// Added to each norm's weights, for the files that store them less 1.
     pub norm_offset: f32,
     pub is_gguf: bool,
+    /// The usual name of a tensor, and the one that this family has in its place.
+    pub own_names: &'static [[&'static str; 2]],
     name: String,
-    vocab_size: usize,
+    pub vocab_size: usize,
     tied_output: bool,
     /// What precedes a name: that of the layer in hand, or nothing.
     prefix: String,
@@ -58,6 +73,7 @@ impl Loader {
             norm_offset: 0.0,
             name: file.name()?,
             is_gguf: true,
+            own_names: &[],
             vocab_size: tensors.rows("token_embd.weight")?,
             tied_output: !tensors.contains("output.weight"),
             prefix: String::new(),
@@ -67,18 +83,21 @@ impl Loader {
 
     pub fn from_hf(folder: &Folder, config: &Json, shape: Shape) -> Result<Self> {
         let vocab_size = config.required_size("vocab_size")?;
-        let tied_output = config.flag("tie_word_embeddings")?.unwrap_or(false);
+        let mut tied_output = config.flag("tie_word_embeddings")?.unwrap_or(false);
         let mut tensors = folder.tensors()?;
         tensors.discard(|name| name.ends_with(".rotary_emb.inv_freq"));
         // A model that also sees images keeps its text part under one of these.
         tensors.rename("model.language_model.", "model.")?;
         tensors.rename("language_model.", "")?;
-        // A tied matrix may be saved under either of its names, or both.
-        if tied_output && tensors.contains("model.embed_tokens.weight") {
-            tensors.discard(|name| name == "lm_head.weight");
-        } else if tied_output {
-            tensors.rename("lm_head.weight", "model.embed_tokens.weight")?;
+        // A tied matrix may be saved under either of its names, or both. Where the two differ,
+        // transformers does not tie them, whatever the setting says.
+        let names @ [embedding, output] = ["model.embed_tokens.weight", "lm_head.weight"];
+        if tied_output && !tensors.contains(embedding) {
+            tensors.rename(output, embedding)?;
+        } else if tied_output && tensors.are_equal(names) {
+            tensors.discard(|name| name == output);
         }
+        tied_output &= !tensors.contains(output);
         let (name, prefix) = (folder.name(), String::new());
         Ok(Self {
             shape,
@@ -86,10 +105,25 @@ impl Loader {
             norm_offset: 0.0,
             name,
             is_gguf: false,
+            own_names: &[],
             vocab_size,
             tied_output,
             prefix,
         })
+    }
+
+    /// Drops the parts of a model that see and hear.
+    pub fn discard_other_senses(&mut self) {
+        const PARTS: [&str; 7] = [
+            "vision_tower.",
+            "vision_adapter.",
+            "vision_projection.",
+            "multi_modal_projector.",
+            "embed_vision.",
+            "audio_tower.",
+            "embed_audio.",
+        ];
+        self.tensors.discard(|name| PARTS.iter().any(|part| name.contains(part)));
     }
 
     /// Applies the caller's options to the file's RoPE. The model's context follows the scaling.
@@ -129,10 +163,13 @@ impl Loader {
             trained_context,
             embedding,
             embedding_scale: 1.0,
+            embedding_norm: None,
+            layer_embedding: None,
             layers,
             output_norm,
             output,
             tied_output: self.tied_output,
+            logit_cap: None,
         })
     }
 
@@ -148,7 +185,14 @@ impl Loader {
 
     /// The same, from its names in both formats.
     pub fn full_name(&self, name: Name, suffix: &str) -> String {
-        self.in_layer(self.choose(name)) + suffix
+        let usual = self.choose(name);
+        let own = self.own_names.iter().find(|[replaced, _]| *replaced == usual);
+        self.in_layer(own.map_or(usual, |[_, own]| own)) + suffix
+    }
+
+    /// Whether the layer in hand has a matrix for its values.
+    pub fn has_values(&self) -> bool {
+        self.contains(VALUE, ".weight") || self.contains(FUSED_QKV, ".weight")
     }
 
     pub fn contains(&self, name: Name, suffix: &str) -> bool {
@@ -176,12 +220,24 @@ impl Loader {
         Ok(Norm::new(weight, self.shape.epsilon))
     }
 
+    /// A norm with one weight for all its values, which no file stores.
+    pub fn uniform_norm(&self, weight: f64, len: usize) -> Norm {
+        Norm::new(vec![weight as f32; len], self.shape.epsilon)
+    }
+
+    /// The `[taps, channels]` of a convolution, which files store by channel.
+    pub fn convolution(&mut self, name: Name, channels: usize, taps: usize) -> Result<Arc<[f32]>> {
+        let stored_shape = self.choose([vec![channels, taps], vec![channels, 1, taps]]);
+        let by_channel = self.values(name, ".weight", &stored_shape)?;
+        Ok((0..taps).flat_map(|tap| by_channel.iter().skip(tap).step_by(taps).copied()).collect())
+    }
+
     pub fn attention(&mut self, rotation: &Rotation, extras: Extras) -> Result<Attention> {
         let Shape { width, heads, kv_heads, head_size, scale, .. } = self.shape;
         let norm = self.norm(MIXER_NORM, width)?;
         let mut head_norms = None;
         if extras.head_norms {
-            let query = self.norm(["attn_q_norm", "self_attn.q_norm"], head_size)?;
+            let query = self.norm(QUERY_NORM, head_size)?;
             head_norms = Some([query, self.norm(["attn_k_norm", "self_attn.k_norm"], head_size)?]);
         }
         let [query, key, value] = self.query_key_value(extras)?;
@@ -194,8 +250,11 @@ impl Loader {
         let turned = 2 * rotation.rope.pairs();
         if turned == head_size {
             scale *= sharpening;
-        } else {
-            let [norm, _] = head_norms.as_mut().expect("heads that turn in part have norms");
+        } else if sharpening != 1.0 {
+            let Some([norm, _]) = &mut head_norms else {
+                let what = "an attention factor in RoPE, as YaRN has, on a part of each head";
+                return Err(Error::unsupported(self.tensors.path(), what, "linear scaling"));
+            };
             let weights = &mut Arc::make_mut(&mut norm.weight)[..turned];
             weights.iter_mut().for_each(|weight| *weight *= sharpening as f32);
         }
@@ -216,6 +275,11 @@ impl Loader {
             scale: scale as f32,
             rope: rotation.rope.clone(),
             window: None,
+            gate: None,
+            value_norm: None,
+            values_are_keys: extras.values_are_keys,
+            temperature: None,
+            cache_of_layer: None,
         })
     }
 
@@ -244,11 +308,13 @@ impl Loader {
             };
             Ok(Linear { matrix, bias })
         };
-        Ok([
-            part(QUERY, 0..query_rows)?,
-            part(KEY, query_rows..query_rows + key_rows)?,
-            part(VALUE, query_rows + key_rows..all_rows)?,
-        ])
+        let query = part(QUERY, 0..query_rows)?;
+        let key = part(KEY, query_rows..query_rows + key_rows)?;
+        let value = match extras.values_are_keys {
+            true => key.clone(),
+            false => part(VALUE, query_rows + key_rows..all_rows)?,
+        };
+        Ok([query, key, value])
     }
 
     /// A dense block with SiLU, or a mixture of such experts if the shape has any.
@@ -266,6 +332,7 @@ impl Loader {
             down: self.matrix(["ffn_down", "mlp.down_proj"], width, hidden)?,
             post_norm: None,
             experts: None,
+            parallel_experts: None,
         })
     }
 }

@@ -75,9 +75,9 @@ fn assemble(
 ) -> Result<Model> {
     let rotation = loader.rotation(rope, options)?;
     let is_qwen2 = architecture == QWEN2;
-    let extras = Extras { biases: is_qwen2, head_norms: !is_qwen2, gate: false };
+    let extras = Extras { biases: is_qwen2, head_norms: !is_qwen2, ..Extras::default() };
     loader.finish(architecture, |loader, _| {
         let mixer = Mixer::Attention(loader.attention(&rotation, extras)?);
-        Ok(Layer { mixer, feed_forward: loader.feed_forward(FEED_FORWARD_NORM)? })
+        Ok(Layer::new(mixer, loader.feed_forward(FEED_FORWARD_NORM)?))
     })
 }

@@ -143,14 +143,14 @@ fn assemble(
     rotation: &Rotation,
     delta: DeltaShape,
 ) -> Result<Model> {
-    let extras = Extras { biases: false, head_norms: true, gate: true };
+    let extras = Extras { head_norms: true, gate: true, ..Extras::default() };
     let architecture = if loader.shape.experts.is_some() { MIXTURE } else { DENSE };
     loader.finish(architecture, |loader, index| {
         let mixer = match pattern.is_full(index) {
             true => Mixer::Attention(loader.attention(rotation, extras)?),
             false => Mixer::DeltaNet(delta_net(loader, delta)?),
         };
-        Ok(Layer { mixer, feed_forward: loader.feed_forward(POST_ATTENTION_NORM)? })
+        Ok(Layer::new(mixer, loader.feed_forward(POST_ATTENTION_NORM)?))
     })
 }
 
@@ -158,10 +158,7 @@ fn delta_net(loader: &mut Loader, delta: DeltaShape) -> Result<DeltaNet> {
     const RATES: [&str; 2] = ["ssm_a", "linear_attn.A_log"];
     let (DeltaShape { heads, key_heads, head_size, taps }, width) = (delta, loader.shape.width);
     let channels = (2 * key_heads + heads) * head_size;
-    let stored_shape = loader.choose([vec![channels, taps], vec![channels, 1, taps]]);
-    let by_channel =
-        loader.values(["ssm_conv1d", "linear_attn.conv1d"], ".weight", &stored_shape)?;
-    let by_tap = (0..taps).flat_map(|tap| by_channel.iter().skip(tap).step_by(taps).copied());
+    let convolution = loader.convolution(["ssm_conv1d", "linear_attn.conv1d"], channels, taps)?;
 
     let stored = loader.values(RATES, "", &[heads])?;
     let rates = stored.iter().map(|&value| loader.choose([value, -value.exp()]));
@@ -178,7 +175,7 @@ fn delta_net(loader: &mut Loader, delta: DeltaShape) -> Result<DeltaNet> {
     Ok(DeltaNet {
         norm: loader.norm(MIXER_NORM, width)?,
         input: loader.matrix(["attn_qkv", "linear_attn.in_proj_qkv"], channels, width)?,
-        convolution: by_tap.collect(),
+        convolution,
         alpha: Linear {
             matrix: loader.matrix(["ssm_alpha", "linear_attn.in_proj_a"], heads, width)?,
             bias: Some(loader.values(["ssm_dt.bias", "linear_attn.dt_bias"], "", &[heads])?),

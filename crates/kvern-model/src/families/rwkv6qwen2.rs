@@ -32,7 +32,7 @@ pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> R
         [keys.required_size("time_mix_extra_dim")?, keys.required_size("time_decay_extra_dim")?];
     Loader::from_gguf(file, shape)?.finish(ARCHITECTURE, |loader, _| {
         let mixer = Mixer::TimeMix(time_mix(loader, ranks)?);
-        Ok(Layer { mixer, feed_forward: loader.feed_forward(FEED_FORWARD_NORM)? })
+        Ok(Layer::new(mixer, loader.feed_forward(FEED_FORWARD_NORM)?))
     })
 }
 

@@ -6,6 +6,9 @@ use crate::gguf::Section;
 use crate::hf::Json;
 use crate::settings::Settings;
 
+/// The key of the cap on logits, in both formats. [`Shape`] refuses it unless a family has taken it.
+pub(super) const LOGIT_CAP: &str = "final_logit_softcapping";
+
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub layers: usize,
@@ -36,12 +39,9 @@ impl Shape {
         if experts.is_none() {
             keys.refuse_unless("expert_count", 0.0)?;
         }
-        for key in [
-            "attention.clamp_kqv",
-            "attention.max_alibi_bias",
-            "attn_logit_softcapping",
-            "final_logit_softcapping",
-        ] {
+        for key in
+            ["attention.clamp_kqv", "attention.max_alibi_bias", "attn_logit_softcapping", LOGIT_CAP]
+        {
             keys.refuse_unless(key, 0.0)?;
         }
         keys.refuse_flag_unless("attention.causal", true)?;
@@ -65,10 +65,15 @@ impl Shape {
     /// Where a family's defaults differ from those of transformers' `LlamaConfig`, it puts them in
     /// `config` first.
     pub fn from_hf(config: &Json, experts: Option<ExpertShape>) -> Result<Self> {
+        const BY_LAYER: &str = "per_layer_config";
+        if config.object(BY_LAYER)?.is_some_and(|layers| layers.keys().next().is_some()) {
+            return Err(config.unsupported(BY_LAYER, "settings for some layers", "{}"));
+        }
+        config.refuse_flag_unless("is_causal", true)?;
         config.refuse_flag_unless("attention_bias", false)?;
         config.refuse_flag_unless("mlp_bias", false)?;
         config.refuse_unless("attn_logit_softcapping", 0.0)?;
-        config.refuse_unless("final_logit_softcapping", 0.0)?;
+        config.refuse_unless(LOGIT_CAP, 0.0)?;
         let width = config.required_size("hidden_size")?;
         let heads = config.required_size("num_attention_heads")?;
         Ok(Self {
@@ -112,12 +117,23 @@ pub(super) fn require_silu(config: &Json) -> Result<()> {
     }
 }
 
+pub(super) fn require_gelu(config: &Json) -> Result<()> {
+    match config.text("hidden_activation")? {
+        None | Some("gelu_pytorch_tanh") => Ok(()),
+        Some(other) => Err(config.unsupported("hidden_activation", other, "gelu_pytorch_tanh")),
+    }
+}
+
 /// Which layers attend to every position, in a family that has another kind too.
 pub(super) enum Pattern {
     /// The last of each so many.
     Every(usize),
+    /// The last layer, and each so many before it.
+    EveryFromEnd { interval: usize, layers: usize },
     /// By layer: whether it is of the other kind.
     Listed(Vec<bool>),
+    /// Those with these indices.
+    Only(Vec<u32>),
 }
 
 impl Pattern {
@@ -131,24 +147,40 @@ impl Pattern {
         })
     }
 
+    /// The same, for a family whose files must list their layers.
+    pub fn of_listed_windows_in_gguf(keys: &Section, shape: &Shape) -> Result<Self> {
+        const KEY: &str = "attention.sliding_window_pattern";
+        keys.flags(KEY, shape.layers)?.map(Self::Listed).ok_or_else(|| keys.missing(KEY))
+    }
+
     /// From `layer_types`, in which the other kind is called `other`, or else from an interval.
     pub fn from_hf(config: &Json, shape: &Shape, other: &str, interval_key: &str) -> Result<Self> {
+        match Self::listed_in_hf(config, shape, other)? {
+            Some(listed) => Ok(listed),
+            None => config.required_size(interval_key).map(Self::Every),
+        }
+    }
+
+    /// From `layer_types`, if the file has that.
+    pub fn listed_in_hf(config: &Json, shape: &Shape, other: &str) -> Result<Option<Self>> {
         const KEY: &str = "layer_types";
-        let Some(types) = config.texts(KEY, shape.layers)? else {
-            return Ok(Self::Every(config.required_size(interval_key)?));
-        };
+        let Some(types) = config.texts(KEY, shape.layers)? else { return Ok(None) };
         let is_other = |name| match name {
             "full_attention" => Ok(false),
             _ if name == other => Ok(true),
             _ => Err(config.unsupported(KEY, name, format!("full_attention or {other}"))),
         };
-        types.into_iter().map(is_other).collect::<Result<_>>().map(Self::Listed)
+        types.into_iter().map(is_other).collect::<Result<_>>().map(Self::Listed).map(Some)
     }
 
     pub fn is_full(&self, layer: usize) -> bool {
         match self {
             Self::Every(interval) => (layer + 1).is_multiple_of(*interval),
+            Self::EveryFromEnd { interval, layers } => {
+                (layers - 1 - layer).is_multiple_of(*interval)
+            }
             Self::Listed(is_other) => !is_other[layer],
+            Self::Only(layers) => layers.contains(&(layer as u32)),
         }
     }
 }

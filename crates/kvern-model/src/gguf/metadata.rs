@@ -124,7 +124,7 @@ impl Metadata {
 
     /// The keys that start with `prefix` and a dot.
     pub fn section<'a>(&'a self, prefix: &'a str) -> Section<'a> {
-        Section { metadata: self, prefix }
+        Section { metadata: self, prefix, layer: None, handled: None }
     }
 
     /// An array of strings, which need not be UTF-8.
@@ -149,6 +149,16 @@ impl Metadata {
     /// An array of exactly `len` numbers.
     pub(super) fn numbers(&self, key: &str, len: usize) -> Result<Option<Vec<f64>>> {
         self.array(key, len, "numbers", Value::as_number)
+    }
+
+    /// An array of token ids, of any length. Negative ones mean "none".
+    pub(super) fn ids(&self, key: &str) -> Result<Vec<u32>> {
+        let len = match self.entries.get(key) {
+            Some(Value::Scalars(scalar, range)) => range.len() / scalar.bytes(),
+            _ => 0,
+        };
+        let numbers = self.array(key, len, "token ids", Value::as_number)?.unwrap_or_default();
+        Ok(numbers.into_iter().filter(|&id| id >= 0.0).map(|id| id as u32).collect())
     }
 
     fn array<T>(
@@ -223,12 +233,26 @@ impl Settings for Metadata {
 }
 
 /// The metadata under one prefix, such as an architecture's name.
+#[derive(Clone, Copy)]
 pub(crate) struct Section<'a> {
     metadata: &'a Metadata,
     prefix: &'a str,
+    /// A layer's index, and the number of layers.
+    layer: Option<[usize; 2]>,
+    handled: Option<&'static str>,
 }
 
 impl Section<'_> {
+    /// The keys as one layer sees them: an integer may be an array, with an item for each layer.
+    pub fn at_layer(self, index: usize, layers: usize) -> Self {
+        Self { layer: Some([index, layers]), ..self }
+    }
+
+    /// The keys without one number that a family applies itself, and that would otherwise be refused.
+    pub fn without(self, key: &'static str) -> Self {
+        Self { handled: Some(key), ..self }
+    }
+
     pub fn prefix(&self) -> &str {
         self.prefix
     }
@@ -256,10 +280,19 @@ impl Settings for Section<'_> {
     }
 
     fn integer(&self, key: &str) -> Result<Option<u64>> {
-        self.metadata.integer(&self.full_name(key))
+        let name = self.full_name(key);
+        let Some([index, layers]) = self.layer.filter(|_| self.is_array(key)) else {
+            return self.metadata.integer(&name);
+        };
+        let whole = |item: &Value| item.as_number().filter(|n| *n >= 0.0 && n.fract() == 0.0);
+        let items = self.metadata.array(&name, layers, "integers", whole)?;
+        Ok(items.map(|items| items[index] as u64))
     }
 
     fn number(&self, key: &str) -> Result<Option<f64>> {
+        if self.handled == Some(key) {
+            return Ok(None);
+        }
         self.metadata.number(&self.full_name(key))
     }
 

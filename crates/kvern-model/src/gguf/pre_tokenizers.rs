@@ -38,6 +38,7 @@ const DEEPSEEK_PUNCTUATION: &str =
 const DEEPSEEK_CJK: &str = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+";
 const DEEPSEEK3_CJK: &str = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+";
 const DEEPSEEK3: &str = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const SPARK: &str = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+";
 
 const fn plain(names: &'static [&'static str], patterns: &'static [&'static str]) -> PreTokenizer {
     PreTokenizer { names, patterns, whole_words: false, add_bos: false }
@@ -51,15 +52,61 @@ const fn like_llama3(
 }
 
 pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
-    like_llama3(&["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"], &[LLAMA3]),
+    like_llama3(
+        &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
+        &[LLAMA3],
+    ),
+    PreTokenizer {
+        names: &["glm4", "glm5"],
+        patterns: &[LLAMA3],
+        whole_words: true,
+        add_bos: false,
+    },
     like_llama3(&["tekken"], &[TEKKEN]),
-    plain(&["dbrx", "smaug-bpe"], &[LLAMA3]),
-    plain(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"], &[QWEN2]),
-    plain(&["qwen35"], &[QWEN35]),
-    plain(&["gpt-4o"], &[GPT4O]),
-    plain(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2_PATTERN]),
+    plain(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
     plain(
-        &["smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"],
+        &[
+            "qwen2",
+            "deepseek-r1-qwen",
+            "stablelm2",
+            "megrez",
+            "kormo",
+            "f2llmv2",
+            "hunyuan",
+            "solar-open",
+            "grok-2",
+        ],
+        &[QWEN2],
+    ),
+    plain(&["qwen35"], &[QWEN35]),
+    plain(&["gpt-4o", "llama4", "kanana2", "talkie", "minimax-m2"], &[GPT4O]),
+    plain(
+        &[
+            "gpt-2",
+            "phi-2",
+            "mpt",
+            "olmo",
+            "gigachat",
+            "a.x-4.0",
+            "mellum",
+            "exaone4",
+            "jais",
+            "trillion",
+            "granite-docling",
+        ],
+        &[GPT2_PATTERN],
+    ),
+    plain(
+        &[
+            "smollm",
+            "starcoder",
+            "refact",
+            "command-r",
+            "exaone",
+            "minerva-7b",
+            "codeshell",
+            "mellum2",
+        ],
         &[r"\p{N}", GPT2_PATTERN],
     ),
     plain(
@@ -67,7 +114,11 @@ pub(super) const PRE_TOKENIZERS: &[PreTokenizer] = &[
         &[r"[\r\n]", DEEPSEEK_LETTERS, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"],
     ),
     plain(&["deepseek-coder"], &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, r"\p{N}"]),
-    plain(&["deepseek-v3"], &[r"\p{N}{1,3}", DEEPSEEK3_CJK, DEEPSEEK3]),
+    plain(
+        &["deepseek-v3", "hunyuan-dense", "hy_v4", "joyai-llm"],
+        &[r"\p{N}{1,3}", DEEPSEEK3_CJK, DEEPSEEK3],
+    ),
+    plain(&["spark2_5"], &[r"\p{N}{1,3}", DEEPSEEK3_CJK, SPARK, r"\p{N}"]),
     plain(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}"]),
     plain(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2_PATTERN, r"\p{N}+", "[0-9]{3}"]),
 ];

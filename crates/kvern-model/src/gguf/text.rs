@@ -20,12 +20,13 @@ pub(crate) fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
             (byte_level(metadata, pre_tokenizer)?, pre_tokenizer.add_bos)
         }
         Some("llama") => (sentencepiece(metadata)?, true),
+        Some("gemma4") => (sentencepiece_with_merges(metadata)?, true),
         None | Some("none" | "no_vocab") => {
             let cause = "the model has no vocabulary, so it cannot read or write text";
             let advice = "use it for benchmarks only, or convert it again with its tokenizer";
             return Err(Error::new(ErrorKind::NoVocabulary, metadata.path(), cause, advice));
         }
-        Some(other) => return Err(metadata.unsupported(MODEL, other, "gpt2 or llama")),
+        Some(other) => return Err(metadata.unsupported(MODEL, other, "gpt2, llama or gemma4")),
     };
 
     let eos = special_id(metadata, "eos")?;
@@ -35,7 +36,10 @@ pub(crate) fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
         .into_iter()
         .flatten()
         .collect();
-    if metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos) {
+    definition.suppressed = metadata.ids("tokenizer.ggml.suppress_tokens")?;
+    // Gemma 4 needs its BOS token, though early files say otherwise.
+    let needs_bos = metadata.text(MODEL)? == Some("gemma4");
+    if needs_bos || metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos) {
         definition
             .prefix
             .push(definition.bos.ok_or_else(|| metadata.missing("tokenizer.ggml.bos_token_id"))?);
@@ -87,13 +91,17 @@ fn pre_tokenizer(metadata: &Metadata) -> Result<&'static PreTokenizer> {
     })
 }
 
-fn byte_level<'a>(metadata: &'a Metadata, pre_tokenizer: &PreTokenizer) -> Result<Definition<'a>> {
+fn listed_merges(metadata: &Metadata) -> Result<Merges<'_>> {
     let merges = metadata.strings(MERGES)?.ok_or_else(|| metadata.missing(MERGES))?.map(|merge| {
         let pair = str::from_utf8(merge).ok().and_then(|merge| merge.split_once(' '));
         let pair = pair.map(|(left, right)| (left.into(), right.into()));
         pair.ok_or_else(|| metadata.bad_value(MERGES, merge.escape_ascii(), "pairs of tokens"))
     });
-    let merges = Merges::Listed(merges.collect::<Result<_>>()?);
+    merges.collect::<Result<_>>().map(Merges::Listed)
+}
+
+fn byte_level<'a>(metadata: &'a Metadata, pre_tokenizer: &PreTokenizer) -> Result<Definition<'a>> {
+    let merges = listed_merges(metadata)?;
     let mut definition = Definition::new(tokens(metadata)?, Spelling::ByteLevel, merges);
     for pattern in pre_tokenizer.patterns {
         definition.steps.push(Step::isolate(Pattern::new(metadata.path(), pattern)?));
@@ -111,6 +119,15 @@ fn sentencepiece(metadata: &Metadata) -> Result<Definition<'_>> {
     if metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
         definition.steps.push(Step::PrependSpace(Prepend::Always));
     }
+    definition.byte_fallback = true;
+    Ok(definition)
+}
+
+/// SentencePiece's spelling, with a list of merges in place of scores.
+fn sentencepiece_with_merges(metadata: &Metadata) -> Result<Definition<'_>> {
+    let merges = listed_merges(metadata)?;
+    let mut definition = Definition::new(tokens(metadata)?, Spelling::SentencePiece, merges);
+    definition.steps.push(Step::MarkSpaces);
     definition.byte_fallback = true;
     Ok(definition)
 }

@@ -77,6 +77,14 @@ impl Json {
         })
     }
 
+    /// For each of a list of exactly `len` numbers or flags, whether it is other than 0.
+    pub fn flags(&self, key: &str, len: usize) -> Result<Option<Vec<bool>>> {
+        let is_set = |item: &Value| item.as_bool().or(item.as_f64().map(|number| number != 0.0));
+        self.get(key, &format!("a list of {len} numbers"), |value| {
+            value.as_array().filter(|items| items.len() == len)?.iter().map(is_set).collect()
+        })
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.fields.keys().map(String::as_str)
     }

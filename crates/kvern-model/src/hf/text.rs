@@ -224,6 +224,7 @@ fn read_special_tokens(folder: &Folder, definition: &mut Definition) -> Result<(
     for name in ["generation_config.json", "config.json"] {
         if let Some(config) = folder.json(name)? {
             definition.ends.extend(config.ids("eos_token_id")?);
+            definition.suppressed.extend(config.ids("suppress_tokens")?);
             bos = bos.or(config.ids("bos_token_id")?.first().copied());
         }
     }

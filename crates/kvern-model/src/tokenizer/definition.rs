@@ -22,6 +22,8 @@ pub(crate) struct Definition<'a> {
     pub suffix: Vec<u32>,
     /// The tokens that the files say end generation.
     pub ends: Vec<u32>,
+    /// Those that they say must never be generated.
+    pub suppressed: Vec<u32>,
 }
 
 #[derive(Clone)]
@@ -77,6 +79,7 @@ impl<'a> Definition<'a> {
             prefix: Vec::new(),
             suffix: Vec::new(),
             ends: Vec::new(),
+            suppressed: Vec::new(),
         }
     }
 

@@ -12,6 +12,8 @@ const END_OF_TURN: &[&str] = &[
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<|EOT|>",
     "<｜end▁of▁sentence｜>",
 ];

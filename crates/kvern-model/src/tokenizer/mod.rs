@@ -77,6 +77,7 @@ struct Inner {
     prefix: Vec<u32>,
     suffix: Vec<u32>,
     ends: Vec<u32>,
+    suppressed: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -123,6 +124,7 @@ impl Tokenizer {
             prefix: definition.prefix,
             suffix: definition.suffix,
             ends: definition.ends,
+            suppressed: definition.suppressed,
         };
         Ok(Self { inner: Arc::new(inner) })
     }
@@ -145,6 +147,11 @@ impl Tokenizer {
     /// Whether generation should stop at this token: it ends the text or the turn.
     pub fn is_end_of_generation(&self, id: u32) -> bool {
         self.inner.ends.contains(&id)
+    }
+
+    /// The tokens that the model's files say must never be generated. An engine bans them.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.inner.suppressed
     }
 
     /// Whether this token marks structure, as `<|im_start|>` does, rather than standing for text.

@@ -140,7 +140,7 @@ fn variants_that_kvern_cannot_run_are_refused_by_name() {
     let cases = [
         ("qwen2", json!({ "use_sliding_window": true }), "use_sliding_window"),
         ("qwen3", json!({ "rope_parameters": { "rope_type": "dynamic" } }), "dynamic"),
-        ("qwen3", json!({ "model_type": "qwen2_moe" }), "llama, mistral, mixtral, qwen2"),
+        ("qwen3", json!({ "model_type": "qwen2_moe" }), "qwen2, qwen3, qwen3_moe"),
         (
             "qwen2",
             json!({ "model_type": "qwen3", "head_dim": 64, "attention_bias": true }),
@@ -251,4 +251,68 @@ fn fused_queries_keys_and_values_are_sliced_with_either_kind_of_bias() {
         assert_eq!((query.end, key.end), (key.start, value.start));
     }
     assert_refused(fused(192).model(), Invalid, &["blk.0.attn_qkv.weight", "[128, 64]"]);
+}
+
+#[test]
+fn a_mistral_with_layer_types_has_windows_only_in_those_layers() {
+    let types = ["full_attention", "sliding_attention"];
+    for model_type in ["mistral", "ministral"] {
+        let fields = json!({"model_type": model_type, "sliding_window": 50, "layer_types": types});
+        assert_eq!(windows(&with_config("mistral", fields).unwrap()), [None, Some(50)]);
+    }
+}
+
+#[test]
+fn settings_that_transformers_would_apply_to_any_family_are_refused() {
+    for (fields, key) in [
+        (json!({"is_causal": false}), "is_causal"),
+        (json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config"),
+    ] {
+        assert_refused(with_config("qwen3", fields), Unsupported, &[key]);
+    }
+}
+
+#[test]
+fn ollamas_dialect_is_refused_by_name() {
+    let own_rope = gemma(2).set("gemma3.rope.global.freq_base", 1e6);
+    let with_vision = GgufWriter::decoder("mistral3", 1).set("mistral3.vision.block_count", 24);
+    for writer in [own_rope, with_vision, GgufWriter::decoder("gptoss", 1)] {
+        assert_refused(writer.model(), Unsupported, &["Ollama", "llama.cpp's converter"]);
+    }
+}
+
+#[test]
+fn weights_that_layers_share_count_once() {
+    for name in ["gemma4", "gemma4-e", "gemma4-moe", "lfm2", "mistral3", "smollm3"] {
+        let file = fs::read(family(name, "hf/model.safetensors")).unwrap();
+        let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+        // A layer's scale is a setting, and the router's weights are folded into its matrix.
+        let others = ["vision", "multi_modal", "layer_scalar", "router.scale"];
+        tensors.retain(|(name, _)| !others.iter().any(|part| name.contains(part)));
+        let stored: usize =
+            tensors.iter().map(|(_, it)| it.shape().iter().product::<usize>()).sum();
+        for file in ["model.gguf", "hf"] {
+            assert_eq!(load(family(name, file)).unwrap().parameters(), stored as u64, "{name}");
+        }
+    }
+}
+
+#[test]
+fn gemma_4_reads_googles_older_settings_and_refuses_impossible_ones() {
+    let older =
+        json!({"per_layer_config": null, "global_head_dim": 512, "num_global_key_value_heads": 1});
+    let model = with_config("gemma4", older).unwrap();
+    let heads = model.layers.iter().map(attention).map(|block| [block.head_size, block.kv_heads]);
+    assert_eq!(Vec::from_iter(heads), [[64, 2], [512, 1]]);
+
+    let shared = |count: u32| with_config("gemma4-e", json!({"num_kv_shared_layers": count}));
+    assert_refused(shared(5), Invalid, &["num_kv_shared_layers", "below the 5 layers"]);
+    let first_full_shares = json!({"num_kv_shared_layers": 1});
+    assert_refused(with_config("gemma4", first_full_shares), Invalid, &["layer 1 shares a cache"]);
+}
+
+#[test]
+fn suppressed_tokens_are_read_from_the_generation_settings() {
+    let copy = HfCopy::new().write("generation_config.json", r#"{"suppress_tokens": [7, 9]}"#);
+    assert_eq!(copy.open().tokenizer().unwrap().suppressed_tokens(), [7, 9]);
 }

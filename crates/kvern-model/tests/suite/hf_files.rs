@@ -93,8 +93,27 @@ fn a_config_that_disagrees_with_the_weights_is_refused() {
 }
 
 #[test]
-fn a_tied_matrix_may_be_stored_under_either_name_or_both() {
-    for without in ["", "lm_head.weight", "model.embed_tokens.weight"] {
+fn an_output_that_is_called_tied_is_kept_if_it_differs_as_in_transformers() {
+    let tied = json!({ "tie_word_embeddings": true });
+    let copy = single_file("", None).set("config.json", tied.clone());
+    let model = copy.open().model().unwrap();
+    let untied = HfCopy::new().open().model().unwrap();
+    assert!(!model.tied_output && **model.output.data() == **untied.output.data());
+
+    let file = std::fs::read(copy.path("model.safetensors")).unwrap();
+    let stored = safetensors::SafeTensors::deserialize(&file).unwrap();
+    let mut tensors = stored.tensors();
+    tensors.retain(|(name, _)| name != "lm_head.weight");
+    tensors.push(("lm_head.weight".into(), stored.tensor("model.embed_tokens.weight").unwrap()));
+    let twice = single_file("", None)
+        .set("config.json", tied)
+        .write("model.safetensors", safetensors::serialize(tensors, None).unwrap());
+    assert!(twice.open().model().unwrap().tied_output);
+}
+
+#[test]
+fn a_tied_matrix_may_be_stored_under_either_name() {
+    for without in ["lm_head.weight", "model.embed_tokens.weight"] {
         let copy =
             single_file(without, None).set("config.json", json!({ "tie_word_embeddings": true }));
         let model = copy.open().model().unwrap();

@@ -18,6 +18,7 @@ const VOCABULARIES: &[&str] = &[
     "deepseek-coder",
     "deepseek-llm",
     "falcon",
+    "gemma-4",
     "mpt",
     "phi-3",
     "qwen35",

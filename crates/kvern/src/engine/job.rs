@@ -23,7 +23,8 @@ pub(super) struct Job {
 
 impl Job {
     /// Takes the request's stop strings and its constraint.
-    pub fn new(request: &mut Request, sampler: Sampler, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn new(request: &mut Request, mut sampler: Sampler, tokenizer: &Tokenizer) -> Result<Self> {
+        sampler.ban(tokenizer.suppressed_tokens());
         let decoder = if request.is_reply { StreamDecoder::new } else { StreamDecoder::continuing };
         let prompt_tokens = request.prompt.len();
         Ok(Self {

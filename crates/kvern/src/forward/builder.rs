@@ -1,14 +1,11 @@
 //! A program under construction, and the pieces that blocks have in common.
 
 use kvern_formats::Norm;
-use kvern_model::{FeedForward, Linear};
-use kvern_ops::{
-    BufferId, Experts, GatedProject, Limits, Normalize, Op, Program, Project, Rows, Target,
-};
+use kvern_model::Linear;
+use kvern_ops::{BufferId, Limits, Normalize, Op, Program, Project, Rows, Target};
 
 use super::liveness::Assignment;
 use crate::Result;
-use crate::error::require;
 
 /// Blocks ask for a new value for each result, and never say where it lies. A program is built
 /// twice: first with a buffer for each value, and then with those that [`super::liveness`] assigns.
@@ -79,18 +76,5 @@ impl Builder {
         };
         let result = self.project(linear, input)?;
         self.push(Normalize::new(result, norm.clone(), stream).accumulating())
-    }
-
-    pub fn feed_forward(&mut self, block: &FeedForward, stream: BufferId) -> Result<()> {
-        if let Some(mixture) = &block.experts {
-            require!(block.post_norm.is_none(), "a mixture of experts cannot end in a norm");
-            return self.push(Experts::new(stream, block.norm.clone(), mixture.clone()));
-        }
-        let hidden = self.emit(block.gate.rows(), |output| {
-            GatedProject::new(stream, block.gate.clone(), block.up.clone(), output)
-                .with_norm(block.norm.clone())
-                .with_activation(block.activation)
-        })?;
-        self.add_to_stream(&block.down.clone().into(), hidden, block.post_norm.as_ref(), stream)
     }
 }

@@ -1,13 +1,19 @@
 //! The one forward pass: a model's description, turned into a program.
 
+mod attention;
 mod builder;
+mod ends;
+mod feed_forward;
 mod liveness;
-mod mixers;
+mod recurrent;
 #[cfg(test)]
 mod tests;
 
-use kvern_model::{Mixer, Model};
-use kvern_ops::{BufferId, CacheId, Embed, Limits, Op, Program, Project, Rows, TopK};
+use std::collections::HashMap;
+
+use kvern_formats::Activation::Identity;
+use kvern_model::{Layer, Mixer, Model};
+use kvern_ops::{BufferId, CacheId, Columns, Elementwise, Limits, Op, Program, Rows, TopK};
 
 use self::builder::Builder;
 use crate::error::require;
@@ -47,37 +53,37 @@ impl Forward {
     }
 
     fn build(model: &Model, options: &SessionOptions, mut builder: Builder) -> Result<Self> {
-        let mut stream = builder.emit(model.width, |output| {
-            Embed::new(model.embedding.clone(), output).with_scale(model.embedding_scale)
-        })?;
+        let mut stream = builder.embed(model)?;
+        let layer_values = model.layer_embedding.as_ref();
+        let layer_values =
+            layer_values.map(|it| builder.embed_for_layers(it, stream)).transpose()?;
         let mut layer_starts = Vec::new();
         let mut layer_caches = Vec::new();
+        // By layer, for the later ones that read its cache.
+        let mut attentions = HashMap::new();
         for (index, layer) in model.layers.iter().enumerate() {
             layer_starts.push(builder.program.ops().len());
             layer_caches.push(match &layer.mixer {
-                Mixer::Attention(block) => builder.attention(block, options, stream)?,
+                Mixer::Attention(block) => {
+                    let shared = block.cache_of_layer.and_then(|layer| attentions.get(&layer));
+                    let attention = builder.attention(block, shared, options, stream)?;
+                    attentions.entry(index).or_insert(attention).cache
+                }
                 Mixer::DeltaNet(block) => builder.delta_net(block, stream)?,
                 Mixer::TimeMix(block) => builder.time_mix(block, stream)?,
+                Mixer::ShortConv(block) => builder.short_conv(block, stream)?,
                 _ => {
                     return Err(Error::Invalid(format!(
                         "layer {index} is of a kind that this engine lacks"
                     )));
                 }
             });
-            // Past the last mixer no token affects another, so only the wanted ones go on.
-            if index + 1 == model.layers.len() {
-                builder.rows = Rows::Outputs;
-                stream =
-                    builder.emit(model.width, |output| Op::SelectRows { input: stream, output })?;
-            }
-            builder.feed_forward(&layer.feed_forward, stream)?;
+            let is_last = index + 1 == model.layers.len();
+            stream = builder.after_mixer(layer, is_last, layer_values, stream)?;
         }
 
         layer_starts.push(builder.program.ops().len());
-        let logits = builder.emit(model.vocab_size, |logits| {
-            Project::new(stream, [(model.output.clone(), logits)])
-                .with_norm(model.output_norm.clone())
-        })?;
+        let logits = builder.logits(model, stream)?;
         let count = shortlist_len(model.vocab_size);
         let shortlists =
             builder.emit(TopK::output_width(count), |output| TopK::new(logits, count, output))?;
@@ -86,5 +92,48 @@ impl Forward {
         let cache_ops_end =
             program.ops().iter().rposition(changes_cache).map_or(0, |index| index + 1);
         Ok(Self { program, logits, shortlists, layer_starts, layer_caches, cache_ops_end })
+    }
+}
+
+impl Builder {
+    /// The rest of a layer. Returns the stream, which may have moved.
+    fn after_mixer(
+        &mut self,
+        layer: &Layer,
+        is_last: bool,
+        layer_values: Option<BufferId>,
+        mut stream: BufferId,
+    ) -> Result<BufferId> {
+        let width = layer.feed_forward.norm.weight.len();
+        let mut input = None;
+        if let Some(block) = &layer.input {
+            let no_values = || Error::Invalid("a layer reads an embedding that is missing".into());
+            let all = layer_values.ok_or_else(no_values)?;
+            let size = block.gate.rows();
+            let own = self.emit(size, |output| {
+                Elementwise::new(all, Identity, output)
+                    .with_columns(Columns::range(block.offset, size))
+            })?;
+            input = Some((block, own));
+        }
+        // Past the last mixer no token affects another, so only the wanted ones go on.
+        if is_last {
+            self.rows = Rows::Outputs;
+            stream = self.emit(width, |output| Op::SelectRows { input: stream, output })?;
+            if let Some((block, own)) = &mut input {
+                *own =
+                    self.emit(block.gate.rows(), |output| Op::SelectRows { input: *own, output })?;
+            }
+        }
+        self.feed_forward(&layer.feed_forward, stream)?;
+        if let Some((block, own)) = input {
+            self.layer_input(block, own, stream)?;
+        }
+        if layer.scale == 1.0 {
+            return Ok(stream);
+        }
+        self.emit(width, |output| {
+            Elementwise::new(stream, Identity, output).with_scale(layer.scale)
+        })
     }
 }

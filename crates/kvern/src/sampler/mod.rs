@@ -146,6 +146,11 @@ impl Sampler {
         Ok(cutoffs.draw(candidates, options.temperature, random))
     }
 
+    /// Adds to [`SamplerOptions::banned`].
+    pub(crate) fn ban(&mut self, tokens: &[u32]) {
+        self.options.banned.extend(tokens);
+    }
+
     /// Moves on as choosing a token does, to keep pace with a clone that has chosen one.
     pub(crate) fn skip_draw(&mut self) {
         if !self.options.is_greedy() {

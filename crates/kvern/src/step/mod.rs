@@ -32,7 +32,7 @@ pub(crate) fn choose_step(
     options: &SessionOptions,
     sequences: usize,
 ) -> Result<SessionOptions> {
-    let mixtures = model.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
+    let mixtures = model.layers.iter().filter_map(|layer| layer.feed_forward.mixture());
     let for_experts = mixtures.map(wanted_tokens).max();
     let is_serving = sequences > 1 && device.info().kind == DeviceKind::DiscreteGpu;
     // A caller who wants logits for every token of a step could not have them for a larger one.

@@ -21,6 +21,10 @@ const MIXTURES: [(&str, f32); 5] = [
     ("qwen3moe", 0.4),
     ("qwen35moe", 0.15),
 ];
+/// The families that differ from those above only outside their caches, or in how they share them. A
+/// software adapter takes the first three, which have all that is new to a backend.
+const OTHERS: [&str; 8] =
+    ["gemma4-e", "gemma4-moe", "mistral3", "gemma4", "lfm2", "muse-glimmer", "smollm3", "spark2_5"];
 /// Kernels for MXFP4 may round their inputs to 8 bits.
 const MXFP4_ERROR: f32 = 0.02;
 /// Kernels may round to f16, and these narrow models have few values to average that over.
@@ -73,18 +77,41 @@ fn check_every_cache_type(device: &Device) {
         assert_eq!(check(&family, &family.model(), device, &options(F32, F32), EXACT_ERROR), []);
         let sample: &[_] = if name == "gemma3" { &[Kv4] } else { &[] };
         for &ty in affordable(device, CacheType::ALL, sample).iter().filter(|&&ty| ty != F32) {
-            let found = logits_by_step(&family, device, ty);
-            let reference = logits_by_step(&family, &Device::reference(), ty);
-            let is_gpu = device.info().kind != kvern::DeviceKind::Cpu;
-            let has_other_codes = is_gpu && name == "gemma3" && ty.is_sealed();
-            let share = if has_other_codes { SHARE_WITH_OTHER_CODES } else { SHARE_OF_LOSS };
-            for (((positions, _), found), reference) in STEPS.into_iter().zip(found).zip(reference)
-            {
-                let exact = &family.logits[positions.start * Family::LOGITS..][..found.len()];
-                let loss = relative_error(&reference, exact);
-                let what = (name, ty, positions.start);
-                assert_close(&found, &reference, EXACT_ERROR + share * loss, what);
-                assert_close(&found, exact, EXACT_ERROR + MOST_LOSS * loss, what);
+            check_against_reference(&family, device, ty);
+        }
+    }
+}
+
+fn check_against_reference(family: &Family, device: &Device, ty: CacheType) {
+    let found = logits_by_step(family, device, ty);
+    let reference = logits_by_step(family, &Device::reference(), ty);
+    let is_gpu = device.info().kind != kvern::DeviceKind::Cpu;
+    let has_other_codes = is_gpu && matches!(family.name, "gemma3" | "gemma4") && ty.is_sealed();
+    let share = if has_other_codes { SHARE_WITH_OTHER_CODES } else { SHARE_OF_LOSS };
+    for (((positions, _), found), reference) in STEPS.into_iter().zip(found).zip(reference) {
+        let exact = &family.logits[positions.start * Family::LOGITS..][..found.len()];
+        let loss = relative_error(&reference, exact);
+        let what = (family.name, ty, positions.start);
+        assert_close(&found, &reference, EXACT_ERROR + share * loss, what);
+        assert_close(&found, exact, EXACT_ERROR + MOST_LOSS * loss, what);
+    }
+}
+
+#[test]
+fn each_other_family_agrees_with_transformers_or_llama_cpp_from_both_kinds_of_file() {
+    for device in devices() {
+        for &name in affordable(device, &OTHERS, &OTHERS[..3]) {
+            let family = Family::new(name);
+            let files = ["model.gguf", "hf"];
+            let files = if name == "spark2_5" { &files[..1] } else { &files };
+            for file in affordable(device, files, &files[..1]) {
+                let exact = options(F32, F32);
+                assert_eq!(check(&family, &family.load(file), device, &exact, EXACT_ERROR), []);
+            }
+            // A layer that reads another's sealed cache must find its own page too.
+            let sample: &[_] = if name == "gemma4-e" { &[Kv4] } else { &[] };
+            for &ty in affordable(device, &[Kv4, Q8_0], sample) {
+                check_against_reference(&family, device, ty);
             }
         }
     }
@@ -182,6 +209,7 @@ fn windows_and_states_can_be_split_between_a_gpu_and_the_cpu() {
         for (name, op) in [
             ("gemma3", OpKind::SetRows),
             ("gemma3", OpKind::Norm),
+            ("gemma4-e", OpKind::Rope),
             ("qwen35", OpKind::Convolve),
             ("qwen35", OpKind::GatedDeltaNet),
             ("rwkv6qwen2", OpKind::Elementwise),

@@ -84,6 +84,12 @@ pub(in crate::families) const GRANITE: ExpertNames = ExpertNames {
     ..QWEN
 };
 
+pub(in crate::families) const GEMMA4: ExpertNames = ExpertNames {
+    routers: &["router.proj.weight"],
+    routed: &[Layout::Fused(["experts.gate_up_proj", "experts.down_proj"])],
+    ..QWEN
+};
+
 /// Its experts fit no [`Layout`], and `interleaved.rs` reads them.
 pub(in crate::families) const GPT_OSS: ExpertNames =
     ExpertNames { routers: &["mlp.router.weight"], routed: &[], ..QWEN };

@@ -17,6 +17,24 @@ const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 /// One divisor for each frequency. Converters bake Llama 3.1's scaling into it.
 const DIVISORS: &str = "rope_freqs.weight";
 
+const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";
+
+/// As [`from_gguf`], for Mistral 3. Its files have transformers' `mscale_all_dim`, which weighs a
+/// divisor of YaRN's magnitude.
+pub(in crate::families) fn with_weighted_magnitude(
+    keys: &Section,
+    tensors: &mut Tensors,
+    turned: usize,
+    pairing: RopePairing,
+) -> Result<RopeSettings> {
+    let mut rope = from_gguf(&keys.without(LOG_MULTIPLIER), tensors, turned, pairing)?;
+    if let Some(weight) = keys.positive_unless_zero(LOG_MULTIPLIER)? {
+        let weighted = usual_magnitude(rope.factor, 1.0) / usual_magnitude(rope.factor, weight);
+        rope.yarn_magnitude.get_or_insert(weighted);
+    }
+    Ok(rope)
+}
+
 /// `turned` is how many values of a head turn.
 pub(in crate::families) fn from_gguf(
     keys: &Section,
@@ -27,7 +45,7 @@ pub(in crate::families) fn from_gguf(
     const TYPE: &str = "rope.scaling.type";
     keys.refuse_unless("rope.dimension_count", turned as f64)?;
     keys.refuse_unless("rope.scaling.alpha", 0.0)?;
-    keys.refuse_unless("rope.scaling.yarn_log_multiplier", 0.0)?;
+    keys.refuse_unless(LOG_MULTIPLIER, 0.0)?;
     let base = keys.positive("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
     let mut rope = RopeSettings::new(keys.path(), pairing, base, turned)?;
     rope.attn_factor = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
@@ -115,6 +133,13 @@ pub(in crate::families) fn in_halves(
     match scaling.text("rope_type")?.or(scaling.text("type")?) {
         None | Some("default") => scaling.refuse_unless("factor", 1.0)?,
         Some("linear") => rope.factor = scaling.required_positive("factor")?,
+        Some("proportional") => {
+            // The frequencies are those of a whole head, but the slower pairs stand still.
+            let share = scaling.positive(SHARE)?.unwrap_or(1.0);
+            let turning = (share * rope.divisors.len() as f64) as usize;
+            rope.divisors.iter_mut().skip(turning).for_each(|divisor| *divisor = f64::INFINITY);
+            rope.factor = scaling.positive("factor")?.unwrap_or(1.0);
+        }
         Some("llama3") => rope.divisors = llama3_divisors(&rope, &scaling)?,
         Some("yarn") => read_yarn_from_hf(&mut rope, config, &scaling)?,
         Some(other) => {

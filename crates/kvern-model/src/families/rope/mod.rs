@@ -8,7 +8,9 @@ use std::path::Path;
 
 use kvern_formats::{Rope, RopePairing};
 
-pub(super) use self::files::{base, from_gguf, from_hf, in_halves, turned_share};
+pub(super) use self::files::{
+    base, from_gguf, from_hf, in_halves, turned_share, with_weighted_magnitude,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::{MAX_SIZE, is_positive};
 use crate::{RopeOptions, RopeScaling};
@@ -22,7 +24,7 @@ const MAX_HEAD_SIZE: usize = 4096;
 pub(super) struct RopeSettings {
     pairing: RopePairing,
     pub base: f64,
-    /// One for each pair that turns. They are all 1, except under Llama 3.1's scaling.
+    /// One for each pair that turns. They are all 1, except under Llama 3.1's scaling and Gemma 4's.
     divisors: Vec<f64>,
     /// How many times longer the context is than the original one.
     factor: f64,
@@ -45,6 +47,13 @@ pub(super) struct Rotation {
     pub magnitude: f64,
 }
 
+impl Rotation {
+    /// For a layer that knows no positions.
+    pub fn none() -> Self {
+        Self { rope: Rope::new(RopePairing::Halves, Vec::new()), magnitude: 1.0 }
+    }
+}
+
 impl RopeSettings {
     /// With no scaling. `turned` is how many values of a head turn.
     pub fn new(path: &Path, pairing: RopePairing, base: f64, turned: usize) -> Result<Self> {
@@ -65,6 +74,17 @@ impl RopeSettings {
             beta_slow: 1.0,
             rounds_ramp: true,
         })
+    }
+
+    /// The same scaling, for another base and another number of turned values.
+    pub fn resized(&self, path: &Path, base: f64, turned: usize) -> Result<Self> {
+        let Self { divisors, .. } = Self::new(path, self.pairing, base, turned)?;
+        Ok(Self { base, divisors, ..self.clone() })
+    }
+
+    /// The context before any scaling, where the file states one.
+    pub fn original_context(&self) -> Option<usize> {
+        self.original_context
     }
 
     /// These settings with the caller's changes.

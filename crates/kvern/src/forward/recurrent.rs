@@ -1,62 +1,38 @@
-//! The blocks in which tokens see earlier ones. Each returns the cache that holds most of its
-//! memory.
+//! The recurrent blocks, in which tokens see earlier ones through a state. Each returns the cache
+//! that holds most of its memory.
 
 use kvern_formats::Activation::{Complement, Decay, Identity, Sigmoid, Silu, Tanh};
-use kvern_formats::{CacheLayout, Matrix};
-use kvern_model::{DeltaNet, Linear, TimeMix};
+use kvern_formats::Matrix;
+use kvern_model::{DeltaNet, Linear, ShortConv, TimeMix};
 use kvern_ops::{
-    Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, GatedDeltaNet,
-    GatedLinearAttn, Normalize, Project, Target,
+    BufferId, CacheId, Columns, Convolve, Elementwise, GatedDeltaNet, GatedLinearAttn, Normalize,
+    Project, Target,
 };
 
 use super::builder::{Builder, target};
-use crate::{Result, SessionOptions};
+use crate::Result;
 
 impl Builder {
-    pub(super) fn attention(
-        &mut self,
-        block: &kvern_model::Attention,
-        options: &SessionOptions,
-        stream: BufferId,
-    ) -> Result<CacheId> {
-        let size = block.head_size;
-        let inner = block.output.cols();
-        let layout = CacheLayout::new(options.key_type, options.value_type, block.kv_heads, size)?;
-        let cache = match block.window {
-            Some(window) => self.program.add_window_cache(layout, window),
-            None => self.program.add_cache(layout),
-        };
-        let query = self.value(inner)?;
-        let key = self.value(block.key.matrix.rows())?;
-        let value = self.value(block.value.matrix.rows())?;
-        let projected = if block.is_gated { self.value(2 * inner)? } else { query };
-        let targets =
-            [target(&block.query, projected), target(&block.key, key), target(&block.value, value)];
+    pub(super) fn short_conv(&mut self, block: &ShortConv, stream: BufferId) -> Result<CacheId> {
+        let width = block.input.rows();
+        let input = self.value(width)?;
+        let before = self.value(width)?;
+        let after = self.value(width)?;
+        let targets = [(&block.before, before), (&block.after, after), (&block.input, input)];
+        let targets = targets.map(|(matrix, output)| Target::new(matrix.clone(), output));
         self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
-        let [query_columns, gate_columns] =
-            [0, size].map(|offset| Columns::runs(offset, size, 2 * size));
-        if block.is_gated {
-            self.push(Elementwise::new(projected, Identity, query).with_columns(query_columns))?;
-        }
 
-        let attention = Attention::new([query, key, value], cache, block.heads);
-        let append = Append::new(attention.clone(), block.rope.clone());
-        self.push(append.with_head_norms(block.head_norms.clone()))?;
-        let mut result = self.emit(inner, |output| {
-            Attend::new(attention, block.scale, output)
-                .with_learned_logits(block.learned_logits.clone())
+        let gated = self
+            .emit(width, |output| Elementwise::new(input, Identity, output).with_factor(before))?;
+        let recent = self.program.add_state(block.convolution.len().saturating_sub(width));
+        let convolved = self.emit(width, |output| {
+            Convolve::new(gated, block.convolution.clone(), recent, output)
         })?;
-        if block.is_gated {
-            result = self.emit(inner, |output| {
-                Elementwise::new(projected, Sigmoid, output)
-                    .with_columns(gate_columns)
-                    .with_factor(result)
-            })?;
-        }
-        let mut output = Linear::from(block.output.clone());
-        output.bias = block.output_bias.clone();
-        self.add_to_stream(&output, result, block.post_norm.as_ref(), stream)?;
-        Ok(cache)
+        let result = self.emit(width, |output| {
+            Elementwise::new(convolved, Identity, output).with_factor(after)
+        })?;
+        self.add_to_stream(&block.output.clone().into(), result, None, stream)?;
+        Ok(recent)
     }
 
     pub(super) fn delta_net(&mut self, block: &DeltaNet, stream: BufferId) -> Result<CacheId> {
