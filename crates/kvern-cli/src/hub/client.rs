@@ -104,12 +104,26 @@ impl Client {
         let is_hash = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
         ensure!(is_hash(&commit), "{} named no commit: check HF_ENDPOINT", self.endpoint);
 
-        let tree = format!("{api}/tree/{commit}");
-        let (mut files, mut query) = (Vec::<RemoteFile>::new(), Some("recursive=true".to_owned()));
-        while let Some(page) = query {
-            let response = self.get(&format!("{tree}?{page}"), 0)?;
-            query = next_page(&response).filter(|next| *next != page);
+        let mut tree = format!("{api}/tree/{commit}");
+        let mut response = self.request(&format!("{tree}?recursive=true"), 0)?;
+        // A mirror may keep only the branch's listing. Files still come from the commit, and one
+        // that differs from that listing in its size or its SHA-256 is refused.
+        if response.status() == StatusCode::NOT_FOUND {
+            note!(
+                "hub: {} does not list commit {commit}, so its list of main is used",
+                self.endpoint
+            );
+            tree = format!("{api}/tree/main");
+            response = self.request(&format!("{tree}?recursive=true"), 0)?;
+        }
+        let mut response = self.accepted(response)?;
+        let mut files = Vec::<RemoteFile>::new();
+        let mut page = None;
+        loop {
+            page = next_page(&response).filter(|next| page.as_ref() != Some(next));
             files.append(&mut self.json(response)?);
+            let Some(query) = &page else { break };
+            response = self.get(&format!("{tree}?{query}"), 0)?;
         }
         files.retain(RemoteFile::is_plain);
         // The Hub masks the hashes of a gated repository's files from those who lack access.
@@ -159,6 +173,11 @@ impl Client {
     }
 
     fn get(&self, url: &str, first_byte: u64) -> Result<Response<Body>> {
+        self.accepted(self.request(url, first_byte)?)
+    }
+
+    /// Gives the response whatever its status.
+    fn request(&self, url: &str, first_byte: u64) -> Result<Response<Body>> {
         let mut request = self.agent.get(url);
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
@@ -166,7 +185,10 @@ impl Client {
         if first_byte > 0 {
             request = request.header("Range", format!("bytes={first_byte}-"));
         }
-        let response = request.call().map_err(|error| self.unreachable(error))?;
+        request.call().map_err(|error| self.unreachable(error))
+    }
+
+    fn accepted(&self, response: Response<Body>) -> Result<Response<Body>> {
         match response.status() {
             status if status.is_success() => Ok(response),
             status => Err(self.refusal(status)),

@@ -127,6 +127,18 @@ fn a_damaged_download_is_not_kept() {
 }
 
 #[test]
+fn a_mirror_that_lists_only_main_serves_with_a_note_and_is_still_checked() {
+    let world = World::new();
+    world.hub.state().lists_only_main = true;
+    world.hub.state().corrupts_weights = true;
+    world.run("").fails_with(&["checksum"]);
+    world.hub.state().corrupts_weights = false;
+    let run = world.run("").succeeds();
+    assert!(run.log.contains(&format!("does not list commit {COMMIT}")), "{}", run.log);
+    assert_eq!(run.out, kvern(&format!("{RUN} {TINY}")).succeeds().out);
+}
+
+#[test]
 fn refusals_say_what_to_try() {
     let world = World::new();
     world.run("s").fails_with(&["404", "mill/querns", "spelling"]);

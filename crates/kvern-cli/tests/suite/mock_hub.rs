@@ -24,6 +24,8 @@ pub struct State {
     /// No byte of a file past this one is sent.
     pub breaks_at: Option<usize>,
     pub ignores_ranges: bool,
+    /// Lists the files under the branch's name alone, as a mirror may.
+    pub lists_only_main: bool,
     pub corrupts_weights: bool,
     /// The name and the first byte of each download that was asked for.
     pub downloads: Vec<(String, usize)>,
@@ -72,13 +74,14 @@ impl State {
         let after = |prefix: &str| path.strip_prefix(prefix);
         let api = format!("/api/models/{REPOSITORY}");
 
+        let listed = if self.lists_only_main { "main" } else { COMMIT };
         let is_public = self.is_gated && after(&api).is_some();
         let (status, headers, body) =
             if !is_public && header("authorization: Bearer ") != self.token {
                 (401, String::new(), Vec::new())
             } else if after(&api) == Some("/revision/main") {
                 (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
-            } else if let Some(cursor) = after(&format!("{api}/tree/{COMMIT}?recursive=true")) {
+            } else if let Some(cursor) = after(&format!("{api}/tree/{listed}?recursive=true")) {
                 self.list(cursor.strip_prefix("&cursor=").map_or(0, |first| first.parse().unwrap()))
             } else if let Some(name) = after(&format!("/{REPOSITORY}/resolve/{COMMIT}/")) {
                 (302, format!("Location: /storage/{name}\r\n"), Vec::new())
