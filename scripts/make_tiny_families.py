@@ -5,8 +5,8 @@ implementation gives for it.
     python scripts/make_tiny_families.py LLAMA_CPP FOLDER_OF_LIBLLAMA [FAMILY...]
 
 transformers saves each model and gives its logits. llama.cpp's own converter makes the GGUF, and
-llama.cpp must then agree with those logits. For QRWKV6 and Spark, llama.cpp alone gives them. With
-no family named, it makes them all.
+llama.cpp must then agree with those logits. For QRWKV6 and Spark, llama.cpp alone gives them. It is
+not asked about Qwen4, for which it warns against itself. With no family named, it makes them all.
 """
 
 import copy
@@ -23,6 +23,7 @@ import make_tiny_llama as llama
 import numpy as np
 import random_qrwkv
 import tiny_mixtures
+import tiny_qwen4
 import tiny_spark
 import torch
 import transformers
@@ -42,7 +43,7 @@ SECOND_OPINION_ERROR_MXFP4 = 2e-2
 
 
 def has_norms_less_one(family: str) -> bool:
-    return family in ("gemma3", "qwen35", "qwen35moe", "muse-glimmer")
+    return family in ("gemma3", "qwen35", "qwen35moe", "qwen4", "muse-glimmer")
 
 
 def random_values(
@@ -51,6 +52,8 @@ def random_values(
     """Norms and biases are far from 1 and 0, and attention is far from uniform."""
     if name.endswith("A_log"):
         return np.linspace(-5, 1, shape[0])
+    if "ngram_embedding" in name:
+        return rng.normal(0, 1, shape)
     if "embed_tokens" in name and not family.startswith("gemma"):
         return rng.normal(0, 1, shape)
     if name.endswith("sinks"):
@@ -85,6 +88,8 @@ def make_model(family: str, changes: dict[str, Any]) -> Any:
             buffer.fill_(rng.integers(150, 400) / 256)
     if any("experts" in name for name, _ in model.named_parameters()):
         tiny_mixtures.separate_routes(model, has_norms_less_one(family), rng)
+    if family == tiny_qwen4.NAME:
+        tiny_qwen4.separate_routes(model)
     return model
 
 
@@ -108,6 +113,11 @@ def convert(llama_cpp: Path, family: str) -> None:
     prepare_metadata = text_model.prepare_metadata
 
     def with_pattern(self: Any, vocab_only: bool) -> None:
+        if family == tiny_qwen4.NAME:
+            # transformers renames these layers, and the converter knows only the makers' name.
+            self.hparams["layer_types"] = [
+                kind.replace("indexed", "full") for kind in self.hparams["layer_types"]
+            ]
         prepare_metadata(self, vocab_only)
         if family == "gemma3":
             self.gguf_writer.add_sliding_window_pattern(2)
@@ -164,6 +174,8 @@ def make_family(
     packed = {}
     if family == "gpt-oss":
         packed = tiny_mixtures.use_mxfp4(model, np.random.default_rng(2))
+    if family == tiny_qwen4.NAME:
+        tokens = tiny_qwen4.clear_text(model, tokens)
     logits = transformers_logits(model, tokens)
     wanted_opinion, bound = logits, SECOND_OPINION_ERROR
     if family == "gpt-oss":
@@ -185,6 +197,9 @@ def make_family(
     convert(llama_cpp, family)
     (folder / "tokenizer.model").unlink(missing_ok=True)
     write_expected(family, tokens, logits, sample)
+    if family == tiny_qwen4.NAME:
+        tiny_qwen4.join_first_layer(OUT / family / "model.gguf")
+        return
 
     opinion = llama_cpp_logits(runner, OUT / family / "model.gguf", tokens)
     error = np.linalg.norm(opinion - wanted_opinion) / np.linalg.norm(wanted_opinion)

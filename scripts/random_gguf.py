@@ -6,7 +6,7 @@ llama.cpp loads it too, so both engines can be timed on one file where the real 
 cannot be had. Its vocabulary is made up, and it says nothing about quality. It needs
 only numpy.
 
-Gemma needs 6 layers or more, Qwen3.5 and 3.8 need 4 and gpt-oss 2, so that one of them
+Gemma needs 6 layers or more, the Qwens from 3.5 on need 4 and gpt-oss 2, so that one of them
 attends globally.
 
 A token's experts depend on little but its id, so time a mixture on varied ids, as
@@ -33,6 +33,10 @@ Value = str | int | float | list[int] | list[float] | list[str]
 Metadata = dict[str, Value]
 
 
+class WideIntegers(list[int]):
+    """An array that is stored in 64 bits."""
+
+
 @dataclass(frozen=True)
 class WeightType:
     id: int
@@ -49,6 +53,7 @@ Q6_K = WeightType(14, 256, 210, 1370)
 IQ2_XXS = WeightType(16, 256, 66, 53.5)
 IQ2_XS = WeightType(17, 256, 74, 56)
 IQ3_XXS = WeightType(18, 256, 98, 142)
+IQ4_NL = WeightType(20, 32, 18, 68)
 IQ3_S = WeightType(21, 256, 110, 140)
 IQ2_S = WeightType(22, 256, 82, 56.5)
 MXFP4 = WeightType(39, 32, 17, 2.93)
@@ -158,6 +163,10 @@ QWEN35_SETTINGS: Metadata = QWEN3_SETTINGS | {
     "ssm.state_size": DELTA_HEAD_SIZE,
     "ssm.group_count": DELTA_KEY_HEADS,
 }
+# The rank and the indexer's sizes are transformers' defaults. The n-gram table takes 11.5 GB.
+STREAMS, STREAM_RANK = 4, 320
+INDEX_HEADS, INDEX_SIZE = 4, 256
+NGRAM_LAYER, NGRAM_HEADS, NGRAM_HEAD_ROWS = 1, 16, 10_000_019
 
 SHAPES = {
     "llama-3.1-8b": Shape(
@@ -266,6 +275,7 @@ SHAPES = {
         },
     ),
 }
+SHAPES["qwen4-35b-a3b"] = replace(SHAPES["qwen3.5-35b-a3b"], architecture="qwen4exp")
 
 
 # The parts that layers are made of.
@@ -329,6 +339,16 @@ def feed_forward(shape: Shape, types: LayerTypes) -> list[Tensor]:
     return tensors
 
 
+def stream_gate(shape: Shape, main: WeightType, name: str) -> list[Tensor]:
+    """The rows of `up` are too short for a K-quant."""
+    streams = STREAMS * shape.hidden_size
+    return [
+        *norms(streams, f"{name}_norm"),
+        Tensor(f"{name}_down.weight", (streams, STREAM_RANK), main),
+        Tensor(f"{name}_up.weight", (STREAM_RANK, streams), Q8_0),
+    ]
+
+
 def bias_of(matrix: Tensor) -> Tensor:
     # A router's bias is zero, so that it favours no expert.
     constant = 0 if matrix.name == "ffn_gate_inp.weight" else None
@@ -382,6 +402,30 @@ def qwen35_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
     return tensors + feed_forward(shape, types)
 
 
+def qwen4_layer(shape: Shape, types: LayerTypes, index: int) -> list[Tensor]:
+    hidden, streams = shape.hidden_size, STREAMS * shape.hidden_size
+    replaced = norms(hidden, "attn_norm", "post_attention_norm")
+    tensors = [it for it in qwen35_layer(shape, types, index) if it not in replaced]
+    for name in ["hc_attn", "hc_ffn"]:
+        tensors += stream_gate(shape, types.main, name)
+        tensors.append(Tensor(f"{name}_inject.weight", (streams, STREAMS), types.main))
+    if (index + 1) % FULL_ATTENTION_INTERVAL == 0:
+        queries = INDEX_HEADS * INDEX_SIZE
+        tensors += [
+            *norms(INDEX_SIZE, "indexer.q_norm", "indexer.k_norm"),
+            Tensor("indexer.q_proj.weight", (hidden, queries), types.main),
+            Tensor("indexer.k_proj.weight", (hidden, INDEX_SIZE), types.main),
+        ]
+    if index == NGRAM_LAYER:
+        tensors += [
+            *norms(streams, "ple_norm_key", "ple_norm_query", "ple_norm_conv"),
+            Tensor("ple_key.weight", (hidden, streams), types.main),
+            Tensor("ple_value.weight", (hidden, hidden), types.main),
+            Tensor("ple_conv1d.weight", (DELTA_TAPS, streams)),
+        ]
+    return tensors
+
+
 def gpt_oss_layer(shape: Shape, types: LayerTypes, _index: int) -> list[Tensor]:
     expert_types = replace(types, main=MXFP4, down=MXFP4)
     matrices = attention(shape, types) + feed_forward(shape, expert_types)
@@ -400,6 +444,7 @@ FAMILIES: dict[str, Callable[[Shape, LayerTypes, int], list[Tensor]]] = {
     "qwen3moe": qwen3_layer,
     "qwen35": qwen35_layer,
     "qwen35moe": qwen35_layer,
+    "qwen4exp": qwen4_layer,
     "gpt-oss": gpt_oss_layer,
 }
 
@@ -426,7 +471,12 @@ def model_tensors(shape: Shape, mix: Mix) -> list[Tensor]:
         # which would favour a few experts.
         fixed_deviation=16 if shape.experts else None,
     )
-    tensors = [*norms(shape.hidden_size, "output_norm"), embedding]
+    if shape.architecture == "qwen4exp":
+        ngrams = (shape.hidden_size // NGRAM_HEADS, NGRAM_HEADS * NGRAM_HEAD_ROWS)
+        tensors = [*stream_gate(shape, mix.main, "output_hc"), embedding]
+        tensors.append(Tensor("per_layer_token_embd.weight", ngrams, IQ4_NL))
+    else:
+        tensors = [*norms(shape.hidden_size, "output_norm"), embedding]
     if not shape.tied_embeddings:
         tensors.append(Tensor("output.weight", table, mix.output))
     if shape.architecture == "gemma4":
@@ -458,6 +508,31 @@ def gemma4_settings(shape: Shape) -> Metadata:
     }
 
 
+def qwen4_settings(shape: Shape) -> Metadata:
+    layers = range(1, shape.layers + 1)
+    return {
+        "hyper_connection.count": STREAMS,
+        "hyper_connection.low_rank": STREAM_RANK,
+        "attention.indexer.head_count": INDEX_HEADS,
+        "attention.indexer.key_length": INDEX_SIZE,
+        "attention.indexer.top_k": 2048,
+        "attention.compress_ratios": [
+            0 if layer % FULL_ATTENTION_INTERVAL else 4 for layer in layers
+        ],
+        "embedding_length_per_layer_input": shape.hidden_size // NGRAM_HEADS,
+        "ple.layers": [NGRAM_LAYER],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": NGRAM_HEADS // 2,
+        "ple.conv_kernel": DELTA_TAPS,
+        "ple.eos_token_id": 2,
+        "ple.layer_multipliers": WideIntegers([3**27, 5**19, 7**15]),
+        "ple.head_vocab_sizes": WideIntegers([NGRAM_HEAD_ROWS] * NGRAM_HEADS),
+        "ple.head_offsets": WideIntegers(
+            head * NGRAM_HEAD_ROWS for head in range(NGRAM_HEADS)
+        ),
+    }
+
+
 def model_settings(shape: Shape) -> Metadata:
     settings: Metadata = {
         "block_count": shape.layers,
@@ -483,6 +558,8 @@ def model_settings(shape: Shape) -> Metadata:
         settings["ssm.inner_size"] = shape.delta_value_heads * DELTA_HEAD_SIZE
     if shape.architecture == "gemma4":
         settings |= gemma4_settings(shape)
+    if shape.architecture == "qwen4exp":
+        settings |= qwen4_settings(shape)
     settings |= shape.settings
     return {f"{shape.architecture}.{key}": value for key, value in settings.items()}
 
@@ -556,7 +633,7 @@ def fill_blocks(target: Bytes, tensor: Tensor, seed: int, ring: Bytes) -> None:
 # The GGUF container.
 
 ALIGNMENT = 32
-UINT32, INT32, FLOAT32, STRING, ARRAY = 4, 5, 6, 8, 9
+UINT32, INT32, FLOAT32, STRING, ARRAY, UINT64 = 4, 5, 6, 8, 9, 10
 
 
 def aligned(size: int) -> int:
@@ -576,6 +653,8 @@ def encode_value(value: Value) -> bytes:
     if isinstance(value, float):
         return struct.pack("<If", FLOAT32, value)
     count = len(value)
+    if isinstance(value, WideIntegers):
+        return struct.pack(f"<IIQ{count}Q", ARRAY, UINT64, count, *value)
     if isinstance(value[0], int):
         return struct.pack(f"<IIQ{count}i", ARRAY, INT32, count, *value)
     if isinstance(value[0], float):

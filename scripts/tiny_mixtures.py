@@ -39,7 +39,9 @@ def separate_routes(model: Any, norm_offset: int, rng: np.random.Generator) -> N
             values[:, :EXPERTS] = rng.permuted(rankings, axis=1)
         elif name.endswith(ROUTERS):
             layer = name.rsplit(".", 3)[0]
-            norm = parameters[f"{layer}.post_attention_layernorm.weight"].data.numpy()
+            # Qwen4 has no such norm.
+            stored = parameters.get(f"{layer}.post_attention_layernorm.weight")
+            norm = np.zeros(EXPERTS) if stored is None else stored.data.numpy()
             values *= 0.03
             for expert, column in enumerate(rng.permutation(EXPERTS)):
                 values[expert, column] = 1 / (norm[column] + norm_offset)

@@ -160,6 +160,40 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
             "tie_word_embeddings": True,
         },
     ),
+    # A token sees 12 blocks, of up to 105.
+    "qwen4": (
+        "Qwen4ExpForConditionalGeneration",
+        {
+            "text_config": {
+                key: value
+                for key, value in QWEN35_TEXT.items()
+                if key != "intermediate_size"
+            }
+            | {
+                "linear_num_key_heads": 1,
+                "linear_num_value_heads": 2,
+                "num_experts": EXPERTS,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 32,
+                "shared_expert_intermediate_size": 32,
+                "rope_parameters": QWEN35_ROPE | YARN,
+                "output_gate_type": "sigmoid",
+                "hc_lowrank": 8,
+                "indexer_n_heads": 3,
+                "indexer_kv_heads": 1,
+                "indexer_head_dim": 64,
+                "indexer_budget": 48,
+                "indexer_compress_ratio": 4,
+                "ple_layer_ids": [3],
+                "heads_per_ngram": 2,
+                "ngram_vocab_size_base": 200,
+                "split_ngram_parts": 2,
+                "eos_token_id": llama.SPECIAL.index(llama.EOS),
+            },
+            "vision_config": QWEN35_VISION,
+            "tie_word_embeddings": True,
+        },
+    ),
     "gpt-oss": (
         "GptOssForCausalLM",
         MIXTURE

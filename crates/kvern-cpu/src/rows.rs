@@ -1,7 +1,7 @@
 //! The ops in which each row stands alone: the norm, the elementwise one, and RoPE.
 
 use kvern_formats::{MAX_HEAD_SIZE, Norm};
-use kvern_ops::{Batch, Columns, Elementwise, Rotate};
+use kvern_ops::{Batch, Columns, Elementwise, Normalize, Rotate};
 
 use crate::activation::activate;
 use crate::arena::Disjoint;
@@ -20,19 +20,20 @@ pub fn norm_factor<S: Isa>(simd: S, norm: &Norm, values: &[f32]) -> f32 {
 
 pub fn normalize<S: Isa>(
     team: &mut Team<'_, S>,
-    norm: &Norm,
+    op: &Normalize,
     input: &[f32],
     output: &mut [f32],
-    accumulate: bool,
 ) {
-    let (simd, len, outputs) = (team.simd, norm.weight.len(), Disjoint::new(output));
+    let (norm, accumulate) = (&op.norm, op.accumulate);
+    let (simd, len, outputs) = (team.simd, op.run_len(), Disjoint::new(output));
     team.for_each_if(input.len() >= VALUES_WORTH_SHARING, input.len() / len, |_, run| {
         vectorized!(simd, {
             // SAFETY: each item takes its own run.
             let (input, output) =
                 (&input[run * len..][..len], unsafe { outputs.part(run * len, len) });
             let factor = norm_factor(simd, norm, input);
-            for ((output, value), weight) in output.iter_mut().zip(input).zip(&*norm.weight) {
+            let weights = &norm.weight[run % op.runs * len..];
+            for ((output, value), weight) in output.iter_mut().zip(input).zip(weights) {
                 *output = value * factor * weight + if accumulate { *output } else { 0.0 };
             }
         });

@@ -7,23 +7,20 @@ use std::sync::{Arc, Mutex, PoisonError};
 use kvern_formats::{Activation, Gating};
 use kvern_ops::{
     Append, Attend, Batch, BufferId, Cpy, Embed, Error, Feature, GatedProject, HostBuffer,
-    HostKernels, HostRegions, HostState, Normalize, Op, OpView, Program, Project, Result,
-    SelectRows, SetRows,
+    HostKernels, HostRegions, HostState, Op, OpView, Program, Project, Result, SelectRows, SetRows,
 };
 
 use crate::activation::supports_gating;
 use crate::arena::{Arena, Disjoint, Needs};
 use crate::cache::{self, CacheOps};
 use crate::convert::Conversion;
-use crate::experts;
 use crate::isa::{Isa, vectorized};
 use crate::matmul::{self, ActivationBuffers, Activations, Linear};
 use crate::pool::Pool;
 use crate::recurrent::{self, Rule};
-use crate::rows;
 use crate::team::{Team, Worker};
-use crate::top_k;
 use crate::vector::decode_dense;
+use crate::{experts, indexer, ngrams, rows, streams, top_k};
 
 /// The most working memory that any op of a program needs.
 pub fn needs(program: &Program, threads: usize) -> Needs {
@@ -35,7 +32,8 @@ pub fn needs(program: &Program, threads: usize) -> Needs {
         }
         OpView::Experts(op) => experts::needs(&op.mixture, max_rows(&op.stream)),
         OpView::Append(op) => cache::append_needs(program, &op.attention),
-        OpView::Attend(op) => cache::attend_needs(program, &op.attention, threads),
+        OpView::Attend(op) => cache::attend_needs(program, op, threads),
+        OpView::Indexer(op) => indexer::needs(program, op),
         OpView::SetRows(SetRows { source, target }) | OpView::Cpy(Cpy { source, target, .. }) => {
             Conversion::new(program, source, target).needs()
         }
@@ -47,6 +45,8 @@ pub fn needs(program: &Program, threads: usize) -> Needs {
         | OpView::Convolve(_)
         | OpView::TopK(_)
         | OpView::Rotate(_)
+        | OpView::Streams(_)
+        | OpView::EmbedNgrams(_)
         | OpView::SelectRows(_) => Needs::default(),
     });
     needs.fold(Needs::default(), Needs::max)
@@ -57,7 +57,19 @@ pub fn check_support(program: &Program, op: &Op) -> Result<()> {
     use Feature::*;
     program.check_features(
         op,
-        &[EmbedScale, Bias, Gelu, HeadNorms, Window, LearnedLogits, ElementwiseScale, ExpertScales],
+        &[
+            EmbedScale,
+            Bias,
+            Gelu,
+            HeadNorms,
+            Window,
+            LearnedLogits,
+            ElementwiseScale,
+            ExpertScales,
+            NormRuns,
+            Dilation,
+            SparseAttention,
+        ],
     )?;
     let refuse = |what: &dyn Debug| {
         Err(Error::Unsupported(format!("the CPU has no kernel for {} with {what:?}", op.kind())))
@@ -81,6 +93,9 @@ pub fn check_support(program: &Program, op: &Op) -> Result<()> {
         | OpView::GatedDeltaNet(_)
         | OpView::TopK(_)
         | OpView::Rotate(_)
+        | OpView::Streams(_)
+        | OpView::EmbedNgrams(_)
+        | OpView::Indexer(_)
         | OpView::SelectRows(_)
         | OpView::SetRows(_)
         | OpView::Cpy(_) => Ok(()),
@@ -250,9 +265,10 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         cache.regions_mut(),
                     );
                 }
-                OpView::Attend(op @ Attend { attention, output, .. }) => {
-                    let operands =
-                        buffers.floats([attention.query, attention.key, attention.value, *output]);
+                OpView::Attend(op @ Attend { attention, .. }) => {
+                    let (output, read) = buffers.output_and_inputs(op.output);
+                    let inputs = [attention.query, attention.key, attention.value].map(&read);
+                    let operands = cache::Operands { inputs, lists: op.blocks.map(read), output };
                     let mut cache = state.caches[attention.cache.0].lock();
                     self.cache_ops.attend(
                         team,
@@ -263,9 +279,24 @@ impl<S: Isa> HostKernels for Kernels<S> {
                         cache.regions_mut(),
                     );
                 }
-                OpView::Normalize(Normalize { input, norm, output, accumulate, .. }) => {
-                    let [input, output] = buffers.floats([*input, *output]);
-                    rows::normalize(team, norm, input, output, *accumulate);
+                OpView::Indexer(op) => {
+                    let operands = buffers.floats([op.query, op.key, op.output]);
+                    let mut cache = state.caches[op.cache.0].lock();
+                    let [stored, _, _] = cache.regions_mut();
+                    indexer::run(team, shared, (program, op), batch, operands, stored);
+                }
+                OpView::Streams(op) => {
+                    let operands = buffers.floats([op.streams, op.gates, op.row]);
+                    streams::run(team, op.action, op.shape(program), operands);
+                }
+                OpView::EmbedNgrams(op) => {
+                    let [output] = buffers.floats([op.output]);
+                    let mut cache = state.caches[op.state.0].lock();
+                    ngrams::embed(team, op, batch, states(&mut cache), output);
+                }
+                OpView::Normalize(op) => {
+                    let [input, output] = buffers.floats([op.input, op.output]);
+                    rows::normalize(team, op, input, output);
                 }
                 OpView::Elementwise(op) => {
                     let widths = [op.input, op.output].map(|id| program.buffers()[id.0].width);

@@ -79,12 +79,14 @@ fn codecs() {
 
 #[test]
 fn attention() {
-    check_each_level(|| cases_of(&[OpKind::Attention]));
+    check_each_level(|| cases_of(&[OpKind::Attention, OpKind::Indexer]));
 }
 
 #[test]
 fn ops_on_rows() {
-    check_each_level(|| cases_of(&[OpKind::Norm, OpKind::Elementwise]));
+    check_each_level(|| {
+        cases_of(&[OpKind::Norm, OpKind::Elementwise, OpKind::Rope, OpKind::Streams, OpKind::TopK])
+    });
 }
 
 #[test]

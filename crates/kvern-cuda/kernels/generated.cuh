@@ -3,6 +3,8 @@
 
 constexpr u32 PAGE_TOKENS = 128;
 constexpr u32 SINK_TOKENS = 4;
+constexpr u32 BLOCK_TOKENS = 4;
+constexpr u32 PAGE_BLOCKS = 32;
 constexpr u32 STRIP_COLUMNS = 32;
 constexpr u32 MAX_HEAD_SIZE = 512;
 constexpr u32 TRIALS = 6;
@@ -19,6 +21,7 @@ constexpr float GELU_LINEAR = 1.5957692e0f;
 constexpr float GELU_CUBIC = 7.1354814e-2f;
 constexpr float CLAMPED_SLOPE = 1.702e0f;
 constexpr float LEAST_SCORE_SUM = 1e-20f;
+constexpr float LEAST_MATCH = 1e-6f;
 
 // The levels of the IQ4 types plus 128, four in each word.
 constexpr u32 IQ4_BYTES_0 = 0x3f2d1801;
@@ -103,6 +106,12 @@ enum Family : u32 {
     DENSE = 0,
     BLOCKS = 1,
     SEALED = 2,
+};
+
+enum StreamStep : u32 {
+    READ_STREAMS = 0,
+    ADD_ROW = 1,
+    SPREAD_ROW = 2,
 };
 
 enum ScaleRule : u32 {

@@ -31,7 +31,8 @@ mod tests {
     };
 
     use crate::plan::{
-        Family, Finish, GateKind, MAX_SEALED_LAYERS, MAX_TARGETS, RING_DEPTH, activation_code,
+        Family, Finish, GateKind, MAX_SEALED_LAYERS, MAX_TARGETS, RING_DEPTH, StreamStep,
+        activation_code,
     };
     use crate::tiles::{Codes, Scaling, TILE_COLUMNS, TILE_ROWS};
 
@@ -65,6 +66,8 @@ mod tests {
         for (name, value) in [
             ("PAGE_TOKENS", PAGE_TOKENS),
             ("SINK_TOKENS", SINK_TOKENS),
+            ("BLOCK_TOKENS", kvern_formats::BLOCK_TOKENS),
+            ("PAGE_BLOCKS", kvern_formats::PAGE_BLOCKS),
             ("STRIP_COLUMNS", STRIP_COLUMNS),
             ("MAX_HEAD_SIZE", MAX_HEAD_SIZE),
             ("TRIALS", SCALE_TRIALS.len()),
@@ -85,6 +88,7 @@ mod tests {
             ("GELU_CUBIC", Activation::GELU_FACTORS[1]),
             ("CLAMPED_SLOPE", Gating::CLAMPED_SLOPE),
             ("LEAST_SCORE_SUM", Router::LEAST_SUM),
+            ("LEAST_MATCH", kvern_ops::Streams::LEAST_MATCH),
         ] {
             text += &format!("constexpr float {name} = {value:e}f;\n");
         }
@@ -111,6 +115,7 @@ mod tests {
             variants("GateKind", GateKind::ALL, |value| value as usize),
             variants("Activation", Activation::ALL, activation_code),
             variants("Family", Family::ALL, |value| value as usize),
+            variants("StreamStep", StreamStep::ALL, |value| value as usize),
             variants("ScaleRule", &rules, |value| value as usize),
         ]
         .concat()

@@ -30,8 +30,9 @@ modules! {
     "repack", "embed", "matvec", "panels", "matmul_16", "matmul_64", "matmul_128",
     "logits", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments", "factor", "seal", "convert",
-    "decode", "align", "prefill_64", "prefill_128", "merge",
-    "select_rows", "normalize", "elementwise", "rotate", "top_k",
+    "decode", "align", "prefill_64", "prefill_128", "sparse", "merge",
+    "store_keys", "score_blocks", "list_blocks",
+    "select_rows", "normalize", "elementwise", "rotate", "streams", "top_k",
     "convolve", "gla_64", "gla_128", "delta_64", "delta_128", "delta_step",
 }
 

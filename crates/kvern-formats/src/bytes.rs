@@ -47,6 +47,15 @@ impl SharedBytes {
         }
     }
 
+    /// Tells the system to read no more of a mapped view from its file than the pages that are touched.
+    pub(crate) fn expect_scattered_reads(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(mapping) = &*self.storage {
+            // It is a hint, so failure is harmless.
+            let _ = mapping.advise_range(memmap2::Advice::Random, self.range.start, self.len());
+        }
+    }
+
     /// Gives the resident pages of a mapped view back, once a device has its own copy. The view
     /// stays valid: a later read faults the pages in again.
     pub fn release(&self) {

@@ -9,6 +9,10 @@ use crate::{CacheType, Encoding, Error, Rotation};
 pub const PAGE_TOKENS: usize = 128;
 /// The first positions of a sequence, which the sealed types keep in f16 for good.
 pub const SINK_TOKENS: usize = 4;
+/// The positions in a block of sparse attention: a quad of rows, of which the sinks are the first.
+pub const BLOCK_TOKENS: usize = 4;
+/// The blocks of sparse attention in a page.
+pub const PAGE_BLOCKS: usize = PAGE_TOKENS / BLOCK_TOKENS;
 /// The number of columns in a strip of codes.
 pub const STRIP_COLUMNS: usize = 32;
 /// The largest head that a cache takes.

@@ -30,6 +30,7 @@ mod error;
 mod experts;
 mod layout;
 mod metric;
+mod ngrams;
 mod page;
 mod rope;
 mod rotation;
@@ -58,7 +59,9 @@ pub use {
     block::{BlockFormat, BlockScale, Packing, ScaleRule, qjl_signs},
     cache_type::Encoding,
     dense::{DenseType, to_f16},
+    layout::{BLOCK_TOKENS, PAGE_BLOCKS},
     metric::{KeyMetric, MetricTables},
+    ngrams::NgramTable,
     rotation::{HOUSEHOLDER_SIZE, Rotation, householder_both_ways, householder_matrix},
     seal::{SCALE_TRIALS, SealedFormat},
     split_mix::SplitMix64,

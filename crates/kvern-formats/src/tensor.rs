@@ -116,9 +116,26 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
+const NEUTRAL_WEIGHT: f32 = (1 << 22) as f32;
+
 impl Norm {
     /// A norm over `weight.len()` features.
     pub fn new(weight: impl Into<Arc<[f32]>>, epsilon: f32) -> Self {
         Self { weight: weight.into(), epsilon }
+    }
+
+    /// A norm that changes nothing, for a block whose input has no norm. Its epsilon swamps the mean
+    /// square of any values below 1,000 to within f32's rounding, and its weights undo the division.
+    #[doc(hidden)]
+    pub fn neutral(len: usize) -> Self {
+        Self::new(vec![NEUTRAL_WEIGHT; len], NEUTRAL_WEIGHT * NEUTRAL_WEIGHT)
+    }
+
+    /// `None` for [`Self::neutral`], so that an op whose norm is optional can leave it out.
+    #[doc(hidden)]
+    pub fn unless_neutral(&self) -> Option<Self> {
+        let is_neutral = self.epsilon == NEUTRAL_WEIGHT * NEUTRAL_WEIGHT
+            && self.weight.iter().all(|&weight| weight == NEUTRAL_WEIGHT);
+        (!is_neutral).then(|| self.clone())
     }
 }

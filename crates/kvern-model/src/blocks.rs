@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use kvern_formats::{Activation, HeadSharing, Matrix, Mixture, Norm, Rope, Temperature};
 
+use crate::IndexerBlock;
 use crate::model::Inventory;
 
 /// How a layer's tokens see earlier ones.
@@ -85,6 +86,9 @@ pub struct Attention {
     /// An earlier layer whose cache this one reads. It then stores nothing, and what concerns keys
     /// and values here is a clone of that layer's.
     pub cache_of_layer: Option<usize>,
+    /// Makes the attention sparse.
+    #[doc(hidden)]
+    pub indexer: Option<IndexerBlock>,
 }
 
 /// LFM2's `output · ((after · x) * convolve((before · x) * (input · x)))`.
@@ -106,7 +110,7 @@ pub struct ShortConv {
 }
 
 /// The gated delta rule over `silu(convolve(input · x))`. Each head's result is normalised, and
-/// scaled by `silu(gate · x)`.
+/// scaled by `gate_activation(gate · x)`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeltaNet {
@@ -124,6 +128,8 @@ pub struct DeltaNet {
     pub rates: Arc<[f32]>,
     /// `[heads * head_size, width]`
     pub gate: Matrix,
+    /// SiLU, or in Qwen4 the sigmoid.
+    pub gate_activation: Activation,
     /// `[head_size]`
     pub head_norm: Norm,
     /// `[width, heads * head_size]`
@@ -252,6 +258,10 @@ impl Mixer {
                 all.matrices.extend(block.gate.iter().chain([&block.output]));
                 all.vectors.extend(block.output_bias.as_deref());
                 all.vectors.extend(block.learned_logits.as_deref());
+                if let Some(indexer) = &block.indexer {
+                    all.matrices.extend([&indexer.query, &indexer.key]);
+                    all.add_norms(&indexer.norms);
+                }
                 let own = block.own_projections();
                 all.add_norms(block.head_norms.iter().flatten().take(own.len()));
                 own

@@ -11,8 +11,8 @@ use kvern_formats::{
 };
 
 use crate::{
-    Attention, DeltaNet, FeedForward, Layer, LayerEmbedding, LayerInput, Linear, Mixer, Model,
-    ParallelExperts, ShortConv, TimeMix,
+    Attention, DeltaNet, FeedForward, IndexerBlock, Layer, LayerEmbedding, LayerInput, Linear,
+    Mixer, Model, NgramBlock, ParallelExperts, ShortConv, StreamGate, TimeMix,
 };
 
 /// One thing that a model's results depend on.
@@ -40,6 +40,7 @@ impl Model {
             output,
             tied_output,
             logit_cap,
+            output_gate,
             // These follow from the matrices, or change no result.
             width: _,
             vocab_size: _,
@@ -56,8 +57,11 @@ impl Model {
             list.floats("scales", &[*scale]);
             list.norm(norm);
         }
-        for (index, Layer { mixer, feed_forward, input, scale }) in layers.iter().enumerate() {
+        for (index, layer) in layers.iter().enumerate() {
+            let Layer { mixer, feed_forward, input, scale, gates, ngrams } = layer;
             list.place = format!("layer {index}");
+            gates.iter().flatten().for_each(|gate| list.stream_gate(gate));
+            ngrams.iter().for_each(|block| list.ngrams(block));
             match mixer {
                 Mixer::Attention(block) => list.attention(block),
                 Mixer::DeltaNet(block) => list.delta_net(block),
@@ -78,6 +82,7 @@ impl Model {
         list.norm(output_norm);
         list.matrices((!tied_output).then_some(output));
         logit_cap.iter().for_each(|cap| list.floats("logit caps", &[*cap]));
+        output_gate.iter().for_each(|gate| list.stream_gate(gate));
         list.facts
     }
 }
@@ -151,6 +156,7 @@ impl<'a> List<'a> {
             value_norm,
             temperature,
             cache_of_layer,
+            indexer,
         } = block;
         let is_adjacent = rope.pairing() == RopePairing::Adjacent;
         self.exact([0, *heads, *kv_heads, *head_size, window.unwrap_or(0)]);
@@ -176,6 +182,26 @@ impl<'a> List<'a> {
             self.exact([temperature.strength.to_bits() as usize, temperature.period]);
         }
         cache_of_layer.iter().for_each(|&layer| self.exact([layer]));
+        if let Some(IndexerBlock { query, key, norms, budget }) = indexer {
+            self.exact([*budget]);
+            self.matrices([query, key]);
+            norms.iter().for_each(|norm| self.norm(norm));
+        }
+    }
+
+    fn stream_gate(&mut self, StreamGate { count, norm, down, up, inject }: &'a StreamGate) {
+        self.exact([*count]);
+        self.norm(norm);
+        self.matrices([down, up].into_iter().chain(inject));
+    }
+
+    fn ngrams(&mut self, NgramBlock { table, key, value, norms, convolution }: &'a NgramBlock) {
+        table.constants().for_each(|constant| self.push(Fact::Exact(constant)));
+        // Reading all of the table would take gigabytes, so a sample of its rows stands for it.
+        self.push(Fact::Numbers("n-gram tables", table.sample().map(f64::from).collect()));
+        self.matrices([key, value]);
+        norms.iter().for_each(|norm| self.norm(norm));
+        self.floats("convolutions", convolution);
     }
 
     fn short_conv(&mut self, block: &'a ShortConv) {
@@ -195,6 +221,7 @@ impl<'a> List<'a> {
             beta,
             rates,
             gate,
+            gate_activation,
             head_norm,
             output,
             key_heads,
@@ -208,6 +235,9 @@ impl<'a> List<'a> {
         self.floats("convolutions", convolution);
         self.floats("decay rates", rates);
         self.norm(head_norm);
+        if *gate_activation != Activation::Silu {
+            self.exact([(*gate_activation == Activation::Sigmoid).into()]);
+        }
     }
 
     fn time_mix(&mut self, block: &'a TimeMix) {

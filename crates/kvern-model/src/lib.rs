@@ -31,6 +31,7 @@ mod hf;
 mod model;
 mod rope_options;
 mod settings;
+mod streams;
 mod tensors;
 mod tokenizer;
 
@@ -45,4 +46,6 @@ pub use facts::Fact;
 pub use files::ModelFiles;
 pub use model::{Layer, Model};
 pub use rope_options::{RopeOptions, RopeScaling};
+#[doc(hidden)]
+pub use streams::{IndexerBlock, NgramBlock, StreamGate};
 pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer, TooLong};

@@ -2,7 +2,7 @@
 
 use kvern_formats::{Matrix, Mixture, Norm};
 
-use crate::{FeedForward, LayerEmbedding, LayerInput, Mixer};
+use crate::{FeedForward, LayerEmbedding, LayerInput, Mixer, NgramBlock, StreamGate};
 
 /// A decoder-only network. Matrices are `[output features, input features]`, and every shape
 /// has been checked. Cloning shares the weights.
@@ -38,6 +38,10 @@ pub struct Model {
     pub tied_output: bool,
     /// Turns each logit into `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f32>,
+    /// Where there are several residual streams, what joins them after the last layer. They start as
+    /// copies of the embedding, and the norms on blocks' inputs and on the output change nothing.
+    #[doc(hidden)]
+    pub output_gate: Option<StreamGate>,
 }
 
 /// Two blocks or three, each of which adds its result to the residual stream.
@@ -52,11 +56,17 @@ pub struct Layer {
     pub input: Option<LayerInput>,
     /// The factor on the whole stream, after the blocks.
     pub scale: f32,
+    /// Where there are several residual streams, the gates of the first two blocks.
+    #[doc(hidden)]
+    pub gates: Option<[StreamGate; 2]>,
+    /// What those streams gain before the first block.
+    #[doc(hidden)]
+    pub ngrams: Option<NgramBlock>,
 }
 
 impl Layer {
     pub(crate) fn new(mixer: Mixer, feed_forward: FeedForward) -> Self {
-        Self { mixer, feed_forward, input: None, scale: 1.0 }
+        Self { mixer, feed_forward, input: None, scale: 1.0, gates: None, ngrams: None }
     }
 }
 
@@ -87,7 +97,8 @@ impl Model {
         matrices.chain(vectors.iter().map(|vector| vector.len() as u64)).sum()
     }
 
-    /// The memory that the weights take. A tied output counts once.
+    /// The memory that the weights take. A tied output counts once, and an n-gram table, which is
+    /// never loaded, not at all.
     pub fn weight_bytes(&self) -> u64 {
         let Inventory { matrices, vectors } = self.inventory();
         let matrices = matrices.iter().map(|matrix| matrix.data().len() as u64);
@@ -106,7 +117,10 @@ impl Model {
         all.matrices.push(&self.embedding);
         all.matrices.extend((!self.tied_output).then_some(&self.output));
         all.add_norms([&self.output_norm]);
+        self.output_gate.iter().for_each(|gate| gate.list(&mut all));
         for layer in &self.layers {
+            layer.gates.iter().flatten().for_each(|gate| gate.list(&mut all));
+            layer.ngrams.iter().for_each(|block| block.list(&mut all));
             layer.mixer.list(&mut all);
             layer.feed_forward.list(&mut all);
             if let Some(block) = &layer.input {

@@ -2,7 +2,7 @@
 //! one that nobody asked for is an error.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,15 +14,36 @@ pub(crate) struct Tensor {
     pub file: Arc<Path>,
     /// Outermost dimension first.
     pub shape: Vec<usize>,
-    /// `None` for plain bytes, whose meaning only a family knows.
-    pub weight_type: Option<WeightType>,
-    /// Exactly as long as `shape` and `weight_type` imply.
+    pub element: Element,
+    /// Exactly as long as `shape` and `element` imply.
     pub bytes: SharedBytes,
+}
+
+/// What a tensor holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Element {
+    Weights(WeightType),
+    /// Plain bytes, whose meaning only a family knows.
+    U8,
+    I64,
+}
+
+impl Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Weights(ty) => ty.fmt(f),
+            Self::U8 => f.write_str("U8"),
+            Self::I64 => f.write_str("I64"),
+        }
+    }
 }
 
 impl Tensor {
     fn weight_type(&self, name: &str) -> Result<WeightType> {
-        self.weight_type.ok_or_else(|| unsupported_type(&self.file, name, "U8"))
+        match self.element {
+            Element::Weights(ty) => Ok(ty),
+            other => Err(unsupported_type(&self.file, name, other)),
+        }
     }
 }
 
@@ -71,7 +92,7 @@ impl Tensors {
     /// Whether two tensors are both there, and the same to the bit.
     pub fn are_equal(&self, names: [&str; 2]) -> bool {
         let [Some(a), Some(b)] = names.map(|name| self.unclaimed.get(name)) else { return false };
-        (a.weight_type, &a.shape) == (b.weight_type, &b.shape) && *a.bytes == *b.bytes
+        (a.element, &a.shape) == (b.element, &b.shape) && *a.bytes == *b.bytes
     }
 
     /// The outermost dimension of a tensor, for a size that the settings do not give.
@@ -113,13 +134,44 @@ impl Tensors {
 
     /// A tensor of plain bytes.
     pub fn bytes(&mut self, name: &str, shape: &[usize]) -> Result<SharedBytes> {
-        let Tensor { file, weight_type, bytes, .. } = self.claim(name, shape)?;
-        match weight_type {
-            None => Ok(bytes),
-            Some(found) => {
-                Err(Error::invalid(&file, format!("tensor {name} should be U8, but is {found}")))
-            }
+        self.claim_as(name, shape, Element::U8)
+    }
+
+    /// A list of 64-bit integers, none of which may be negative.
+    pub fn integers(&mut self, name: &str, len: usize) -> Result<Vec<u64>> {
+        let bytes = self.claim_as(name, &[len], Element::I64)?;
+        let numbers = bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes).try_into());
+        numbers.collect::<Result<_, _>>().map_err(|_| {
+            Error::invalid(&self.model_path, format!("tensor {name} holds a negative number"))
+        })
+    }
+
+    fn claim_as(&mut self, name: &str, shape: &[usize], wanted: Element) -> Result<SharedBytes> {
+        let Tensor { file, element, bytes, .. } = self.claim(name, shape)?;
+        if element != wanted {
+            let cause = format!("tensor {name} should be {wanted}, but is {element}");
+            return Err(Error::invalid(&file, cause));
         }
+        Ok(bytes)
+    }
+
+    /// If there is a matrix `joined` of `cols` columns, replaces it by its parts: each a name, and so
+    /// many of its rows.
+    pub fn split(&mut self, joined: &str, parts: [(String, usize); 2], cols: usize) -> Result<()> {
+        if !self.contains(joined) {
+            return Ok(());
+        }
+        let all_rows = parts[0].1.saturating_add(parts[1].1);
+        let Tensor { file, element, bytes, .. } = self.claim(joined, &[all_rows, cols])?;
+        let middle = bytes.len() / all_rows * parts[0].1;
+        for ((name, rows), range) in parts.into_iter().zip([0..middle, middle..bytes.len()]) {
+            let bytes = bytes.slice(range).expect("the shape was checked");
+            self.insert(
+                &name,
+                Tensor { file: file.clone(), shape: vec![rows, cols], element, bytes },
+            )?;
+        }
+        Ok(())
     }
 
     /// A small tensor, expanded.

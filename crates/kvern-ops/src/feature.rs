@@ -25,6 +25,12 @@ pub enum Feature {
     ElementwiseScale,
     /// [`kvern_formats::Router::expert_scales`]
     ExpertScales,
+    /// A [`crate::Normalize`] whose weights cover several runs.
+    NormRuns,
+    /// A [`crate::Convolve`] whose taps lie apart.
+    Dilation,
+    /// An [`crate::Attend`] that reads only some blocks of positions.
+    SparseAttention,
 }
 
 impl Feature {
@@ -37,6 +43,9 @@ impl Feature {
             Self::Window => "a sliding window",
             Self::LearnedLogits => "learned logits",
             Self::ExpertScales => "a scale for each expert",
+            Self::NormRuns => "weights for several runs",
+            Self::Dilation => "a dilation",
+            Self::SparseAttention => "chosen blocks",
         }
     }
 }

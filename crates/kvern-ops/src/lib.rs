@@ -36,7 +36,9 @@ pub use op::{
 };
 // What kvern's own backends match on. It is not for other crates.
 #[doc(hidden)]
-pub use op::{Candidate, Cpy, OpView, SelectRows, SetRows};
+pub use op::{
+    Candidate, Cpy, EmbedNgrams, Indexer, OpView, SelectRows, SetRows, StreamAction, Streams,
+};
 pub use program::{BufferSpec, CacheSpec, Limits, Program, Rows};
 pub use reference::Reference;
 pub use routing::{CachePlacement, Fallback, Routing, RoutingOptions};

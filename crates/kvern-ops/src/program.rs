@@ -166,6 +166,12 @@ impl Program {
         self.add_shape(CacheShape::State(values))
     }
 
+    /// Adds a cache for an indexer's keys of `size` values.
+    #[doc(hidden)]
+    pub fn add_index(&mut self, size: usize) -> CacheId {
+        self.add_shape(CacheShape::Index(size))
+    }
+
     fn add_shape(&mut self, shape: CacheShape) -> CacheId {
         self.caches.push(CacheSpec { shape, host: None });
         CacheId(self.caches.len() - 1)
@@ -278,7 +284,7 @@ impl Program {
     pub fn state_len(&self, cache: CacheId) -> usize {
         match self.caches[cache.0].shape {
             CacheShape::State(values) => values,
-            CacheShape::Full(_) | CacheShape::Window(..) => 0,
+            CacheShape::Full(_) | CacheShape::Window(..) | CacheShape::Index(_) => 0,
         }
     }
 }

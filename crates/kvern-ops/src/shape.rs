@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvern_formats::{CacheLayout, Side};
+use kvern_formats::{CacheLayout, PAGE_BLOCKS, Side};
 
 use crate::error::require;
 use crate::{CacheId, Result};
@@ -18,14 +18,18 @@ pub enum CacheShape {
     Window(CacheLayout, usize),
     /// Recurrent states of this many f32 values each, which lie in [`Region::Slots`].
     State(usize),
+    /// An indexer's keys of this many f16 values, one for each block of positions, in the
+    /// [`Region::Keys`] of pages of [`PagePool::Full`].
+    #[doc(hidden)]
+    Index(usize),
 }
 
 impl CacheShape {
-    /// The layout of its pages and slots; `None` for recurrent states.
+    /// The layout of its pages and slots; `None` unless it holds keys and values.
     pub fn layout(&self) -> Option<&CacheLayout> {
         match self {
             Self::Full(layout) | Self::Window(layout, _) => Some(layout),
-            Self::State(_) => None,
+            Self::State(_) | Self::Index(_) => None,
         }
     }
 
@@ -33,7 +37,7 @@ impl CacheShape {
     pub fn window(&self) -> Option<usize> {
         match self {
             Self::Window(_, window) => Some(*window),
-            Self::Full(_) | Self::State(_) => None,
+            Self::Full(_) | Self::State(_) | Self::Index(_) => None,
         }
     }
 
@@ -132,7 +136,9 @@ impl Region {
         let pages = capacity.pages_in(PagePool::of(shape.window()));
         let (item, count) = match (shape, self) {
             (CacheShape::State(values), Self::Slots) => (values.saturating_mul(4), capacity.states),
-            (CacheShape::State(_), Self::Keys | Self::Values) => (0, 0),
+            (CacheShape::Index(size), Self::Keys) => (size.saturating_mul(2 * PAGE_BLOCKS), pages),
+            (CacheShape::State(_), Self::Keys | Self::Values)
+            | (CacheShape::Index(_), Self::Values | Self::Slots) => (0, 0),
             (CacheShape::Full(layout) | CacheShape::Window(layout, _), _) => match self {
                 Self::Keys => (layout.page(Side::Key).page_bytes(), pages),
                 Self::Values => (layout.page(Side::Value).page_bytes(), pages),

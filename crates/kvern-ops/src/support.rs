@@ -7,8 +7,8 @@ use kvern_formats::{
 use crate::random::Random;
 use crate::{
     Append, Attend, Attention, Convolve, Elementwise, Embed, Experts, GatedDeltaNet,
-    GatedLinearAttn, GatedProject, Limits, Normalize, Op, OpKind, Program, Project, Result, Rotate,
-    Rows, Target, TopK,
+    GatedLinearAttn, GatedProject, Indexer, Limits, Normalize, Op, OpKind, Program, Project,
+    Result, Rotate, Rows, StreamAction, Streams, Target, TopK,
 };
 
 /// One op on one type.
@@ -84,6 +84,9 @@ fn cache_ops(ty: CacheType) -> Result<Program> {
         program
             .push(Attend::new(attention, 1.0, output).with_learned_logits(Some([0.0; 2].into())))?;
     }
+    let sparse = Attention::new(operands, program.add_cache(layout), 2);
+    let blocks = program.add_buffer(Rows::Tokens, 512)?;
+    program.push(Attend::new(sparse, 1.0, output).with_blocks(Some(blocks)))?;
     if ty == CacheType::F32 {
         push_f32_ops(&mut program)?;
     }
@@ -114,6 +117,9 @@ fn push_f32_ops(program: &mut Program) -> Result<()> {
     program.push(Normalize::new(input, Random::new(0).norm(WIDTH), output))?;
     program.push(Elementwise::new(input, Activation::Sigmoid, output))?;
     program.push(Rotate::new(input, 2, Rope::new(RopePairing::Halves, vec![1.0]), output))?;
+    program.push(Streams::new(StreamAction::Read, [input, inputs[1], output]))?;
+    let (index, rope) = (program.add_index(WIDTH), Rope::new(RopePairing::Halves, vec![1.0]));
+    program.push(Indexer::new([input, inputs[1]], &rope, index, output))?;
     program.push(Convolve::new(input, [1.0; 2 * WIDTH].into(), shifted, output))?;
     program.push(GatedLinearAttn::new(inputs, [2, WIDTH / 2], linear, output))?;
     program.push(GatedDeltaNet::new(delta_inputs, [-1.0; 2].into(), [2, WIDTH / 2], delta, output))

@@ -12,7 +12,9 @@
 
 use std::fmt::{Display, Write};
 
-use kvern_formats::{Activation, Gating, MAX_MAGNITUDE, PAGE_TOKENS, SINK_TOKENS};
+use kvern_formats::{
+    Activation, BLOCK_TOKENS, Gating, MAX_MAGNITUDE, PAGE_BLOCKS, PAGE_TOKENS, SINK_TOKENS,
+};
 use kvern_ops::{Error, Result};
 
 /// The size of most kernels' workgroups: one thread for each row of a page.
@@ -51,6 +53,8 @@ impl Shader {
         Self { directives: "", threads: THREADS, header, files, each }
             .count("PAGE_TOKENS", PAGE_TOKENS)
             .count("SINK_TOKENS", SINK_TOKENS)
+            .count("BLOCK_TOKENS", BLOCK_TOKENS)
+            .count("PAGE_BLOCKS", PAGE_BLOCKS)
             .count("MAX_MAGNITUDE_BITS", MAX_MAGNITUDE.to_bits() as usize)
             .file(wgsl!("common"))
     }

@@ -43,6 +43,8 @@ pub(crate) struct Tables {
     pub tokens: usize,
     /// Where each token has its position.
     pub positions: usize,
+    /// Where each token has the start of its sequence's page table, in the full pool.
+    pub token_tables: usize,
     pub outputs: Table,
     pub row_indices: Table,
     pub short: List,
@@ -65,7 +67,7 @@ impl Tables {
             _ => None,
         });
         let turns: usize = ropes.iter().map(|rope| 2 * rope.pairs()).sum();
-        let for_each_token = 3 + 2 * SEGMENT_WORDS + RECURRENCE_WORDS + turns;
+        let for_each_token = 4 + 2 * SEGMENT_WORDS + RECURRENCE_WORDS + turns;
         let words = program.limits().tokens.saturating_mul(for_each_token) as u64;
         words
             .saturating_add((sources.max().unwrap_or(0) + 2 * PAGE_ENTRIES) as u64)
@@ -82,6 +84,10 @@ impl Tables {
         self.row_indices = self.table(batch.row_indices());
         let pages = self.table(batch.page_tables(PagePool::Full)).start;
         self.to_window_pool = self.table(batch.page_tables(PagePool::Window)).start - pages;
+        self.token_tables = self.words.len();
+        for segment in batch.segments() {
+            self.words.extend(segment.tokens().map(|_| (pages + segment.table) as u32));
+        }
         self.spans = self.spans(batch);
         self.short = self.list(batch, pages, |segment| segment.len <= SHORT_SEGMENT);
         self.long = self.list(batch, pages, |segment| segment.len > SHORT_SEGMENT);

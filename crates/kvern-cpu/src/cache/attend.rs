@@ -6,11 +6,12 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use kvern_formats::{DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
-use kvern_ops::{Attend, Attention, Batch, Program, Segment};
+use kvern_formats::{BLOCK_TOKENS, DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
+use kvern_ops::{Attend, Batch, Program, Segment};
 
 use super::page::{CodedPage, DensePage, PageView};
 use super::queries::QueryBlock;
+use super::sparse::{Choice, Gatherer, gathered_bytes};
 use super::{CacheOps, LayerPlan};
 use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, vectorized};
@@ -25,12 +26,23 @@ const BLOCK_QUERIES: usize = 36;
 const ITEMS_PER_THREAD: usize = 4;
 const PAGES_PER_SPLIT: usize = 4;
 
+/// The rows of an op's buffers.
+pub struct Operands<'a> {
+    /// The queries, keys and values.
+    pub inputs: [&'a [f32]; 3],
+    /// `[tokens, budget]`, for sparse attention.
+    pub lists: Option<&'a [f32]>,
+    pub output: &'a mut [f32],
+}
+
 pub struct Item {
     segment: Segment,
     head: usize,
     /// Indices into the segment.
     tokens: Range<usize>,
     pages: Range<usize>,
+    /// Whether it has one token, and its pages are those of that token's [`Choice`].
+    is_sparse: bool,
     /// Whether it takes over from the item before it, with later pages for the same queries.
     continues: bool,
     /// Where its result waits to be merged, when it has only some of the pages.
@@ -41,14 +53,16 @@ fn block_tokens(layer: &LayerPlan) -> usize {
     (BLOCK_QUERIES / layer.group()).max(1)
 }
 
-/// The query block, and a whole-page segment's own rows in f16.
+/// The query block, and a whole-page segment's own rows in f16 or gathered blocks.
 fn carve<'a>(
     arena: &mut Arena<'a>,
     layer: &'a LayerPlan,
     head: usize,
     queries: usize,
+    is_sparse: bool,
 ) -> (QueryBlock<'a>, &'a mut [u8]) {
-    (QueryBlock::new(arena, layer, head, queries), arena.take(2 * PAGE_TOKENS * layer.width))
+    let room = if is_sparse { gathered_bytes(layer) } else { 2 * PAGE_TOKENS * layer.width };
+    (QueryBlock::new(arena, layer, head, queries), arena.take(room))
 }
 
 /// For each query of a split item: its output, its highest score and its total weight.
@@ -56,21 +70,33 @@ fn partial_len(layer: &LayerPlan) -> usize {
     layer.group() * (layer.layout.head_size() + 2)
 }
 
-pub fn attend_needs(program: &Program, attention: &Attention, threads: usize) -> Needs {
-    let layer = LayerPlan::new(program, attention, 0);
+pub fn attend_needs(program: &Program, op: &Attend, threads: usize) -> Needs {
+    let layer = LayerPlan::new(program, &op.attention, 0);
     Needs {
         // Rounding the number of splits up less than doubles the items.
         shared: 2 * ITEMS_PER_THREAD * threads * partial_len(&layer) * size_of::<f32>(),
         each_thread: Arena::measure(|arena| {
-            carve(arena, &layer, 0, block_tokens(&layer) * layer.group())
+            carve(arena, &layer, 0, block_tokens(&layer) * layer.group(), op.blocks.is_some())
         }),
     }
 }
 
-fn plan_items(layer: &LayerPlan, batch: &Batch, threads: usize, items: &mut Vec<Item>) {
-    let (kv_heads, step) = (layer.layout.kv_heads(), block_tokens(layer));
+fn plan_items(
+    layer: &LayerPlan,
+    batch: &Batch,
+    budget: Option<usize>,
+    threads: usize,
+    items: &mut Vec<Item>,
+) {
+    // Within the budget a token sees every block, and so attends as any other does.
+    let binding_budget = |segment: &Segment| {
+        budget.filter(|&budget| (segment.position + segment.len) / BLOCK_TOKENS > budget)
+    };
+    let item_tokens =
+        |segment: &Segment| if binding_budget(segment).is_some() { 1 } else { block_tokens(layer) };
+    let kv_heads = layer.layout.kv_heads();
     let unsplit: usize =
-        batch.segments().iter().map(|segment| kv_heads * segment.len.div_ceil(step)).sum();
+        batch.segments().iter().map(|it| kv_heads * it.len.div_ceil(item_tokens(it))).sum();
     let most_splits =
         if threads == 1 { 1 } else { (ITEMS_PER_THREAD * threads).div_ceil(unsplit.max(1)) };
     let mut partials = 0..;
@@ -78,11 +104,15 @@ fn plan_items(layer: &LayerPlan, batch: &Batch, threads: usize, items: &mut Vec<
     // Heads come first, so that a thread's neighbouring items read the same bytes.
     for head in 0..kv_heads {
         for &segment in batch.segments() {
+            let (step, budget) = (item_tokens(&segment), binding_budget(&segment));
             for first in (0..segment.len).step_by(step) {
                 let seen = (segment.position + first + 1)
                     .saturating_sub(layer.reach.unwrap_or(usize::MAX));
                 let start = seen / PAGE_TOKENS;
-                let pages = segment.page_index() + 1 - start;
+                let pages = match budget {
+                    Some(budget) => Choice::pages(budget, segment.position + first),
+                    None => segment.page_index() + 1 - start,
+                };
                 let splits = if segment.len == 1 {
                     (pages / PAGES_PER_SPLIT).clamp(1, most_splits)
                 } else {
@@ -93,6 +123,7 @@ fn plan_items(layer: &LayerPlan, batch: &Batch, threads: usize, items: &mut Vec<
                     head,
                     tokens: first..(first + step).min(segment.len),
                     pages: start + pages * split / splits..start + pages * (split + 1) / splits,
+                    is_sparse: budget.is_some(),
                     continues: split > 0,
                     partial: if splits > 1 { partials.next() } else { None },
                 }));
@@ -109,11 +140,12 @@ impl CacheOps {
         shared: &mut [u8],
         (index, op): (usize, &Attend),
         batch: &Batch,
-        [queries, keys, values, output]: [&mut [f32]; 4],
+        Operands { inputs: [queries, keys, values], lists, output }: Operands<'_>,
         [key_pages, value_pages, slots]: [&mut [u8]; 3],
     ) {
         let layer = self.layers[index].as_deref().expect("every cache op has a plan");
-        plan_items(layer, batch, team.threads(), &mut self.items);
+        let budget = lists.and_then(|lists| lists.len().checked_div(batch.tokens().len()));
+        plan_items(layer, batch, budget, team.threads(), &mut self.items);
         let (simd, items, group, head_size) =
             (team.simd, &self.items, layer.group(), layer.layout.head_size());
         let cache = CacheReader {
@@ -136,18 +168,26 @@ impl CacheOps {
         let (outputs, partial_outputs) = (Disjoint::new(output), Disjoint::new(partials));
         team.for_each(items.len(), |worker, item| {
             let item = &items[item];
-            let (mut block, own_rows) =
-                carve(&mut worker.arena(), layer, item.head, item.tokens.len() * group);
+            let (mut block, own_rows) = carve(
+                &mut worker.arena(),
+                layer,
+                item.head,
+                item.tokens.len() * group,
+                item.is_sparse,
+            );
             let heads = item.tokens.clone().flat_map(|token| {
                 queries[group_start(item, token)..].chunks_exact(head_size).take(group)
             });
             block.begin(simd, heads, op.scale * LOG2_E);
-            for page in item.pages.clone() {
-                let first_row = item.segment.position + item.tokens.start - page * PAGE_TOKENS;
-                let rows = (first_row + item.tokens.len()).min(PAGE_TOKENS);
-                block.score(simd, cache.view(simd, Side::Key, item, page, rows, own_rows), rows);
-                block.weigh(simd, first_row);
-                block.gather(simd, cache.view(simd, Side::Value, item, page, rows, own_rows), rows);
+            match lists.zip(budget).filter(|_| item.is_sparse) {
+                Some((lists, budget)) => {
+                    let (segment, token) = (&item.segment, item.tokens.start);
+                    let list = &lists[(segment.first_token + token) * budget..][..budget];
+                    let choice = Choice::new(list, segment.position + token);
+                    let gatherer = Gatherer { cache: &cache, segment, head: item.head };
+                    gatherer.attend(simd, &mut block, choice, item.pages.clone(), own_rows);
+                }
+                None => cache.attend(simd, &mut block, item, own_rows),
             }
             block.finish(simd, |query, sums, highest, total| match item.partial {
                 Some(partial) => {
@@ -211,16 +251,33 @@ fn merge(partials: &[f32], head_size: usize, learned: Option<&[f32]>, output: &m
 }
 
 /// One layer's cache, as one batch sees it.
-struct CacheReader<'a> {
-    layer: &'a LayerPlan,
-    batch: &'a Batch,
+pub(super) struct CacheReader<'a> {
+    pub layer: &'a LayerPlan,
+    pub batch: &'a Batch,
     /// By side: the batch's own `[tokens, kv_heads, head_size]`.
-    rows: [&'a [f32]; 2],
-    pages: [&'a [u8]; 2],
-    slots: &'a [u8],
+    pub rows: [&'a [f32]; 2],
+    pub pages: [&'a [u8]; 2],
+    pub slots: &'a [u8],
 }
 
 impl CacheReader<'_> {
+    /// Takes an item's queries through its pages.
+    fn attend<S: Isa>(
+        &self,
+        simd: S,
+        block: &mut QueryBlock<'_>,
+        item: &Item,
+        own_rows: &mut [u8],
+    ) {
+        for page in item.pages.clone() {
+            let first_row = item.segment.position + item.tokens.start - page * PAGE_TOKENS;
+            let rows = (first_row + item.tokens.len()).min(PAGE_TOKENS);
+            block.score(simd, self.view(simd, Side::Key, item, page, rows, own_rows), rows);
+            block.weigh(simd, first_row);
+            block.gather(simd, self.view(simd, Side::Value, item, page, rows, own_rows), rows);
+        }
+    }
+
     /// Where an item finds the first `rows` rows of the page at `index` of its sequence.
     fn view<'v, S: Isa>(
         &'v self,
@@ -242,7 +299,7 @@ impl CacheReader<'_> {
         let row_bytes = 2 * plan.layout.stride();
         let halves =
             |bytes| PageView::Dense(DensePage { ty: DenseType::F16, bytes, ahead: Ahead::NOTHING });
-        let coded = |sinks| PageView::Coded(CodedPage { bytes: page, next, sinks });
+        let coded = |sinks| PageView::Coded(CodedPage { bytes: page, next, sinks, origins: &[] });
         match plan.layout.ty().encoding() {
             Encoding::Dense(ty) => {
                 let start = plan.layout.dense_offset(head, 0);

@@ -177,3 +177,40 @@ pub fn write_row(side: Side, bits: usize, strip: &mut [u32], row: usize, codes: 
         replace(2, quad as u32, 1, 2);
     }
 }
+
+/// Copies the codes of a block of four rows, in each of some strips, to another block's place.
+#[inline(always)]
+pub fn copy_block(
+    side: Side,
+    bits: usize,
+    from: &[u32],
+    from_block: usize,
+    to: &mut [u32],
+    to_block: usize,
+) {
+    if side == Side::Key {
+        // Each word of a strip lies beside the same word of the next row.
+        for (from, to) in from.chunks_exact(PAGE_TOKENS).zip(to.chunks_exact_mut(PAGE_TOKENS)) {
+            to[4 * to_block..][..4].copy_from_slice(&from[4 * from_block..][..4]);
+        }
+        return;
+    }
+    // A block of values is one quad: the same bits of each byte, in 32 neighbouring words.
+    let fields = |block: usize| {
+        let (run, quad) = (block / 8 * bits, block % 8);
+        let (word, shift, mask) = low_field(bits, quad);
+        [(run + word, shift, mask), (run + 2, quad as u32, 0x0101_0101)]
+    };
+    let pairs = fields(from_block).into_iter().zip(fields(to_block));
+    for ((from_word, from_shift, mask), (to_word, to_shift, _)) in
+        pairs.take(1 + usize::from(bits == 3))
+    {
+        let strip_words = PAGE_TOKENS * bits;
+        for (from, to) in from.chunks_exact(strip_words).zip(to.chunks_exact_mut(strip_words)) {
+            let from = &from[from_word * STRIP_COLUMNS..][..STRIP_COLUMNS];
+            for (to, from) in to[to_word * STRIP_COLUMNS..][..STRIP_COLUMNS].iter_mut().zip(from) {
+                *to = *to & !(mask << to_shift) | (from >> from_shift & mask) << to_shift;
+            }
+        }
+    }
+}

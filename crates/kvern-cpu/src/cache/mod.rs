@@ -7,6 +7,7 @@ mod page;
 mod queries;
 mod seal;
 mod softmax;
+mod sparse;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use kvern_ops::{Append, Attend, Attention, Op, PagePool, Program};
 
 pub use self::append::append_needs;
 use self::attend::Item;
-pub use self::attend::attend_needs;
+pub use self::attend::{Operands, attend_needs};
 use self::codes::ByteTable;
 pub use self::seal::Sealer;
 use crate::isa::Isa;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvern_formats::{DenseType, PAGE_TOKENS, STRIP_COLUMNS};
+use kvern_formats::{BLOCK_TOKENS, DenseType, PAGE_TOKENS, STRIP_COLUMNS};
 
 use super::SidePlan;
 use super::softmax::PageRow;
@@ -33,6 +33,8 @@ pub struct CodedPage<'a> {
     pub next: &'a [u8],
     /// Any f16 rows that replace the head's first ones.
     pub sinks: &'a [u8],
+    /// For sealed blocks that were gathered, the page of each, which has its mean and its unit.
+    pub origins: &'a [&'a [u8]],
 }
 
 impl CodedPage<'_> {
@@ -77,7 +79,7 @@ impl CodedPage<'_> {
         Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits.min(4))
     }
 
-    /// Fills `mean` from a sealed page. Returns whether there is one.
+    /// Fills `mean` from a sealed page. Returns whether all rows have that one.
     #[inline(always)]
     pub(super) fn load_mean<S: Isa>(
         &self,
@@ -86,12 +88,22 @@ impl CodedPage<'_> {
         head: usize,
         mean: &mut [f32],
     ) -> bool {
-        if plan.layout.ty().is_sealed() {
+        let has_mean = plan.layout.ty().is_sealed() && self.origins.is_empty();
+        if has_mean {
             let start = plan.layout.mean_offset(head);
             prefetch(simd, self.next[start..].as_ptr(), 2 * mean.len());
             decode_dense(simd, DenseType::F16, &self.bytes[start..], mean);
         }
-        plan.layout.ty().is_sealed()
+        has_mean
+    }
+
+    /// The rows of gathered blocks that came from one page, each run with that page.
+    #[inline(always)]
+    pub(super) fn gathered_runs(&self) -> impl Iterator<Item = (Range<usize>, &[u8])> {
+        self.origins.chunk_by(|a, b| std::ptr::eq(*a, *b)).scan(0, |end, run| {
+            let start = std::mem::replace(end, *end + run.len() * BLOCK_TOKENS);
+            Some((start..*end, run[0]))
+        })
     }
 
     /// What an expanded byte is worth in each row of one scale group.
@@ -102,10 +114,17 @@ impl CodedPage<'_> {
             let unit_start = plan.layout.unit_offset(index);
             prefetch(simd, self.next[start..].as_ptr(), PAGE_TOKENS);
             simd.prefetch(self.next[unit_start..].as_ptr());
-            let unit: f32 = bytemuck::pod_read_unaligned(&self.bytes[unit_start..][..4]);
-            for (step, &scale) in steps.iter_mut().zip(&self.bytes[start..][..PAGE_TOKENS]) {
-                *step = unit * f32::from(scale);
+            let mut fill = |rows: Range<usize>, page: &[u8]| {
+                let unit: f32 = bytemuck::pod_read_unaligned(&page[unit_start..][..4]);
+                for (step, &scale) in steps[rows.clone()].iter_mut().zip(&self.bytes[start..][rows])
+                {
+                    *step = unit * f32::from(scale);
+                }
+            };
+            if self.origins.is_empty() {
+                fill(0..PAGE_TOKENS, self.bytes);
             }
+            self.gathered_runs().for_each(|(rows, page)| fill(rows, page));
         } else {
             prefetch(simd, self.next[start..].as_ptr(), 2 * PAGE_TOKENS);
             decode_dense(simd, DenseType::F16, &self.bytes[start..][..2 * PAGE_TOKENS], &mut steps);

@@ -178,6 +178,17 @@ impl<'a> QueryBlock<'a> {
             for (scores, query) in scores.iter_mut().zip(queries.clone()) {
                 fill(simd, scores, if has_mean { dot(simd, row, query) } else { 0.0 });
             }
+            for (rows, origin) in page.gathered_runs() {
+                decode_dense(
+                    simd,
+                    DenseType::F16,
+                    &origin[plan.layout.mean_offset(self.head)..],
+                    row,
+                );
+                for (scores, query) in scores.iter_mut().zip(queries.clone()) {
+                    scores[rows.clone()].fill(dot(simd, row, query));
+                }
+            }
             for (group, (index, part)) in plan.scale_groups(self.head).enumerate() {
                 let steps = page.steps(simd, plan, index);
                 for pass in 0..plan.passes() {
@@ -289,6 +300,17 @@ impl<'a> QueryBlock<'a> {
             if page.load_mean(simd, plan, self.head, row) {
                 for (sums, &weight) in self.plain_sums.chunks_exact_mut(width).zip(&*page_total) {
                     add_multiple(simd, sums, weight, row);
+                }
+            }
+            for (rows, origin) in page.gathered_runs() {
+                decode_dense(
+                    simd,
+                    DenseType::F16,
+                    &origin[plan.layout.mean_offset(self.head)..],
+                    row,
+                );
+                for (sums, weights) in self.plain_sums.chunks_exact_mut(width).zip(&*self.scores) {
+                    add_multiple(simd, sums, weights[rows.clone()].iter().sum(), row);
                 }
             }
             for (index, part) in plan.scale_groups(self.head) {

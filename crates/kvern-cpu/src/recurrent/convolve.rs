@@ -44,21 +44,24 @@ pub fn convolve<S: Isa>(
 ) {
     let (simd, spans, tokens) = (team.simd, batch.recurrences(), batch.tokens().len());
     let Some(width) = input.len().checked_div(tokens) else { return };
-    let (kept, states, outputs) =
-        (op.taps.len() / width - 1, Disjoint::new(states), Disjoint::new(output));
+    let tap_count = op.taps.len() / width;
+    let kept = (tap_count - 1) * op.dilation;
+    let (states, outputs) = (Disjoint::new(states), Disjoint::new(output));
     let history = History { width, kept, input, states: &states };
     team.for_each_if(input.len() >= VALUES_WORTH_SHARING, tokens, |_, token| {
         let span = &spans[spans.partition_point(|span| span.tokens().end <= token)];
         let mut terms = [None; Convolve::MAX_TAPS];
-        for ((index, taps), term) in
-            (token - span.first_token..).zip(op.taps.chunks(width)).zip(&mut terms)
+        for ((index, taps), term) in (token - span.first_token..)
+            .step_by(op.dilation)
+            .zip(op.taps.chunks(width))
+            .zip(&mut terms)
         {
             *term = history.row(span, index).map(|row| (taps, row));
         }
         // SAFETY: each item takes its own token's row.
         let output = unsafe { outputs.part(token * width, width) };
         vectorized!(simd, {
-            let (terms, activation) = (&terms[..=kept], op.activation);
+            let (terms, activation) = (&terms[..tap_count], op.activation);
             for column in (0..width).step_by(S::LANES) {
                 let mut sum = splat(simd, 0.0);
                 for (taps, row) in terms.iter().flatten() {

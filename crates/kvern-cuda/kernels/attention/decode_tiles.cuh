@@ -11,16 +11,6 @@ constexpr u32 QUERIES = 8;
 // The most strips of values that a warp sums.
 constexpr u32 HELD_STRIPS = 8;
 
-// `sums[line][query] += octets[line] . b`, for a lane's four lines.
-template <bool BF16> DEVICE void multiply_octets(float (&sums)[4][2], const uint4 (&octets)[4], uint4 b) {
-    UNROLL for (u32 line = 0; line < 4; line += 2) {
-        const uint4 upper = octets[line], lower = octets[line + 1];
-        const uint4 first = {upper.x, lower.x, upper.y, lower.y}, second = {upper.z, lower.z, upper.w, lower.w};
-        if constexpr (BF16) mma_bf16(sums[line], first, b.x, b.y), mma_bf16(sums[line], second, b.z, b.w);
-        else mma_f16(sums[line], first, b.x, b.y), mma_f16(sums[line], second, b.z, b.w);
-    }
-}
-
 // Unrolled for all but the widest heads.
 template <class Visit> DEVICE void for_each_strip(u32 strips, Visit visit) {
     UNROLL for (u32 strip = 0; strip < HELD_STRIPS; strip++) {

@@ -71,6 +71,16 @@ template <bool AS_BFLOAT> DEVICE uint4 expand_octet(const LevelTable& table, u32
     return pack(pairs);
 }
 
+// `sums[line][query] += octets[line] . b`, for a lane's four lines.
+template <bool BF16> DEVICE void multiply_octets(float (&sums)[4][2], const uint4 (&octets)[4], uint4 b) {
+    UNROLL for (u32 line = 0; line < 4; line += 2) {
+        const uint4 upper = octets[line], lower = octets[line + 1];
+        const uint4 first = {upper.x, lower.x, upper.y, lower.y}, second = {upper.z, lower.z, upper.w, lower.w};
+        if constexpr (BF16) mma_bf16(sums[line], first, b.x, b.y), mma_bf16(sums[line], second, b.z, b.w);
+        else mma_f16(sums[line], first, b.x, b.y), mma_f16(sums[line], second, b.z, b.w);
+    }
+}
+
 // Rows of one head that are not coded: a dense page's, or a slot's.
 struct DenseRows {
     const u8* start;

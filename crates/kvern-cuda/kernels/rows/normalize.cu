@@ -3,7 +3,7 @@
 
 struct Normalize {
     const float* input;
-    const float* weights;  // [length]
+    const float* weights;  // [weight_runs][length]
     float* output;
     u32 runs;
     float epsilon;
@@ -13,8 +13,9 @@ KERNEL(normalize, Normalize) {
     start_next_kernel();
     const u32 length = CONSTANT(length), threads = CONSTANT(run_threads);
     const u32 run = threads == WARP ? blockIdx.x * warps() + warp() : blockIdx.x, own = threadIdx.x % threads;
-    // Requests for one line wait for each other, so only the first run asks.
-    if (run == 0 && 32 * own < length) prefetch_line(p.weights + 32 * own);
+    const float* weights = p.weights + REMAINDER(run, weight_runs) * length;
+    // Requests for one line wait for each other, so only the first row asks.
+    if (run < CONSTANT(weight_runs) && 32 * own < length) prefetch_line(weights + 32 * own);
     wait_for_inputs();
     if (run >= p.runs) return;
 
@@ -24,7 +25,7 @@ KERNEL(normalize, Normalize) {
     float weighted[HELD], squares = 0.0f;
     UNROLL for (u32 n = 0; n < HELD; n++) {
         const u32 i = n * threads + own;
-        if (n * threads < length && i < length) squares += input[i] * input[i], weighted[n] = input[i] * p.weights[i];
+        if (n * threads < length && i < length) squares += input[i] * input[i], weighted[n] = input[i] * weights[i];
     }
     for (u32 i = HELD * threads + own; i < length; i += threads) squares += input[i] * input[i];
     squares = threads == WARP ? warp_sum(squares) : block_sum(squares, (float*)shared_memory());
@@ -39,5 +40,5 @@ KERNEL(normalize, Normalize) {
     UNROLL for (u32 n = 0; n < HELD; n++) {
         if (n * threads < length && n * threads + own < length) finish(n * threads + own, weighted[n]);
     }
-    for (u32 i = HELD * threads + own; i < length; i += threads) finish(i, input[i] * p.weights[i]);
+    for (u32 i = HELD * threads + own; i < length; i += threads) finish(i, input[i] * weights[i]);
 }

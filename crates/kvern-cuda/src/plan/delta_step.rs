@@ -56,6 +56,8 @@ impl<'a> DeltaStep<'a> {
             && normalize.input == delta.output
             && gate.factor == Some(normalize.output);
         let is_plain = normalize.norm.weight.len() == delta.head_size
+            && normalize.runs == 1
+            && convolve.dilation == 1
             && !normalize.accumulate
             && gate.scale == 1.0
             && gate.columns.is_none()

@@ -8,6 +8,7 @@ mod attend;
 mod convert;
 mod delta_step;
 mod experts;
+mod indexer;
 mod pages;
 mod product;
 mod recurrent;
@@ -19,7 +20,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_ops::gpu::used_rows;
-use kvern_ops::{BufferId, Error, Feature, Op, OpView, Program, Result};
+use kvern_ops::{BufferId, EmbedNgrams, Error, Feature, Op, OpView, Program, Result};
 
 use self::delta_step::DeltaStep;
 use self::experts::ExpertsOp;
@@ -29,7 +30,7 @@ pub(crate) use self::{
     pages::Family,
     product::matvec::RING_DEPTH,
     product::{Finish, GateKind, MAX_TARGETS},
-    rows::activation_code,
+    rows::{StreamStep, activation_code},
     seal::MAX_SEALED_LAYERS,
 };
 use crate::constants::{Constant, Constants};
@@ -52,6 +53,9 @@ const FEATURES: &[Feature] = &[
     Feature::LearnedLogits,
     Feature::ElementwiseScale,
     Feature::ExpertScales,
+    Feature::NormRuns,
+    Feature::Dilation,
+    Feature::SparseAttention,
 ];
 
 /// What some ops need on the card, beside their buffers and caches.
@@ -95,6 +99,9 @@ impl Needs {
                 OpView::Normalize(op) => needs.add_floats([&op.norm.weight]),
                 OpView::Elementwise(_) | OpView::TopK(_) | OpView::SelectRows(_) => {}
                 OpView::Rotate(op) => needs.constants.add(Constant::Frequencies(op.rope.clone())),
+                OpView::Streams(op) => limit("streams", op.shape(program)[0], MOST_BLOCKS)?,
+                OpView::EmbedNgrams(_) => return Err(EmbedNgrams::stays_on_host()),
+                OpView::Indexer(op) => needs.add_indexer(program, op)?,
                 OpView::Convolve(op) => needs.add_floats([&op.taps]),
                 OpView::GatedLinearAttn(op) => recurrent::check_heads(op.heads, op.head_size)?,
                 OpView::GatedDeltaNet(op) => {
@@ -173,6 +180,9 @@ pub(crate) fn launches(
             OpView::Normalize(op) => step.normalize(op),
             OpView::Elementwise(op) => step.elementwise(op),
             OpView::Rotate(op) => step.rotate(op),
+            OpView::Streams(op) => step.streams(op),
+            OpView::EmbedNgrams(_) => return Err(EmbedNgrams::stays_on_host()),
+            OpView::Indexer(op) => step.indexer(op)?,
             OpView::Convolve(op) => step.convolve(op)?,
             OpView::GatedLinearAttn(op) => step.gla(op)?,
             OpView::GatedDeltaNet(op) => step.delta_net(op)?,

@@ -89,10 +89,11 @@ impl Step<'_> {
         };
         let kernel = Kernel::new("convolve", WARPS)
             .with("taps", op.taps.len() / width)
+            .with("dilation", op.dilation)
             .with("activation", activation_code(op.activation));
         let grid = [
             width.div_ceil(kernel.threads),
-            self.shape.longest_recurrence.div_ceil(CONVOLVED_TOKENS),
+            self.shape.longest_recurrence.div_ceil(CONVOLVED_TOKENS * op.dilation) * op.dilation,
             self.shape.recurrences,
         ];
         self.push(kernel.launch(grid, 0, parameters));

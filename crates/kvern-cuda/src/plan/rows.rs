@@ -2,10 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Activation, RopePairing};
-use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, TopK};
+use kvern_ops::{
+    BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, StreamAction, Streams, TopK,
+};
 
 use super::Step;
 use crate::constants::Constant;
+use crate::header::shared_enum;
 use crate::kernel::{Kernel, WARP};
 use crate::source::Source;
 use crate::tables::Table;
@@ -83,7 +86,42 @@ struct TopKParameters {
     count: u32,
 }
 
+shared_enum! {
+    /// The kinds of [`StreamAction`].
+    StreamStep {
+        ReadStreams,
+        AddRow,
+        SpreadRow,
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct StreamsParameters {
+    /// The streams, the gates and the row.
+    buffers: [u64; 3],
+    count: u32,
+    width: u32,
+}
+
 impl Step<'_> {
+    pub(super) fn streams(&mut self, op: &Streams) {
+        let kernel = Kernel::new("streams", 8);
+        let [count, width] = op.shape(self.program);
+        let (action, blocks) = match op.action {
+            StreamAction::Read => (StreamStep::ReadStreams, width.div_ceil(kernel.threads)),
+            StreamAction::Add => (StreamStep::AddRow, width.div_ceil(kernel.threads)),
+            StreamAction::Spread => (StreamStep::SpreadRow, count),
+        };
+        let parameters = StreamsParameters {
+            buffers: [op.streams, op.gates, op.row].map(|id| self.buffer(id)),
+            count: count as u32,
+            width: width as u32,
+        };
+        let kernel = kernel.with("action", action as usize);
+        self.push(kernel.launch([self.rows(op.row), blocks, 1], 4 * WARP, parameters));
+    }
+
     pub(super) fn top_k(&mut self, op: &TopK) {
         let kernel = Kernel::new("top_k", 32);
         // The kernel's `Shared`.
@@ -99,7 +137,7 @@ impl Step<'_> {
 
     pub(super) fn normalize(&mut self, op: &Normalize) {
         const WARPS: usize = 16;
-        let length = op.norm.weight.len();
+        let length = op.run_len();
         let runs = self.rows(op.input) * self.width(op.input) / length;
         let parameters = NormalizeParameters {
             input: self.buffer(op.input),
@@ -112,6 +150,7 @@ impl Step<'_> {
         let kernel = Kernel::new("normalize", WARPS)
             .with_blocks(4)
             .with("length", length)
+            .with("weight_runs", op.runs)
             .with("run_threads", WARP * run_warps)
             .with("accumulates", op.accumulate);
         self.push(kernel.launch([runs.div_ceil(WARPS / run_warps), 1, 1], 4 * WARP, parameters));

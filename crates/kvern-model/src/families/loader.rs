@@ -50,11 +50,19 @@ pub(super) fn scaled(norm: &Norm, factor: f64) -> Norm {
     Norm::new(weights.collect::<Arc<[f32]>>(), norm.epsilon)
 }
 
+/// Puts the square of YaRN's magnitude into the weights that a queries' norm has for what turns.
+pub(super) fn sharpen(norm: &mut Norm, rotation: &Rotation) {
+    let weights = Arc::make_mut(&mut norm.weight).iter_mut().take(2 * rotation.rope.pairs());
+    weights.for_each(|weight| *weight *= rotation.magnitude.powi(2) as f32);
+}
+
 pub(super) struct Loader {
     pub shape: Shape,
     pub tensors: Tensors,
     /// Added to each norm's weights, for the files that store them less 1.
     pub norm_offset: f32,
+    /// For a family with no norms on its blocks' inputs or its output, the one that stands in for them.
+    pub neutral_norm: Option<Norm>,
     pub is_gguf: bool,
     /// The usual name of a tensor, and the one that this family has in its place.
     pub own_names: &'static [[&'static str; 2]],
@@ -71,6 +79,7 @@ impl Loader {
         Ok(Self {
             shape,
             norm_offset: 0.0,
+            neutral_norm: None,
             name: file.name()?,
             is_gguf: true,
             own_names: &[],
@@ -103,6 +112,7 @@ impl Loader {
             shape,
             tensors,
             norm_offset: 0.0,
+            neutral_norm: None,
             name,
             is_gguf: false,
             own_names: &[],
@@ -148,7 +158,7 @@ impl Loader {
             layers.push(layer(&mut self, index)?);
         }
         self.prefix.clear();
-        let output_norm = self.norm(["output_norm", "model.norm"], width)?;
+        let output_norm = self.input_norm(["output_norm", "model.norm"])?;
         let output = if self.tied_output {
             embedding.clone()
         } else {
@@ -170,6 +180,7 @@ impl Loader {
             output,
             tied_output: self.tied_output,
             logit_cap: None,
+            output_gate: None,
         })
     }
 
@@ -220,6 +231,17 @@ impl Loader {
         Ok(Norm::new(weight, self.shape.epsilon))
     }
 
+    /// The norm through which a block, or the output, reads the residual stream.
+    pub fn input_norm(&mut self, name: Name) -> Result<Norm> {
+        self.neutral_norm.clone().map_or_else(|| self.norm(name, self.shape.width), Ok)
+    }
+
+    /// Where the layer has two matrices of `cols` columns as one, parts them. Each has so many rows.
+    pub fn split(&mut self, joined: &str, parts: [(Name, usize); 2], cols: usize) -> Result<()> {
+        let parts = parts.map(|(name, rows)| (self.full_name(name, ".weight"), rows));
+        self.tensors.split(&(self.in_layer(joined) + ".weight"), parts, cols)
+    }
+
     /// A norm with one weight for all its values, which no file stores.
     pub fn uniform_norm(&self, weight: f64, len: usize) -> Norm {
         Norm::new(vec![weight as f32; len], self.shape.epsilon)
@@ -234,7 +256,7 @@ impl Loader {
 
     pub fn attention(&mut self, rotation: &Rotation, extras: Extras) -> Result<Attention> {
         let Shape { width, heads, kv_heads, head_size, scale, .. } = self.shape;
-        let norm = self.norm(MIXER_NORM, width)?;
+        let norm = self.input_norm(MIXER_NORM)?;
         let mut head_norms = None;
         if extras.head_norms {
             let query = self.norm(QUERY_NORM, head_size)?;
@@ -255,8 +277,7 @@ impl Loader {
                 let what = "an attention factor in RoPE, as YaRN has, on a part of each head";
                 return Err(Error::unsupported(self.tensors.path(), what, "linear scaling"));
             };
-            let weights = &mut Arc::make_mut(&mut norm.weight)[..turned];
-            weights.iter_mut().for_each(|weight| *weight *= sharpening as f32);
+            sharpen(norm, rotation);
         }
         Ok(Attention {
             norm,
@@ -280,6 +301,7 @@ impl Loader {
             values_are_keys: extras.values_are_keys,
             temperature: None,
             cache_of_layer: None,
+            indexer: None,
         })
     }
 
@@ -320,7 +342,7 @@ impl Loader {
     /// A dense block with SiLU, or a mixture of such experts if the shape has any.
     pub fn feed_forward(&mut self, norm: Name) -> Result<FeedForward> {
         let Shape { width, hidden, experts, .. } = self.shape;
-        let norm = self.norm(norm, width)?;
+        let norm = self.input_norm(norm)?;
         if let Some(experts) = experts {
             return Ok(FeedForward::of_experts(norm, self.mixture(experts)?));
         }

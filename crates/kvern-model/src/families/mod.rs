@@ -13,6 +13,7 @@ mod mistral3;
 mod muse_glimmer;
 mod qwen;
 mod qwen35;
+mod qwen4;
 mod rope;
 mod rwkv6qwen2;
 mod shape;
@@ -44,6 +45,7 @@ const GGUF: &[(&str, FromGguf)] = &[
     (qwen::QWEN3_MIXTURE, qwen::from_gguf),
     (qwen35::DENSE, qwen35::from_gguf),
     (qwen35::MIXTURE, qwen35::from_gguf),
+    (qwen4::ARCHITECTURE, qwen4::from_gguf),
     (rwkv6qwen2::ARCHITECTURE, rwkv6qwen2::from_gguf),
     (smollm3::ARCHITECTURE, smollm3::from_gguf),
     (spark::ARCHITECTURE, spark::from_gguf),
@@ -83,6 +85,10 @@ const HF: &[(&str, FromHf)] = &[
         qwen35::mixture_from_hf(folder, text_part(&config)?, rope)
     }),
     ("qwen3_5_moe_text", qwen35::mixture_from_hf),
+    ("qwen4_exp", |folder, config, rope| qwen4::from_hf(folder, text_part(&config)?, rope)),
+    ("qwen4_exp_text", qwen4::from_hf),
+    ("qwen4_moe", |folder, config, rope| qwen4::mixture_from_hf(folder, text_part(&config)?, rope)),
+    ("qwen4_moe_text", qwen4::mixture_from_hf),
     ("smollm3", smollm3::from_hf),
 ];
 

@@ -2,7 +2,7 @@
 //! part of each head. For text, the three positions of its multimodal RoPE are one. Its mixtures
 //! have a shared expert, which a router of its own scales.
 
-use kvern_formats::{HeadSharing, Norm, RopePairing};
+use kvern_formats::{Activation, HeadSharing, Norm, RopePairing};
 use serde_json::json;
 
 use super::experts::{ExpertShape, names};
@@ -18,6 +18,7 @@ use crate::{DeltaNet, Layer, Linear, Mixer, Model, RopeOptions};
 pub(super) const DENSE: &str = "qwen35";
 pub(super) const MIXTURE: &str = "qwen35moe";
 const USUAL_INTERVAL: usize = 4;
+const TURNED_SHARE: f64 = 0.25;
 
 #[derive(Clone, Copy)]
 struct DeltaShape {
@@ -42,10 +43,36 @@ impl DeltaShape {
     }
 }
 
+/// What it takes to load each layer's first block. Qwen4 has the same.
+pub(super) struct Mixers {
+    pattern: Pattern,
+    pub rotation: Rotation,
+    delta: DeltaShape,
+}
+
+impl Mixers {
+    pub fn load(&self, loader: &mut Loader, index: usize) -> Result<Mixer> {
+        let extras = Extras { head_norms: true, gate: true, ..Extras::default() };
+        Ok(match self.pattern.is_full(index) {
+            true => Mixer::Attention(loader.attention(&self.rotation, extras)?),
+            false => Mixer::DeltaNet(delta_net(loader, self.delta)?),
+        })
+    }
+}
+
 pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<Model> {
-    const DRAFTING: &str = "nextn_predict_layers";
     let experts = (keys.prefix() == MIXTURE).then(|| experts_from_gguf(keys));
-    let mut shape = Shape::from_gguf(keys, experts.transpose()?)?;
+    assemble(open_gguf(file, keys, experts.transpose()?, options)?)
+}
+
+pub(super) fn open_gguf(
+    file: &Gguf,
+    keys: &Section,
+    experts: Option<ExpertShape>,
+    options: &RopeOptions,
+) -> Result<(Loader, Mixers)> {
+    const DRAFTING: &str = "nextn_predict_layers";
+    let mut shape = Shape::from_gguf(keys, experts)?;
     let delta = DeltaShape::read(
         keys,
         ["ssm.time_step_rank", "ssm.group_count", "ssm.state_size", "ssm.conv_kernel"],
@@ -70,10 +97,10 @@ pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> R
     let turned = keys.size("rope.dimension_count")?.unwrap_or(shape.head_size).min(shape.head_size);
     let rope = rope::from_gguf(keys, &mut loader.tensors, turned, RopePairing::Halves)?;
     let rotation = loader.rotation(&rope, options)?;
-    assemble(loader, &pattern, &rotation, delta)
+    Ok((loader, Mixers { pattern, rotation, delta }))
 }
 
-fn experts_from_gguf(keys: &Section) -> Result<ExpertShape> {
+pub(super) fn experts_from_gguf(keys: &Section) -> Result<ExpertShape> {
     let mut experts = ExpertShape::from_gguf(keys)?;
     if experts.shared_hidden.is_none() {
         experts.shared_hidden = Some(keys.required_size("feed_forward_length")?);
@@ -83,7 +110,8 @@ fn experts_from_gguf(keys: &Section) -> Result<ExpertShape> {
 }
 
 pub(super) fn dense_from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> Result<Model> {
-    from_hf(folder, config.with_defaults(json!({"num_key_value_heads": 4})), None, options)
+    let config = config.with_defaults(json!({"num_key_value_heads": 4}));
+    assemble(open_hf(folder, config, None, TURNED_SHARE, options)?)
 }
 
 pub(super) fn mixture_from_hf(
@@ -95,18 +123,25 @@ pub(super) fn mixture_from_hf(
         "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
         "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
     }));
-    let mut experts = ExpertShape::from_hf(&config, "moe_intermediate_size", &names::QWEN)?;
-    experts.shared_hidden = Some(config.required_size("shared_expert_intermediate_size")?);
-    experts.is_shared_gated = true;
-    from_hf(folder, config, Some(experts), options)
+    let experts = experts_from_hf(&config)?;
+    assemble(open_hf(folder, config, Some(experts), TURNED_SHARE, options)?)
 }
 
-fn from_hf(
+pub(super) fn experts_from_hf(config: &Json) -> Result<ExpertShape> {
+    let mut experts = ExpertShape::from_hf(config, "moe_intermediate_size", &names::QWEN)?;
+    experts.shared_hidden = Some(config.required_size("shared_expert_intermediate_size")?);
+    experts.is_shared_gated = true;
+    Ok(experts)
+}
+
+/// `usual_share` is how much of a head turns if the settings do not say.
+pub(super) fn open_hf(
     folder: &Folder,
     config: Json,
     experts: Option<ExpertShape>,
+    usual_share: f64,
     options: &RopeOptions,
-) -> Result<Model> {
+) -> Result<(Loader, Mixers)> {
     let config = config.with_defaults(json!({
         "head_dim": 256, "max_position_embeddings": 32_768,
         "linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_key_head_dim": 128,
@@ -127,37 +162,36 @@ fn from_hf(
     )?;
     config.refuse_unless("linear_value_head_dim", delta.head_size as f64)?;
     let pattern = Pattern::from_hf(&config, &shape, "linear_attention", "full_attention_interval")?;
-    let rope =
-        rope::from_hf(&config, shape.head_size, rope::turned_share(&config)?.unwrap_or(0.25))?;
+    let rope = rope::from_hf(
+        &config,
+        shape.head_size,
+        rope::turned_share(&config)?.unwrap_or(usual_share),
+    )?;
 
     let mut loader = Loader::from_hf(folder, &config, shape)?;
     loader.norm_offset = 1.0;
     loader.tensors.discard(|name| name.starts_with("model.visual.") || name.starts_with("mtp."));
     let rotation = loader.rotation(&rope, options)?;
-    assemble(loader, &pattern, &rotation, delta)
+    Ok((loader, Mixers { pattern, rotation, delta }))
 }
 
-fn assemble(
-    loader: Loader,
-    pattern: &Pattern,
-    rotation: &Rotation,
-    delta: DeltaShape,
-) -> Result<Model> {
-    let extras = Extras { head_norms: true, gate: true, ..Extras::default() };
+fn assemble((loader, mixers): (Loader, Mixers)) -> Result<Model> {
     let architecture = if loader.shape.experts.is_some() { MIXTURE } else { DENSE };
     loader.finish(architecture, |loader, index| {
-        let mixer = match pattern.is_full(index) {
-            true => Mixer::Attention(loader.attention(rotation, extras)?),
-            false => Mixer::DeltaNet(delta_net(loader, delta)?),
-        };
-        Ok(Layer::new(mixer, loader.feed_forward(POST_ATTENTION_NORM)?))
+        Ok(Layer::new(mixers.load(loader, index)?, loader.feed_forward(POST_ATTENTION_NORM)?))
     })
 }
 
 fn delta_net(loader: &mut Loader, delta: DeltaShape) -> Result<DeltaNet> {
     const RATES: [&str; 2] = ["ssm_a", "linear_attn.A_log"];
+    const INPUT: [&str; 2] = ["attn_qkv", "linear_attn.in_proj_qkv"];
+    const GATE: [&str; 2] = ["attn_gate", "linear_attn.in_proj_z"];
+    const ALPHA: [&str; 2] = ["ssm_alpha", "linear_attn.in_proj_a"];
+    const BETA: [&str; 2] = ["ssm_beta", "linear_attn.in_proj_b"];
     let (DeltaShape { heads, key_heads, head_size, taps }, width) = (delta, loader.shape.width);
     let channels = (2 * key_heads + heads) * head_size;
+    loader.split("attn_qkv_gate", [(INPUT, channels), (GATE, heads * head_size)], width)?;
+    loader.split("ssm_beta_alpha", [(BETA, heads), (ALPHA, heads)], width)?;
     let convolution = loader.convolution(["ssm_conv1d", "linear_attn.conv1d"], channels, taps)?;
 
     let stored = loader.values(RATES, "", &[heads])?;
@@ -173,16 +207,17 @@ fn delta_net(loader: &mut Loader, delta: DeltaShape) -> Result<DeltaNet> {
     // This norm alone is stored as it is in both formats.
     let head_weights = loader.values(["ssm_norm", "linear_attn.norm"], ".weight", &[head_size])?;
     Ok(DeltaNet {
-        norm: loader.norm(MIXER_NORM, width)?,
-        input: loader.matrix(["attn_qkv", "linear_attn.in_proj_qkv"], channels, width)?,
+        norm: loader.input_norm(MIXER_NORM)?,
+        input: loader.matrix(INPUT, channels, width)?,
         convolution,
         alpha: Linear {
-            matrix: loader.matrix(["ssm_alpha", "linear_attn.in_proj_a"], heads, width)?,
+            matrix: loader.matrix(ALPHA, heads, width)?,
             bias: Some(loader.values(["ssm_dt.bias", "linear_attn.dt_bias"], "", &[heads])?),
         },
-        beta: loader.matrix(["ssm_beta", "linear_attn.in_proj_b"], heads, width)?,
+        beta: loader.matrix(BETA, heads, width)?,
         rates: rates.into(),
-        gate: loader.matrix(["attn_gate", "linear_attn.in_proj_z"], heads * head_size, width)?,
+        gate: loader.matrix(GATE, heads * head_size, width)?,
+        gate_activation: Activation::Silu,
         head_norm: Norm::new(head_weights, loader.shape.epsilon),
         output: loader.matrix(["ssm_out", "linear_attn.out_proj"], width, heads * head_size)?,
         key_heads,

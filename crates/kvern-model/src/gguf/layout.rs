@@ -12,7 +12,7 @@ use kvern_formats::WeightType;
 use super::header::{Part, TensorRecord};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
-use crate::tensors::{Tensor, Tensors};
+use crate::tensors::{Element, Tensor, Tensors};
 
 /// ggml's type names by id, to say what an unsupported tensor holds.
 const GGML_TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K \
@@ -46,7 +46,8 @@ pub(super) fn collect_tensors(part: &Part, tensors: &mut Tensors) -> Result<()> 
             return Err(Error::truncated(&path, detail));
         };
         let shape = record.shape.clone();
-        let tensor = Tensor { file: path.clone(), shape, weight_type: Some(weight_type), bytes };
+        let tensor =
+            Tensor { file: path.clone(), shape, element: Element::Weights(weight_type), bytes };
         tensors.insert(&record.name, tensor)?;
     }
     Ok(())

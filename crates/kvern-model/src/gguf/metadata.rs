@@ -261,6 +261,21 @@ impl Section<'_> {
         matches!(self.metadata.entries.get(&self.full_name(key)), Some(Value::Scalars(..)))
     }
 
+    /// An array of exactly `len` whole numbers, with all of their 64 bits.
+    pub fn integers(&self, key: &str, len: usize) -> Result<Vec<u64>> {
+        let whole = |item: &Value| match *item {
+            Value::Integer(value) => value.try_into().ok(),
+            _ => None,
+        };
+        let found = self.metadata.array(&self.full_name(key), len, "whole numbers", whole)?;
+        found.ok_or_else(|| self.missing(key))
+    }
+
+    /// An array of indices, which is empty if the key is absent.
+    pub fn indices(&self, key: &str) -> Result<Vec<u32>> {
+        self.metadata.ids(&self.full_name(key))
+    }
+
     /// An array of exactly `len` flags, which may be written as numbers.
     pub fn flags(&self, key: &str, len: usize) -> Result<Option<Vec<bool>>> {
         self.metadata.array(&self.full_name(key), len, "flags", |item| match *item {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{Folder, json};
 use crate::disk;
 use crate::error::{Error, ErrorKind, Result};
-use crate::tensors::{Tensor, Tensors, unsupported_type};
+use crate::tensors::{Element, Tensor, Tensors, unsupported_type};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -92,11 +92,12 @@ fn collect_tensors(path: &Path, file: SharedBytes, tensors: &mut Tensors) -> Res
     let path: Arc<Path> = path.into();
 
     for (name, info) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
-        let weight_type = match info.dtype {
-            Dtype::F32 => Some(WeightType::F32),
-            Dtype::F16 => Some(WeightType::F16),
-            Dtype::BF16 => Some(WeightType::BF16),
-            Dtype::U8 => None,
+        let element = match info.dtype {
+            Dtype::F32 => Element::Weights(WeightType::F32),
+            Dtype::F16 => Element::Weights(WeightType::F16),
+            Dtype::BF16 => Element::Weights(WeightType::BF16),
+            Dtype::U8 => Element::U8,
+            Dtype::I64 => Element::I64,
             other => return Err(unsupported_type(&path, &name, other)),
         };
         let (start, end) = info.data_offsets;
@@ -105,7 +106,7 @@ fn collect_tensors(path: &Path, file: SharedBytes, tensors: &mut Tensors) -> Res
             .ok_or_else(|| Error::truncated(&path, format!("tensor {name} runs past its end")))?;
         tensors.insert(
             &name,
-            Tensor { file: path.clone(), shape: info.shape.clone(), weight_type, bytes },
+            Tensor { file: path.clone(), shape: info.shape.clone(), element, bytes },
         )?;
     }
     Ok(())

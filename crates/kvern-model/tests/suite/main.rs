@@ -10,6 +10,7 @@ mod gguf_writer;
 mod hf_files;
 mod hostile_templates;
 mod llama_cpp_vocabularies;
+mod qwen4;
 mod rope;
 mod support;
 mod tiny_llama;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvern_formats::PAGE_TOKENS;
+use kvern_formats::{BLOCK_TOKENS, NgramTable, PAGE_TOKENS};
 
 use super::Batch;
 use crate::error::require;
@@ -27,7 +27,7 @@ impl Batch {
         let (mut has_full, mut widest, mut has_states) = (false, None, false);
         for op in &program.ops()[ops.clone()] {
             match op.cache().map(|id| &program.caches()[id.0].shape) {
-                Some(CacheShape::Full(_)) => has_full = true,
+                Some(CacheShape::Full(_) | CacheShape::Index(_)) => has_full = true,
                 Some(CacheShape::Window(_, window)) => widest = widest.max(Some(*window)),
                 Some(CacheShape::State(_)) => has_states = true,
                 None => {}
@@ -45,6 +45,15 @@ impl Batch {
                     let rows = program.buffer(*target)?.max_rows;
                     ("row index", rows, first_beyond(&self.row_indices, rows))
                 }
+                Op::EmbedNgrams(_) => {
+                    let count = NgramTable::ID_LIMIT;
+                    ("token", count, first_beyond(&self.tokens, count))
+                }
+                Op::Indexer(op) => {
+                    let count = op.score_room * BLOCK_TOKENS;
+                    let last = self.segments.iter().map(|it| it.position + it.len - 1).max();
+                    ("position", count, last.filter(|&last| last >= count).map(|last| last as u32))
+                }
                 // No other op takes an index from the batch's tokens or row indices.
                 Op::Project(_)
                 | Op::GatedProject(_)
@@ -58,6 +67,7 @@ impl Batch {
                 | Op::GatedDeltaNet(_)
                 | Op::TopK(_)
                 | Op::Rotate(_)
+                | Op::Streams(_)
                 | Op::SelectRows { .. }
                 | Op::Cpy { .. } => continue,
             };

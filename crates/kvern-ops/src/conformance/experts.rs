@@ -50,6 +50,8 @@ enum Data {
     NotFinite,
     /// The batch wants no outputs, and the op has a row for each.
     Empty,
+    /// The norm is [`Norm::neutral`], whose weights are far outside f16's range.
+    NotNormed,
 }
 
 #[derive(Clone, Copy)]
@@ -107,6 +109,7 @@ pub fn cases() -> Vec<Case> {
         add(tokens == 150, Scenario { data: Data::OneExpert, used: 1, ..plain });
         add(tokens == 1, Scenario { data: Data::Tied, experts: 70, used: 5, ..plain });
         add(tokens > 1, Scenario { data: Data::NotFinite, ..plain });
+        add(tokens != 4, Scenario { data: Data::NotNormed, form: Form::FusedShared, ..plain });
         add(false, Scenario { data: Data::NotFinite, form: Form::Sigmoid, ..plain });
     }
     add(true, Scenario { tokens: 5, data: Data::Empty, ..narrow });
@@ -139,10 +142,13 @@ impl Scenario {
     fn check(&self, backend: &dyn Backend) -> Check {
         let mut random = Random::new((self.tokens * self.experts + self.width) as u64);
         let mixture = self.mixture(&mut random)?;
-        let norm = random.norm(self.width);
+        let norm = match self.data == Data::NotNormed {
+            true => Norm::neutral(self.width),
+            false => random.norm(self.width),
+        };
         let (rows, tokens) = match self.data {
             Data::Empty => (Rows::Outputs, 0),
-            Data::Normal | Data::OneExpert | Data::Tied | Data::NotFinite => {
+            Data::Normal | Data::OneExpert | Data::Tied | Data::NotFinite | Data::NotNormed => {
                 (Rows::Tokens, self.tokens)
             }
         };
@@ -237,7 +243,7 @@ impl Scenario {
             Data::NotFinite => {
                 bias[..3].copy_from_slice(&[f32::NAN, f32::NEG_INFINITY, f32::INFINITY]);
             }
-            Data::Normal | Data::Tied | Data::Empty => {}
+            Data::Normal | Data::Tied | Data::Empty | Data::NotNormed => {}
         }
         if self.form == Form::Biased || matches!(self.data, Data::OneExpert | Data::NotFinite) {
             router.bias = Some(bias.into());

@@ -8,9 +8,11 @@ mod check;
 mod convert;
 mod experts;
 mod feedback;
+mod indexer;
 mod matmul;
 mod recurrent;
 mod rows;
+mod streams;
 mod top_k;
 mod vectors;
 
@@ -101,6 +103,8 @@ pub fn cases() -> Vec<Case> {
         rows::cases,
         recurrent::cases,
         top_k::cases,
+        streams::cases,
+        indexer::cases,
     ];
     let mut cases: Vec<_> = groups.into_iter().flat_map(|cases| cases()).collect();
     cases.sort_by_key(|case| case.op);

@@ -33,6 +33,7 @@ enum Layer {
     Convolve {
         width: usize,
         taps: usize,
+        dilation: usize,
         activation: Activation,
     },
     Linear {
@@ -59,10 +60,13 @@ pub fn cases() -> Vec<Case> {
     let ragged = || vec![vec![131, 1, 16], vec![1, 65, 2], vec![1, 1, 1], vec![33, 0, 64]];
     let every_length = || (1..=20).map(|len| vec![len, 21 - len]).collect::<Steps>();
     let mut scenarios: Vec<(Layer, Steps)> = Vec::new();
-    for (width, taps, activation) in
-        [(1100, 2, Activation::Identity), (384, 4, Activation::Silu), (7, 8, Activation::Silu)]
-    {
-        let layer = Layer::Convolve { width, taps, activation };
+    for (width, taps, dilation, activation) in [
+        (1100, 2, 1, Activation::Identity),
+        (384, 4, 1, Activation::Silu),
+        (7, 8, 1, Activation::Silu),
+        (130, 4, 3, Activation::Silu),
+    ] {
+        let layer = Layer::Convolve { width, taps, dilation, activation };
         scenarios.extend([(layer, ragged()), (layer, every_length())]);
     }
     for size in [64, 128] {
@@ -108,9 +112,10 @@ pub fn other_head_size_cases() -> Vec<Case> {
 
 fn case((layer, steps): (Layer, Steps)) -> Case {
     let (op, shape) = match layer {
-        Layer::Convolve { width, taps, activation } => {
-            (OpKind::Convolve, format!("width={width},taps={taps},activation={activation:?}"))
-        }
+        Layer::Convolve { width, taps, dilation, activation } => (
+            OpKind::Convolve,
+            format!("width={width},taps={taps},dilation={dilation},activation={activation:?}"),
+        ),
         Layer::Linear { heads, size, gates } => {
             (OpKind::GatedLinearAttn, format!("heads={heads},head_size={size},gates={gates:?}"))
         }
@@ -199,12 +204,12 @@ impl Layer {
         let mut program = Program::new(Limits::new(tokens + 2, 1));
         let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
         match self {
-            Self::Convolve { width, taps, activation } => {
+            Self::Convolve { width, taps, dilation, activation } => {
                 let (input, output) = (buffer(width)?, buffer(width)?);
-                let state = program.add_state((taps - 1) * width);
+                let state = program.add_state((taps - 1) * dilation * width);
                 let taps = Random::new(0).normal(taps * width, 1.0).into();
-                program
-                    .push(Convolve::new(input, taps, state, output).with_activation(activation))?;
+                let op = Convolve::new(input, taps, state, output).with_dilation(dilation);
+                program.push(op.with_activation(activation))?;
             }
             Self::Linear { heads, size, .. } => return linear_program(heads, size, 0.3, tokens),
             Self::DeltaBlock { size, sharing } => return delta_layer(size, sharing, tokens),

@@ -147,12 +147,22 @@ pub struct Attend {
     pub learned_logits: Option<Arc<[f32]>>,
     /// `[tokens, heads * head_size]`
     pub output: BufferId,
+    /// `[tokens, budget]`, as [`crate::Indexer::output`]. A token then sees only those blocks, and its
+    /// own if that is unfinished. Any other list leaves its result unspecified, and reads no further.
+    #[doc(hidden)]
+    pub blocks: Option<BufferId>,
 }
 
 impl Attend {
     /// Names the operands.
     pub fn new(attention: Attention, scale: f32, output: BufferId) -> Self {
-        Self { attention, scale, learned_logits: None, output }
+        Self { attention, scale, learned_logits: None, output, blocks: None }
+    }
+
+    /// The same, over chosen blocks.
+    #[doc(hidden)]
+    pub fn with_blocks(self, blocks: Option<BufferId>) -> Self {
+        Self { blocks, ..self }
     }
 
     /// The same, with a learned logit for each head.
@@ -167,7 +177,7 @@ impl<'a> Definition<'a> for &'a Attend {
     }
 
     fn reads(self) -> Vec<BufferId> {
-        self.attention.buffers().into()
+        self.attention.buffers().into_iter().chain(self.blocks).collect()
     }
 
     fn writes(self) -> Vec<BufferId> {
@@ -186,17 +196,22 @@ impl<'a> Definition<'a> for &'a Attend {
         used_features([
             (Feature::Window, self.attention.has_window(program)),
             (Feature::LearnedLogits, self.learned_logits.is_some()),
+            (Feature::SparseAttention, self.blocks.is_some()),
         ])
     }
 
     fn check(self, program: &Program) -> Result<()> {
-        check_distinct(self.attention.buffers().into_iter().chain([self.output]))?;
+        check_distinct(self.reads().into_iter().chain([self.output]))?;
         let head_size = self.attention.check(program)?;
         let heads = self.attention.heads;
         require!(self.scale.is_finite(), "the scale is {}", self.scale);
         if let Some(logits) = &self.learned_logits {
             require!(logits.len() == heads, "{} learned logits meet {heads} heads", logits.len());
             require!(logits.iter().all(|logit| logit.is_finite()), "a learned logit is not finite");
+        }
+        if let Some(blocks) = self.blocks {
+            require!(!self.attention.has_window(program), "chosen blocks exclude a window");
+            program.check_f32(blocks, Rows::Tokens, program.buffer(blocks)?.width)?;
         }
         program.check_f32(self.output, Rows::Tokens, heads * head_size)
     }

@@ -41,6 +41,10 @@ pub enum OpKind {
     TopK,
     /// [`Op::Rotate`]
     Rope,
+    /// Reading and adding to several residual streams.
+    Streams,
+    /// Choosing the blocks that sparse attention reads.
+    Indexer,
 }
 
 impl OpKind {
@@ -61,6 +65,8 @@ impl OpKind {
         Self::Experts,
         Self::TopK,
         Self::Rope,
+        Self::Streams,
+        Self::Indexer,
     ];
 
     /// The name that flags take.
@@ -81,6 +87,8 @@ impl OpKind {
             Self::Experts => "experts",
             Self::TopK => "top_k",
             Self::Rope => "rope",
+            Self::Streams => "streams",
+            Self::Indexer => "indexer",
         }
     }
 }

@@ -4,10 +4,13 @@ mod attention;
 mod convert;
 mod definition;
 mod experts;
+mod indexer;
 mod kind;
+mod ngrams;
 mod recurrent;
 mod rotate;
 mod rows;
+mod streams;
 mod top_k;
 mod weights;
 
@@ -17,10 +20,13 @@ pub use self::attention::{Append, Attend, Attention};
 pub use self::convert::{Cpy, SetRows};
 use self::definition::Definition;
 pub use self::experts::Experts;
+pub use self::indexer::Indexer;
 pub use self::kind::OpKind;
+pub use self::ngrams::EmbedNgrams;
 pub use self::recurrent::{Convolve, GatedDeltaNet, GatedLinearAttn};
 pub use self::rotate::Rotate;
 pub use self::rows::{Columns, Elementwise, Normalize, SelectRows};
+pub use self::streams::{StreamAction, Streams};
 pub use self::top_k::{Candidate, TopK};
 pub use self::weights::{Embed, GatedProject, Project, Target};
 use crate::{Feature, Program, Result};
@@ -87,6 +93,15 @@ pub enum Op {
     TopK(TopK),
     /// RoPE and a temperature, with no cache.
     Rotate(Rotate),
+    /// Gates between several residual streams and one row.
+    #[doc(hidden)]
+    Streams(Streams),
+    /// Looks up the n-grams that end in the batch's tokens.
+    #[doc(hidden)]
+    EmbedNgrams(EmbedNgrams),
+    /// Chooses the blocks for sparse attention.
+    #[doc(hidden)]
+    Indexer(Indexer),
 }
 
 /// Makes [`OpView`], and what goes through all the ops. Those in the first list hold a struct of
@@ -131,7 +146,7 @@ macro_rules! ops {
 }
 ops! {
     Embed, Project, GatedProject, Experts, Append, Attend, Normalize, Elementwise, Convolve,
-    GatedLinearAttn, GatedDeltaNet, TopK, Rotate;
+    GatedLinearAttn, GatedDeltaNet, TopK, Rotate, Streams, EmbedNgrams, Indexer;
     SelectRows { input, output }, SetRows { source, target }, Cpy { source, target, qjl }
 }
 

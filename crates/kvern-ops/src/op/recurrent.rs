@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvern_formats::{Activation, HeadSharing, MAX_HEAD_SIZE, Matrix};
 
-use super::definition::{Definition, check_activation, check_distinct};
+use super::definition::{Definition, check_activation, check_distinct, used_features};
 use crate::error::require;
 use crate::{BufferId, CacheId, CacheShape, Feature, OpKind, Program, Result, Rows};
 
@@ -26,6 +26,9 @@ pub struct Convolve {
     pub state: CacheId,
     /// `[width]`
     pub output: BufferId,
+    /// The tokens from one tap to the next, up to [`Self::MAX_TAPS`]. The state is so many times as long.
+    #[doc(hidden)]
+    pub dilation: usize,
 }
 
 impl Convolve {
@@ -34,7 +37,13 @@ impl Convolve {
 
     /// With no activation.
     pub fn new(input: BufferId, taps: Arc<[f32]>, state: CacheId, output: BufferId) -> Self {
-        Self { input, taps, activation: Activation::Identity, state, output }
+        Self { input, taps, activation: Activation::Identity, state, output, dilation: 1 }
+    }
+
+    /// The same, with its taps so many tokens apart.
+    #[doc(hidden)]
+    pub fn with_dilation(self, dilation: usize) -> Self {
+        Self { dilation, ..self }
     }
 
     /// The same, with an activation.
@@ -65,7 +74,7 @@ impl<'a> Definition<'a> for &'a Convolve {
     }
 
     fn features(self, _: &Program) -> Vec<Feature> {
-        Vec::new()
+        used_features([(Feature::Dilation, self.dilation != 1)])
     }
 
     fn check(self, program: &Program) -> Result<()> {
@@ -79,7 +88,9 @@ impl<'a> Definition<'a> for &'a Convolve {
         );
         program.check_f32(self.input, Rows::Tokens, width)?;
         program.check_f32(self.output, Rows::Tokens, width)?;
-        check_state(program, self.state, len - width)
+        let dilation = self.dilation;
+        require!((1..=most).contains(&dilation), "a dilation is 1 to {most}, not {dilation}");
+        check_state(program, self.state, (len - width) * dilation)
     }
 }
 
@@ -285,7 +296,7 @@ fn check_square_states(program: &Program, id: CacheId, heads: usize, size: usize
     Ok(heads.saturating_mul(size))
 }
 
-fn check_state(program: &Program, id: CacheId, values: usize) -> Result<()> {
+pub(super) fn check_state(program: &Program, id: CacheId, values: usize) -> Result<()> {
     require!(
         program.cache(id)?.shape == CacheShape::State(values),
         "cache {} must hold states of {values} values",

@@ -18,17 +18,32 @@ pub struct Normalize {
     pub output: BufferId,
     /// Whether the result is added to what the output holds.
     pub accumulate: bool,
+    /// The norm's weights are those of so many runs, each of which is measured apart.
+    #[doc(hidden)]
+    pub runs: usize,
 }
 
 impl Normalize {
     /// A norm that replaces what the output holds.
     pub fn new(input: BufferId, norm: Norm, output: BufferId) -> Self {
-        Self { input, norm, output, accumulate: false }
+        Self { input, norm, output, accumulate: false, runs: 1 }
     }
 
     /// The same, added to what the output holds.
     pub fn accumulating(self) -> Self {
         Self { accumulate: true, ..self }
+    }
+
+    /// The same, with weights that cover so many runs.
+    #[doc(hidden)]
+    pub fn with_runs(self, runs: usize) -> Self {
+        Self { runs, ..self }
+    }
+
+    /// The columns that are measured together.
+    #[doc(hidden)]
+    pub fn run_len(&self) -> usize {
+        self.norm.weight.len() / self.runs
     }
 }
 
@@ -54,7 +69,7 @@ impl<'a> Definition<'a> for &'a Normalize {
     }
 
     fn features(self, _: &Program) -> Vec<Feature> {
-        Vec::new()
+        used_features([(Feature::NormRuns, self.runs != 1)])
     }
 
     fn check(self, program: &Program) -> Result<()> {
@@ -62,6 +77,7 @@ impl<'a> Definition<'a> for &'a Normalize {
         let BufferSpec { rows, width, .. } = *program.buffer(self.input)?;
         let run = self.norm.weight.len();
         require!(width.is_multiple_of(run), "a norm over {run} features does not divide {width}");
+        require!(run.is_multiple_of(self.runs), "{run} weights are not {} runs", self.runs);
         program.check_f32(self.input, rows, width)?;
         program.check_f32(self.output, rows, width)
     }

@@ -1,7 +1,8 @@
 //! Storing keys and values in a paged cache, and attending over them.
 
 use kvern_formats::{
-    CacheLayout, DenseType, MetricTables, PAGE_TOKENS, Rope, SINK_TOKENS, Side, to_f16,
+    BLOCK_TOKENS, CacheLayout, DenseType, MetricTables, PAGE_TOKENS, Rope, SINK_TOKENS, Side,
+    to_f16,
 };
 
 use super::{Step, Table, dot, normalised};
@@ -48,7 +49,9 @@ impl Step<'_> {
         }
     }
 
-    pub(super) fn attend(&mut self, Attend { attention, scale, learned_logits, output }: &Attend) {
+    pub(super) fn attend(&mut self, op: &Attend) {
+        let Attend { attention, scale, learned_logits, output, blocks } = op;
+        let lists = blocks.map(|id| self.load(id));
         let layout = self.program.layout(attention);
         let (head_size, group) = (layout.head_size(), attention.heads / layout.kv_heads());
         let queries = self.load(attention.query);
@@ -57,25 +60,31 @@ impl Step<'_> {
         for segment in self.batch.segments() {
             let keys = self.visible_rows(attention, Side::Key, segment);
             let values = self.visible_rows(attention, Side::Value, segment);
-            for (position, query) in (segment.position..).zip(&queries[segment.tokens()]) {
-                let first = (position + 1).saturating_sub(window);
-                let heads = query.chunks(head_size).enumerate().flat_map(|(head, query)| {
-                    let start = head / group * head_size;
-                    let score = |key: &Vec<f32>| dot(query, &key[start..]) * f64::from(*scale);
-                    let scores: Vec<f64> = keys[first..=position].iter().map(score).collect();
-                    let learned = learned_logits.as_ref().map(|logits| f64::from(logits[head]));
-                    let highest = scores.iter().copied().chain(learned).fold(f64::MIN, f64::max);
-                    let mut sums = vec![0.0; head_size];
-                    let mut total = learned.map_or(0.0, |logit| (logit - highest).exp());
-                    for (score, value) in scores.iter().zip(&values[first..]) {
-                        let weight = (score - highest).exp();
-                        sums.iter_mut()
-                            .zip(&value[start..])
-                            .for_each(|(sum, &v)| *sum += weight * f64::from(v));
-                        total += weight;
-                    }
-                    sums.into_iter().map(move |sum| (sum / total) as f32)
-                });
+            for (position, token) in (segment.position..).zip(segment.tokens()) {
+                let seen = match &lists {
+                    Some(lists) => chosen_positions(&lists[token], position),
+                    None => Vec::from_iter((position + 1).saturating_sub(window)..=position),
+                };
+                let heads =
+                    queries[token].chunks(head_size).enumerate().flat_map(|(head, query)| {
+                        let start = head / group * head_size;
+                        let score =
+                            |&row: &usize| dot(query, &keys[row][start..]) * f64::from(*scale);
+                        let scores: Vec<f64> = seen.iter().map(score).collect();
+                        let learned = learned_logits.as_ref().map(|logits| f64::from(logits[head]));
+                        let highest =
+                            scores.iter().copied().chain(learned).fold(f64::MIN, f64::max);
+                        let mut sums = vec![0.0; head_size];
+                        let mut total = learned.map_or(0.0, |logit| (logit - highest).exp());
+                        for (score, &row) in scores.iter().zip(&seen) {
+                            let weight = (score - highest).exp();
+                            sums.iter_mut()
+                                .zip(&values[row][start..])
+                                .for_each(|(sum, &v)| *sum += weight * f64::from(v));
+                            total += weight;
+                        }
+                        sums.into_iter().map(move |sum| (sum / total) as f32)
+                    });
                 outputs.push(heads.collect());
             }
         }
@@ -116,6 +125,15 @@ impl Step<'_> {
         }
         rows
     }
+}
+
+/// The positions of the listed blocks, and of the token's own if that is unfinished.
+fn chosen_positions(list: &[f32], position: usize) -> Vec<usize> {
+    let whole = (position + 1) / BLOCK_TOKENS;
+    let starts =
+        list.iter().take(whole).map(|&block| (block as usize).min(whole - 1) * BLOCK_TOKENS);
+    let listed = starts.flat_map(|start| start..start + BLOCK_TOKENS);
+    listed.chain(whole * BLOCK_TOKENS..=position).collect()
 }
 
 /// One segment's rows on their way into a sealed side of a cache.

@@ -3,7 +3,9 @@
 mod cache;
 mod convert;
 mod experts;
+mod indexer;
 mod recurrent;
+mod streams;
 
 use std::ops::{Add, Mul, Range};
 
@@ -103,9 +105,10 @@ impl Step<'_> {
             Op::Experts(op) => self.experts(op),
             Op::Append(op) => self.append(op),
             Op::Attend(op) => self.attend(op),
-            Op::Normalize(Normalize { input, norm, output, accumulate }) => {
-                self.store_or_add(*output, normalised(self.load(*input), Some(norm)), *accumulate);
-            }
+            Op::Normalize(op) => self.normalize(op),
+            Op::Streams(op) => self.streams(op),
+            Op::EmbedNgrams(op) => self.embed_ngrams(op),
+            Op::Indexer(op) => self.indexer(op),
             Op::Elementwise(op) => self.elementwise(op),
             Op::Convolve(op) => self.convolve(op),
             Op::GatedLinearAttn(op) => self.gated_linear_attn(op),
@@ -127,6 +130,15 @@ impl Step<'_> {
             Op::Cpy { source, target, qjl } => self.cpy(*source, *target, *qjl)?,
         }
         Ok(())
+    }
+
+    fn normalize(&mut self, op: &Normalize) {
+        let each_run = op.norm.weight.chunks(op.run_len());
+        let norms = Vec::from_iter(each_run.map(|weight| Norm::new(weight, op.norm.epsilon)));
+        let mut rows = self.load(op.input);
+        let runs = rows.iter_mut().flat_map(|row| row.chunks_mut(op.run_len()));
+        runs.zip(norms.iter().cycle()).for_each(|(run, norm)| normalise(run, norm));
+        self.store_or_add(op.output, rows, op.accumulate);
     }
 
     fn elementwise(&mut self, op: &Elementwise) {

@@ -3,7 +3,7 @@
 use kvern_formats::Activation;
 
 use super::{Step, Table, dot};
-use crate::{BufferId, CacheId, Convolve, GatedDeltaNet, GatedLinearAttn, Region};
+use crate::{BufferId, CacheId, Convolve, EmbedNgrams, GatedDeltaNet, GatedLinearAttn, Region};
 
 impl Step<'_> {
     /// Takes each span's state through its tokens. `advance(state, token)` gives an output row.
@@ -29,6 +29,18 @@ impl Step<'_> {
         self.store(output, outputs);
     }
 
+    pub(super) fn embed_ngrams(&mut self, op: &EmbedNgrams) {
+        let tokens = self.batch.tokens();
+        self.recur(op.state, op.output, |state, token| {
+            let mut history = Vec::from_iter(state.iter().map(|&kept| kept as f32));
+            let mut values = vec![0.0; op.table.width()];
+            op.table.look_up(tokens[token], &history, &mut values);
+            op.table.remember(tokens[token], &mut history);
+            state.iter_mut().zip(history).for_each(|(kept, id)| *kept = id.into());
+            values.into_iter().map(f64::from).collect()
+        });
+    }
+
     pub(super) fn convolve(&mut self, op: &Convolve) {
         let input = self.load(op.input);
         self.recur(op.state, op.output, |state, token| {
@@ -37,8 +49,9 @@ impl Step<'_> {
             recent.extend(input[token].iter().copied().map(f64::from));
             state.copy_from_slice(&recent[width..]);
             let sum = |column: usize| -> f64 {
-                let places = (column..recent.len()).step_by(width);
-                places.map(|place| f64::from(op.taps[place]) * recent[place]).sum()
+                let taps = op.taps[column..].iter().step_by(width);
+                let inputs = recent[column..].iter().step_by(width * op.dilation);
+                taps.zip(inputs).map(|(&tap, input)| f64::from(tap) * input).sum()
             };
             (0..width).map(|column| f64::from(op.activation.apply(sum(column) as f32))).collect()
         });

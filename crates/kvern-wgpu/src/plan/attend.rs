@@ -1,19 +1,21 @@
-//! Attention: a decode kernel for short segments and a prefill kernel for long ones. Each leaves
-//! partial results, which a third merges and turns back.
+//! Attention: a decode kernel for short segments and a prefill kernel for long ones, or a sparse
+//! one for chosen blocks. Each leaves partial results, which another merges and turns back.
 
 use std::f32::consts::LOG2_E;
 
-use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Side};
+use kvern_formats::{CacheLayout, CacheType, PAGE_BLOCKS, PAGE_TOKENS, Side};
 use kvern_ops::gpu::follows_its_append;
 use kvern_ops::{Attend, Result};
 
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
-use super::layer::{LayerParams, SPLITS_APART, columns, head_shader, query_shader, with_tiles};
+use super::layer::{
+    LayerParams, SPLITS_APART, columns, head_shader, query_shader, query_shader_for, with_tiles,
+};
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
 use crate::gpu::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
-use crate::tables::List;
+use crate::tables::{List, SHORT_SEGMENT};
 use crate::weights::RUN;
 
 /// The queries of one workgroup.
@@ -59,6 +61,20 @@ fn prefill_kernel(head: Shader, layout: &CacheLayout, traits: Traits) -> Kernel 
     Kernel { label: "prefill", shader, queries: PREFILL_QUERIES, busy: 512 }
 }
 
+/// The dispatches of sparse attention.
+#[derive(Clone, Copy)]
+struct Sparse {
+    rotate: usize,
+    kernel: usize,
+    budget: usize,
+}
+
+fn sparse_shader(head: Shader, budget: usize) -> Shader {
+    let shader = head.count("BUDGET", budget).file(wgsl!("reduce")).file(wgsl!("attention/sparse"));
+    let add_side = |shader: Shader, (name, _)| shader.file_as(name, wgsl!("attention/sparse_side"));
+    SIDES.into_iter().fold(shader, add_side)
+}
+
 fn stage_shader(layout: &CacheLayout) -> Shader {
     let sealed = SIDES.into_iter().filter(|(_, side)| layout.page(*side).ty().is_sealed());
     sealed.fold(Shader::for_cache(layout, 1).file(wgsl!("attention/stage")), |shader, (name, _)| {
@@ -89,6 +105,12 @@ impl Splitter {
         // The fewest that leave the busiest workgroup no more tiles than `most` would.
         apart + tiles.div_ceil(tiles.div_ceil(most))
     }
+
+    /// The same, for tokens that each see `budget` blocks and their own.
+    fn sparse_splits(self, list: List, chunks: usize, wanted: usize, budget: usize) -> usize {
+        let useful = wanted.div_ceil(chunks * self.kv_heads * list.segments);
+        useful.min(MAX_SPLITS).min(self.room / list.tokens).min((budget + 1).div_ceil(PAGE_BLOCKS))
+    }
 }
 
 impl Planner<'_, '_> {
@@ -114,6 +136,7 @@ impl Planner<'_, '_> {
             follows_its_append(op, self.ops[..self.plan.steps.len()].last().copied());
         bindings.extend(named([
             ("output", Binding::Buffer(output)),
+            ("lists", op.blocks.map_or(Binding::Nothing, Binding::Buffer)),
             ("learned_logits", self.optional(op.learned_logits.as_ref())),
             ("partials", self.scratch(Scratch::Partials, partials * partial_bytes)?),
             ("softmaxes", self.scratch(Scratch::Factors, partials * 8)?),
@@ -123,6 +146,7 @@ impl Planner<'_, '_> {
         let handover = self.handover(output, layout.head_size().is_multiple_of(RUN))?;
         bindings.extend(handover.bindings());
         let traits = self.traits;
+        let budget = op.blocks.map(|lists| self.program.buffers()[lists.0].width);
         let mut add = |label: &str, shader| {
             self.dispatch(
                 format!("{label} {} {}", keys.ty(), values.ty()),
@@ -136,6 +160,11 @@ impl Planner<'_, '_> {
         });
         let rotate = query_shader(&layout, group, traits).file(wgsl!("attention/rotate_queries"));
         let rotate = add("rotate queries", rotate);
+        let sparse = budget.map(|budget| {
+            let rotate = query_shader_for(&layout, group, false);
+            let rotate = add("rotate queries", rotate.file(wgsl!("attention/rotate_queries")));
+            Sparse { rotate, kernel: add("sparse", sparse_shader(head.clone(), budget)), budget }
+        });
         let stage = layout.is_sealed().then(|| add("stage", stage_shader(&layout)));
         let merge = head.rotating(columns(values)[0]).rotation("value", values.rotation());
         let merge = (handover.shader(merge, layout.head_size()))
@@ -158,11 +187,22 @@ impl Planner<'_, '_> {
             }
             let work = [tables.short, tables.long].into_iter().zip(kernels);
             for (list, (kernel, queries, wanted)) in work.filter(|(list, _)| list.segments > 0) {
-                let chunks = (list.longest * group).div_ceil(queries);
-                let splits = splitter.splits(list, chunks, wanted);
+                // Within the budget a token sees every block, and so attends as any other does.
+                let sparse = sparse.filter(|it| (list.deepest + 1) * PAGE_BLOCKS > it.budget);
+                let (chunks, splits);
+                let (kernel, rotate) = if let Some(Sparse { rotate, kernel, budget }) = sparse {
+                    chunks = list.longest * group.div_ceil(DECODE_QUERIES);
+                    splits = splitter.sparse_splits(list, chunks, wanted, budget);
+                    // An append may have left a long segment's queries in f16.
+                    (kernel, (!are_prepared || list.longest > SHORT_SEGMENT).then_some(rotate))
+                } else {
+                    chunks = (list.longest * group).div_ceil(queries);
+                    splits = splitter.splits(list, chunks, wanted);
+                    (kernel, (!are_prepared).then_some(rotate))
+                };
                 let params = LayerParams { splits, ..params }.over(tables, list);
                 let each_query = [list.longest * group, kv_heads, list.segments];
-                if !are_prepared {
+                if let Some(rotate) = rotate {
                     launches.push(rotate, each_query, &params);
                 }
                 launches.push(kernel, [kv_heads, chunks * splits, list.segments], &params);

@@ -61,6 +61,9 @@ fn rounded_input(op: &Op) -> Option<(BufferId, Option<&Norm>)> {
         | OpView::GatedDeltaNet(_)
         | OpView::TopK(_)
         | OpView::Rotate(_)
+        | OpView::Streams(_)
+        | OpView::EmbedNgrams(_)
+        | OpView::Indexer(_)
         | OpView::SelectRows(_)
         | OpView::SetRows(_)
         | OpView::Cpy(_) => None,

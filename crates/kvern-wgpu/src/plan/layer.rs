@@ -80,10 +80,15 @@ pub(super) fn head_shader(layout: &CacheLayout, group: usize) -> Shader {
 
 /// What the kernels that prepare queries start with.
 pub(super) fn query_shader(layout: &CacheLayout, group: usize, traits: Traits) -> Shader {
+    query_shader_for(layout, group, CooperativeAttention::of(layout, traits).is_some())
+}
+
+/// The same, where long segments' queries are wanted in f16 or not.
+pub(super) fn query_shader_for(layout: &CacheLayout, group: usize, takes_halves: bool) -> Shader {
     let keys = layout.page(Side::Key);
     head_shader(layout, group)
         .count("SHORT_SEGMENT", SHORT_SEGMENT)
-        .constant("PREFILL_TAKES_HALVES", CooperativeAttention::of(layout, traits).is_some())
+        .constant("PREFILL_TAKES_HALVES", takes_halves)
         .rotating(columns(keys)[0].max(MAX_HEAD_SIZE))
         .rotation("key", keys.rotation())
         .file(wgsl!("cache/query"))

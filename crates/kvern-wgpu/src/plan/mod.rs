@@ -8,6 +8,7 @@ mod cooperative;
 mod experts;
 mod formats;
 mod handover;
+mod indexer;
 mod layer;
 mod method;
 mod operand;
@@ -26,8 +27,8 @@ use std::sync::Arc;
 
 use kvern_formats::{Matrix, PageLayout, Rope, WeightType};
 use kvern_ops::{
-    BufferId, CacheId, Cpy, Error, Feature, Op, OpView, Program, Region, Result, SelectRows,
-    SetRows,
+    BufferId, CacheId, Cpy, EmbedNgrams, Error, Feature, Op, OpView, Program, Region, Result,
+    SelectRows, SetRows,
 };
 
 pub(crate) use self::seal::metric_tables;
@@ -50,8 +51,8 @@ pub(crate) enum Scratch {
     RoundedOdd,
     /// A few numbers for each row of `Prepared` or `Partials`.
     Factors,
-    /// Attention's results before they are merged, the keys and metrics that are being sealed, or
-    /// the products of a router or of experts.
+    /// Attention's results before they are merged, the keys and metrics that are being sealed, the
+    /// products of a router or of experts, or an indexer's scores.
     Partials,
     /// The f16 rows of segments that are whole pages.
     Staged,
@@ -260,6 +261,9 @@ impl Planner<'_, '_> {
                 Window,
                 ElementwiseScale,
                 ExpertScales,
+                NormRuns,
+                Dilation,
+                SparseAttention,
             ],
         )?;
         for id in [op.reads(), op.writes()].concat() {
@@ -278,6 +282,9 @@ impl Planner<'_, '_> {
             OpView::Normalize(op) => self.normalize(op),
             OpView::Elementwise(op) => self.elementwise(op),
             OpView::Rotate(op) => self.rotate(op),
+            OpView::Streams(op) => self.streams(op),
+            OpView::EmbedNgrams(_) => Err(EmbedNgrams::stays_on_host()),
+            OpView::Indexer(op) => self.indexer(op),
             OpView::Convolve(op) => self.convolve(op),
             OpView::GatedLinearAttn(op) => self.gated_linear_attn(op),
             OpView::GatedDeltaNet(op) => self.gated_delta_net(op),

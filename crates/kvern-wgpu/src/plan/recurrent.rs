@@ -70,6 +70,7 @@ impl Planner<'_, '_> {
         let shader = (Shader::new().activation(op.activation)?)
             .count("WIDTH", width)
             .count("TAPS", op.taps.len() / width)
+            .count("DILATION", op.dilation)
             .file(wgsl!("recurrent/span"))
             .file(wgsl!("recurrent/convolve"));
         let mut bindings = bindings(op.state, [("input", op.input), ("output", op.output)]);

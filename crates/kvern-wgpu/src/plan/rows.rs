@@ -2,8 +2,10 @@
 
 use std::slice;
 
-use kvern_formats::RopePairing;
-use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, TopK};
+use kvern_formats::{Activation, RopePairing};
+use kvern_ops::{
+    BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, StreamAction, Streams, TopK,
+};
 
 use super::operand::PartParams;
 use super::{Binding, Planner, Step, check_groups, index_of, named};
@@ -36,7 +38,7 @@ impl Planner<'_, '_> {
     }
 
     pub(super) fn normalize(&mut self, op: &Normalize) -> Result<Step> {
-        let (spec, run) = (self.program.buffers()[op.output.0], op.norm.weight.len());
+        let (spec, run) = (self.program.buffers()[op.output.0], op.run_len());
         check_groups("rows in a norm", spec.max_rows)?;
         check_groups("norms in a row", spec.width / run)?;
         let handover = self.handover(op.output, run.is_multiple_of(RUN))?;
@@ -46,7 +48,10 @@ impl Planner<'_, '_> {
             ("output", Binding::Buffer(op.output)),
         ]);
         bindings.extend(handover.bindings());
-        let shader = Shader::new().constant("ACCUMULATES", op.accumulate).file(wgsl!("reduce"));
+        let shader = Shader::new()
+            .constant("ACCUMULATES", op.accumulate)
+            .count("WEIGHT_RUNS", op.runs)
+            .file(wgsl!("reduce"));
         let shader = handover.shader(shader, THREADS).file(wgsl!("rows/normalize"));
         let dispatch = self.dispatch(format!("norm {run}"), shader, bindings);
         let epsilon = op.norm.epsilon.to_bits() as usize;
@@ -102,6 +107,29 @@ impl Planner<'_, '_> {
         Ok(Box::new(move |tables, launches| {
             let params = [spec.width, tables.turns[rope_index], tables.positions];
             launches.push(dispatch, [spec.width.div_ceil(THREADS), tables.tokens, 1], &params);
+        }))
+    }
+
+    pub(super) fn streams(&mut self, op: &Streams) -> Result<Step> {
+        let spec = self.program.buffers()[op.row.0];
+        let [count, width] = op.shape(self.program);
+        check_groups("rows of streams", spec.max_rows)?;
+        check_groups("streams", count)?;
+        let spreads = op.action == StreamAction::Spread;
+        let shader = (Shader::new().activation(Activation::Sigmoid)?)
+            .count("COUNT", count)
+            .count("WIDTH", width)
+            .constant("READS", op.action == StreamAction::Read)
+            .constant("SPREADS", spreads)
+            .float("LEAST_MATCH", Streams::LEAST_MATCH)
+            .file(wgsl!("reduce"))
+            .file(wgsl!("rows/streams"));
+        let buffers = [("streams", op.streams), ("gates", op.gates), ("row", op.row)];
+        let bindings = named(buffers.map(|(name, id)| (name, Binding::Buffer(id))));
+        let dispatch = self.dispatch("streams", shader, bindings);
+        let groups = if spreads { count } else { width.div_ceil(THREADS) };
+        Ok(Box::new(move |tables, launches| {
+            launches.push(dispatch, [groups, tables.rows(spec.rows), 1], &[]);
         }))
     }
 

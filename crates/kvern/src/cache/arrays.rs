@@ -1,6 +1,6 @@
 //! Which pages and states of a sequence a snapshot holds, and in what order.
 
-use kvern_formats::{Encoding, PAGE_TOKENS, PageLayout, Side};
+use kvern_formats::{BLOCK_TOKENS, Encoding, PAGE_BLOCKS, PAGE_TOKENS, PageLayout, Side};
 use kvern_ops::{CacheId, CacheShape, Region};
 
 use super::sequence::{Sequence, seen_pages};
@@ -12,11 +12,19 @@ pub(super) struct Array {
     pub cache: CacheId,
     pub region: Region,
     pub item_bytes: usize,
-    /// `None` for recurrent states.
-    layout: Option<PageLayout>,
+    items: Items,
     is_window: bool,
     /// Of a page, where it starts. Of a state, how many tokens it has seen.
     pub positions: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Items {
+    States,
+    /// Of keys or of values.
+    Pages(PageLayout),
+    /// Of an indexer's keys.
+    IndexPages,
 }
 
 impl Outline {
@@ -50,12 +58,16 @@ impl Cache {
         let mut arrays = Vec::new();
         for (index, shape) in self.shapes.iter().enumerate() {
             let is_window = shape.window().is_some();
-            let mut push = |region, item_bytes, layout, positions| {
+            let mut push = |region, item_bytes, items, positions| {
                 let cache = CacheId(index);
-                arrays.push(Array { cache, region, item_bytes, layout, is_window, positions });
+                arrays.push(Array { cache, region, item_bytes, items, is_window, positions });
             };
             if let CacheShape::State(values) = shape {
-                push(Region::Slots, 4 * values, None, outline.resumable());
+                push(Region::Slots, 4 * values, Items::States, outline.resumable());
+            }
+            if let CacheShape::Index(size) = shape {
+                let starts = all.iter().map(|index| index * PAGE_TOKENS);
+                push(Region::Keys, 2 * size * PAGE_BLOCKS, Items::IndexPages, starts.collect());
             }
             let Some(layout) = shape.layout() else { continue };
             for (side, region) in [(Side::Key, Region::Keys), (Side::Value, Region::Values)] {
@@ -65,7 +77,12 @@ impl Cache {
                 // The open page of a sealed type is in the slot.
                 let written =
                     |start: &usize| !page.ty().is_sealed() || start + PAGE_TOKENS <= length;
-                push(region, page.page_bytes(), Some(page), starts.filter(written).collect());
+                push(
+                    region,
+                    page.page_bytes(),
+                    Items::Pages(page),
+                    starts.filter(written).collect(),
+                );
             }
         }
         arrays
@@ -77,10 +94,12 @@ impl Array {
     pub fn runs(&self, sequence: &Sequence) -> Vec<(usize, usize)> {
         /// Enough to spare a GPU most of its waits, and a small buffer on the host.
         const RUN_BYTES: usize = 8 << 20;
-        let item = |&position: &usize| match (self.layout, self.is_window) {
-            (Some(_), false) => sequence.pages[position / PAGE_TOKENS] as usize,
-            (Some(_), true) => sequence.window_pages[position / PAGE_TOKENS] as usize,
-            (None, _) => {
+        let item = |&position: &usize| match self.items {
+            Items::Pages(_) | Items::IndexPages => {
+                let table = if self.is_window { &sequence.window_pages } else { &sequence.pages };
+                table[position / PAGE_TOKENS] as usize
+            }
+            Items::States => {
                 let checkpoint = sequence.checkpoints.iter().find(|kept| kept.position == position);
                 checkpoint.map_or(sequence.state, |kept| kept.state).expect("the model has states")
             }
@@ -94,14 +113,28 @@ impl Array {
     /// Clears the rows of the last page that lie past a sequence of `length` tokens. They are left
     /// over from other sequences, which this one's file must not carry away.
     pub fn clear_unused_rows(&self, last_item: &mut [u8], length: usize) {
-        let (Some(layout), Some(start)) = (self.layout, self.positions.last()) else { return };
-        let zeros = vec![0.0; layout.kv_heads() * layout.head_size()];
-        (length - start..PAGE_TOKENS).for_each(|row| layout.write_row(last_item, row, &zeros));
+        let Some(start) = self.positions.last() else { return };
+        match self.items {
+            Items::States => {}
+            Items::Pages(layout) => {
+                let zeros = vec![0.0; layout.kv_heads() * layout.head_size()];
+                (length - start..PAGE_TOKENS)
+                    .for_each(|row| layout.write_row(last_item, row, &zeros));
+            }
+            Items::IndexPages => {
+                let keys = last_item.chunks_mut(self.item_bytes / PAGE_BLOCKS);
+                keys.skip((length - start) / BLOCK_TOKENS).for_each(|key| key.fill(0));
+            }
+        }
     }
 
     /// Kernels multiply unused rows by zero, so an infinity would spoil a page's later holders too.
     pub fn is_finite(&self, item: &[u8]) -> bool {
-        let Some(layout) = self.layout else { return are_finite(CacheType::F32, item) };
+        let layout = match self.items {
+            Items::States => return are_finite(CacheType::F32, item),
+            Items::IndexPages => return are_finite(CacheType::F16, item),
+            Items::Pages(layout) => layout,
+        };
         let halves = |range| are_finite(CacheType::F16, &item[range]);
         match layout.ty().encoding() {
             Encoding::Dense(_) => are_finite(layout.ty(), item),

@@ -1,13 +1,14 @@
 //! The attention block.
 
 use kvern_formats::Activation::{Identity, Sigmoid};
-use kvern_formats::{CacheLayout, Rope};
-use kvern_model::{Attention as Block, Linear};
+use kvern_formats::{BLOCK_TOKENS, CacheLayout, Norm, Rope};
+use kvern_model::{Attention as Block, IndexerBlock, Linear};
 use kvern_ops::{
-    Append, Attend, Attention, BufferId, Columns, Elementwise, Normalize, Project, Rotate, Target,
+    Append, Attend, Attention, BufferId, Columns, Convolve, Elementwise, Indexer, Normalize,
+    Project, Rotate, Target,
 };
 
-use super::builder::{Builder, target};
+use super::builder::{Builder, Residual, target};
 use crate::error::require;
 use crate::{Result, SessionOptions};
 
@@ -28,7 +29,7 @@ impl Builder {
         block: &Block,
         shared: Option<&Attention>,
         options: &SessionOptions,
-        stream: BufferId,
+        residual: Residual,
     ) -> Result<Attention> {
         require!(
             block.cache_of_layer.is_some() == shared.is_some(),
@@ -39,7 +40,9 @@ impl Builder {
             "attention cannot have both a temperature and head norms"
         );
         let inner = block.output.cols();
-        let Projected { query, stored, gate } = self.project_heads(block, stream)?;
+        let indexer = block.indexer.as_ref();
+        let blocks = indexer.map(|it| self.choose_blocks(block, it, residual.input)).transpose()?;
+        let Projected { query, stored, gate } = self.project_heads(block, residual.input)?;
         let attention = match (stored, shared) {
             (Some([key, value]), _) => self.store(block, options, [query, key, value])?,
             (None, shared) => {
@@ -52,6 +55,7 @@ impl Builder {
         let mut result = self.emit(inner, |output| {
             Attend::new(attention.clone(), block.scale, output)
                 .with_learned_logits(block.learned_logits.clone())
+                .with_blocks(blocks)
         })?;
         if let Some((gate, columns)) = gate {
             result = self.emit(inner, |output| {
@@ -60,8 +64,35 @@ impl Builder {
         }
         let mut output = Linear::from(block.output.clone());
         output.bias = block.output_bias.clone();
-        self.add_to_stream(&output, result, block.post_norm.as_ref(), stream)?;
+        self.add_to_stream(&output, result, block.post_norm.as_ref(), residual)?;
         Ok(attention)
+    }
+
+    /// Each token's list of the blocks that it attends to.
+    fn choose_blocks(
+        &mut self,
+        block: &Block,
+        indexer: &IndexerBlock,
+        input: BufferId,
+    ) -> Result<BufferId> {
+        let (width, size) = (indexer.query.rows(), indexer.key.rows());
+        let query = self.value(width)?;
+        let key = self.value(size)?;
+        let targets = [(indexer.query.clone(), query), (indexer.key.clone(), key)];
+        self.push(Project::new(input, targets).with_norm(block.norm.unless_neutral()))?;
+
+        // At a block's last token this is the block's mean, and its state holds the unfinished block.
+        let taps = vec![(BLOCK_TOKENS as f32).recip(); BLOCK_TOKENS * size];
+        let recent = self.program.add_state((BLOCK_TOKENS - 1) * size);
+        let mean = self.emit(size, |output| Convolve::new(key, taps.into(), recent, output))?;
+        let mut turn = |input, width, norm: &Norm| {
+            let normed = self.emit(width, |output| Normalize::new(input, norm.clone(), output))?;
+            self.emit(width, |output| Rotate::new(normed, size, block.rope.clone(), output))
+        };
+        let operands =
+            [turn(query, width, &indexer.norms[0])?, turn(mean, size, &indexer.norms[1])?];
+        let index = self.program.add_index(size);
+        self.emit(indexer.budget, |output| Indexer::new(operands, &block.rope, index, output))
     }
 
     fn project_heads(&mut self, block: &Block, stream: BufferId) -> Result<Projected> {
@@ -88,7 +119,7 @@ impl Builder {
             };
             gate = Some((add(self, &matrix.clone().into())?, columns));
         }
-        self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
+        self.push(Project::new(stream, targets).with_norm(block.norm.unless_neutral()))?;
 
         if block.is_gated {
             let [query_columns, gate_columns] =

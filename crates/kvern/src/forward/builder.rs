@@ -2,10 +2,13 @@
 
 use kvern_formats::Norm;
 use kvern_model::Linear;
-use kvern_ops::{BufferId, Limits, Normalize, Op, Program, Project, Rows, Target};
+use kvern_ops::{
+    BufferId, Limits, Normalize, Op, Program, Project, Rows, StreamAction, Streams, Target,
+};
 
 use super::liveness::Assignment;
 use crate::Result;
+use crate::error::require;
 
 /// Blocks ask for a new value for each result, and never say where it lies. A program is built
 /// twice: first with a buffer for each value, and then with those that [`super::liveness`] assigns.
@@ -15,6 +18,21 @@ pub(super) struct Builder {
     pub rows: Rows,
     /// In the second build, the buffers of the values that are still to come.
     assigned: Option<std::vec::IntoIter<BufferId>>,
+}
+
+/// Where a block reads its input, and where its result goes.
+#[derive(Clone, Copy)]
+pub(super) struct Residual {
+    pub input: BufferId,
+    /// Several residual streams, and the gates by which the result joins each. Without them, the result
+    /// is added to the input.
+    pub streams: Option<[BufferId; 2]>,
+}
+
+impl From<BufferId> for Residual {
+    fn from(stream: BufferId) -> Self {
+        Self { input: stream, streams: None }
+    }
 }
 
 pub(super) fn target(linear: &Linear, output: BufferId) -> Target {
@@ -69,8 +87,14 @@ impl Builder {
         linear: &Linear,
         input: BufferId,
         norm: Option<&Norm>,
-        stream: BufferId,
+        residual: impl Into<Residual>,
     ) -> Result<()> {
+        let Residual { input: stream, streams } = residual.into();
+        if let Some([streams, gates]) = streams {
+            require!(norm.is_none(), "a block among several streams cannot end in a norm");
+            let result = self.project(linear, input)?;
+            return self.push(Streams::new(StreamAction::Add, [streams, gates, result]));
+        }
         let Some(norm) = norm else {
             return self.push(Project::new(input, [target(linear, stream)]).accumulating());
         };

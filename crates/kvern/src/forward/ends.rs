@@ -1,9 +1,9 @@
 //! What comes before the layers, and after them.
 
-use kvern_formats::Activation::Tanh;
+use kvern_formats::Activation::{Identity, Tanh};
 use kvern_formats::Norm;
 use kvern_model::{LayerEmbedding, Model};
-use kvern_ops::{BufferId, Elementwise, Embed, Normalize, Project};
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Normalize, Project};
 
 use super::builder::Builder;
 use crate::Result;
@@ -11,15 +11,18 @@ use crate::Result;
 impl Builder {
     /// The residual stream as it starts.
     pub(super) fn embed(&mut self, model: &Model) -> Result<BufferId> {
-        let stream = self.emit(model.width, |output| {
+        let mut stream = self.emit(model.width, |output| {
             Embed::new(model.embedding.clone(), output).with_scale(model.embedding_scale)
         })?;
-        match &model.embedding_norm {
-            Some(norm) => {
-                self.emit(model.width, |output| Normalize::new(stream, norm.clone(), output))
-            }
-            None => Ok(stream),
+        if let Some(norm) = &model.embedding_norm {
+            stream =
+                self.emit(model.width, |output| Normalize::new(stream, norm.clone(), output))?;
         }
+        let Some(gate) = &model.output_gate else { return Ok(stream) };
+        let copies = Columns::range(0, model.width).repeated(gate.count);
+        self.emit(gate.count * model.width, |output| {
+            Elementwise::new(stream, Identity, output).with_columns(copies)
+        })
     }
 
     /// Each token's values for all the layers.
@@ -37,6 +40,7 @@ impl Builder {
     }
 
     pub(super) fn logits(&mut self, model: &Model, stream: BufferId) -> Result<BufferId> {
+        let stream = self.enter(model.output_gate.as_ref(), stream)?.input;
         let mut norm = model.output_norm.clone();
         if let Some(cap) = model.logit_cap {
             // The division by the cap goes into the norm's weights.
@@ -44,7 +48,7 @@ impl Builder {
             norm = Norm::new(weights, norm.epsilon);
         }
         let logits = self.emit(model.vocab_size, |logits| {
-            Project::new(stream, [(model.output.clone(), logits)]).with_norm(norm)
+            Project::new(stream, [(model.output.clone(), logits)]).with_norm(norm.unless_neutral())
         })?;
         match model.logit_cap {
             Some(cap) => self.emit(model.vocab_size, |output| {

@@ -1,18 +1,24 @@
 //! The blocks in which each token stands alone.
 
 use kvern_formats::Activation::{Gelu, Identity};
+use kvern_formats::{Mixture, Norm};
 use kvern_model::{FeedForward, LayerInput, ParallelExperts};
-use kvern_ops::{BufferId, Elementwise, Experts, GatedProject, Normalize};
+use kvern_ops::{BufferId, Elementwise, Experts, GatedProject, Normalize, StreamAction, Streams};
 
-use super::builder::Builder;
+use super::builder::{Builder, Residual};
 use crate::error::require;
 use crate::{Error, Result};
 
 impl Builder {
-    pub(super) fn feed_forward(&mut self, block: &FeedForward, stream: BufferId) -> Result<()> {
+    pub(super) fn feed_forward(&mut self, block: &FeedForward, residual: Residual) -> Result<()> {
+        let stream = residual.input;
         if let Some(mixture) = &block.experts {
             require!(block.post_norm.is_none(), "a mixture of experts cannot end in a norm");
-            return self.push(Experts::new(stream, block.norm.clone(), mixture.clone()));
+            let Some([streams, gates]) = residual.streams else {
+                return self.push(Experts::new(stream, block.norm.clone(), mixture.clone()));
+            };
+            let result = self.experts_alone(&block.norm, mixture, stream)?;
+            return self.push(Streams::new(StreamAction::Add, [streams, gates, result]));
         }
         let hidden = self.emit(block.gate.rows(), |output| {
             GatedProject::new(stream, block.gate.clone(), block.up.clone(), output)
@@ -21,7 +27,7 @@ impl Builder {
         })?;
         let down = block.down.clone().into();
         let Some(experts) = &block.parallel_experts else {
-            return self.add_to_stream(&down, hidden, block.post_norm.as_ref(), stream);
+            return self.add_to_stream(&down, hidden, block.post_norm.as_ref(), residual);
         };
         let post_norm = block.post_norm.clone();
         let post_norm = post_norm.ok_or_else(|| {
@@ -41,14 +47,24 @@ impl Builder {
     ) -> Result<BufferId> {
         let width = mixture.width();
         let sum = self.emit(width, |output| Normalize::new(dense, dense_norm.clone(), output))?;
-        // The op adds to what it reads. So it gets a copy of the stream, which is then taken off again.
-        let copy = self.emit(width, |output| Elementwise::new(stream, Identity, output))?;
-        self.push(Experts::new(copy, norm.clone(), mixture.clone()))?;
-        let result = self.emit(width, |output| {
-            Elementwise::new(stream, Identity, output).with_scale(-1.0).with_addend(copy)
-        })?;
+        let result = self.experts_alone(norm, mixture, stream)?;
         self.push(Normalize::new(result, experts_norm.clone(), sum).accumulating())?;
         Ok(sum)
+    }
+
+    /// A mixture's result. The op adds to what it reads, so it gets a copy, which is then taken off again.
+    fn experts_alone(
+        &mut self,
+        norm: &Norm,
+        mixture: &Mixture,
+        input: BufferId,
+    ) -> Result<BufferId> {
+        let width = mixture.width();
+        let copy = self.emit(width, |output| Elementwise::new(input, Identity, output))?;
+        self.push(Experts::new(copy, norm.clone(), mixture.clone()))?;
+        self.emit(width, |output| {
+            Elementwise::new(input, Identity, output).with_scale(-1.0).with_addend(copy)
+        })
     }
 
     /// `values` are the layer's own of the second embedding.

@@ -6,6 +6,7 @@ mod ends;
 mod feed_forward;
 mod liveness;
 mod recurrent;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -63,13 +64,17 @@ impl Forward {
         let mut attentions = HashMap::new();
         for (index, layer) in model.layers.iter().enumerate() {
             layer_starts.push(builder.program.ops().len());
+            if let Some(block) = &layer.ngrams {
+                stream = builder.add_ngrams(block, stream)?;
+            }
+            let residual = builder.enter(layer.gates.as_ref().map(|[first, _]| first), stream)?;
             layer_caches.push(match &layer.mixer {
                 Mixer::Attention(block) => {
                     let shared = block.cache_of_layer.and_then(|layer| attentions.get(&layer));
-                    let attention = builder.attention(block, shared, options, stream)?;
+                    let attention = builder.attention(block, shared, options, residual)?;
                     attentions.entry(index).or_insert(attention).cache
                 }
-                Mixer::DeltaNet(block) => builder.delta_net(block, stream)?,
+                Mixer::DeltaNet(block) => builder.delta_net(block, residual)?,
                 Mixer::TimeMix(block) => builder.time_mix(block, stream)?,
                 Mixer::ShortConv(block) => builder.short_conv(block, stream)?,
                 _ => {
@@ -104,7 +109,7 @@ impl Builder {
         layer_values: Option<BufferId>,
         mut stream: BufferId,
     ) -> Result<BufferId> {
-        let width = layer.feed_forward.norm.weight.len();
+        let width = self.program.buffer(stream)?.width;
         let mut input = None;
         if let Some(block) = &layer.input {
             let no_values = || Error::Invalid("a layer reads an embedding that is missing".into());
@@ -125,7 +130,8 @@ impl Builder {
                     self.emit(block.gate.rows(), |output| Op::SelectRows { input: *own, output })?;
             }
         }
-        self.feed_forward(&layer.feed_forward, stream)?;
+        let residual = self.enter(layer.gates.as_ref().map(|[_, second]| second), stream)?;
+        self.feed_forward(&layer.feed_forward, residual)?;
         if let Some((block, own)) = input {
             self.layer_input(block, own, stream)?;
         }

@@ -9,7 +9,7 @@ use kvern_ops::{
     Project, Target,
 };
 
-use super::builder::{Builder, target};
+use super::builder::{Builder, Residual, target};
 use crate::Result;
 
 impl Builder {
@@ -35,7 +35,7 @@ impl Builder {
         Ok(recent)
     }
 
-    pub(super) fn delta_net(&mut self, block: &DeltaNet, stream: BufferId) -> Result<CacheId> {
+    pub(super) fn delta_net(&mut self, block: &DeltaNet, residual: Residual) -> Result<CacheId> {
         let channels = block.input.rows();
         let inner = block.gate.rows();
         let heads = block.rates.len();
@@ -50,7 +50,7 @@ impl Builder {
             target(&block.alpha, alpha),
             plain(&block.beta, beta),
         ];
-        self.push(Project::new(stream, targets).with_norm(block.norm.clone()))?;
+        self.push(Project::new(residual.input, targets).with_norm(block.norm.unless_neutral()))?;
 
         let recent = self.program.add_state(block.convolution.len().saturating_sub(channels));
         let convolved = self.emit(channels, |output| {
@@ -64,9 +64,10 @@ impl Builder {
         })?;
         let normed =
             self.emit(inner, |output| Normalize::new(recalled, block.head_norm.clone(), output))?;
-        let gated =
-            self.emit(inner, |output| Elementwise::new(gate, Silu, output).with_factor(normed))?;
-        self.add_to_stream(&block.output.clone().into(), gated, None, stream)?;
+        let gated = self.emit(inner, |output| {
+            Elementwise::new(gate, block.gate_activation, output).with_factor(normed)
+        })?;
+        self.add_to_stream(&block.output.clone().into(), gated, None, residual)?;
         Ok(state)
     }
 

@@ -58,11 +58,18 @@ fn check(
     session.placement().fallbacks.iter().map(|fallback| fallback.op).collect()
 }
 
+/// The ops that a GPU must leave to the CPU: only the look-up in an n-gram table.
+fn host_ops(family: &Family, device: &Device) -> Vec<OpKind> {
+    let is_gpu = device.info().kind != kvern::DeviceKind::Cpu;
+    Vec::from_iter((is_gpu && family.name == "qwen4").then_some(OpKind::Embed))
+}
+
 /// The logits of each of [`STEPS`], cut to those that the fixture has.
 fn logits_by_step(family: &Family, device: &Device, ty: CacheType) -> [Vec<f32>; 3] {
     let model = family.model();
     let (mut session, sequence) = start(&model, device, &options(ty, ty));
-    assert_eq!(session.placement().fallbacks, []);
+    let fallbacks = session.placement().fallbacks.iter().map(|fallback| fallback.op);
+    assert_eq!(Vec::from_iter(fallbacks), host_ops(family, device));
     STEPS.map(|(positions, step)| {
         let logits = all_logits(&mut session, sequence, &family.tokens[positions], step);
         logits.chunks(model.vocab_size).flat_map(|row| &row[..Family::LOGITS]).copied().collect()
@@ -159,6 +166,29 @@ fn each_mixture_agrees_with_transformers_from_both_kinds_of_file() {
 }
 
 #[test]
+fn qwen4_agrees_with_transformers_far_past_its_sparse_budget() {
+    let family = Family::new("qwen4");
+    let exact = options(F32, F32);
+    for device in devices() {
+        for file in affordable(device, &["model.gguf", "hf"], &["model.gguf"]) {
+            let fallbacks = check(&family, &family.load(file), device, &exact, EXACT_ERROR);
+            assert_eq!(fallbacks, host_ops(&family, device));
+        }
+        for &ty in affordable(device, CacheType::ALL, &[Kv4]) {
+            check_against_reference(&family, device, ty);
+        }
+    }
+
+    // Attending to every position is another model.
+    let mut dense = family.model();
+    attention(&mut dense.layers[1].mixer).indexer = None;
+    let (mut session, sequence) = start(&dense, cpu(), &exact);
+    let last = &session.feed(sequence, &family.tokens).unwrap()[..Family::LOGITS];
+    let expected = &family.logits[family.logits.len() - Family::LOGITS..];
+    assert!(relative_error(last, expected) > 10.0 * EXACT_ERROR);
+}
+
+#[test]
 fn a_key_bias_as_large_as_qwens_costs_kverns_own_formats_nothing() {
     let family = Family::new("qwen2");
     let (plain, mut biased) = (family.model(), family.model());
@@ -212,6 +242,7 @@ fn windows_and_states_can_be_split_between_a_gpu_and_the_cpu() {
             ("gemma4-e", OpKind::Rope),
             ("qwen35", OpKind::Convolve),
             ("qwen35", OpKind::GatedDeltaNet),
+            ("qwen4", OpKind::Indexer),
             ("rwkv6qwen2", OpKind::Elementwise),
         ] {
             let (family, mut options) = (Family::new(name), options(F32, F32));

@@ -137,7 +137,7 @@ pub fn alone(engine: &mut Engine, prompt: &[u32], count: usize) -> Answer {
 
 /// Llama, and a model with each way of forgetting.
 pub fn models() -> impl Iterator<Item = Model> {
-    let others = ["gemma3", "qwen35", "rwkv6qwen2", "gemma4-e", "lfm2"]
+    let others = ["gemma3", "qwen35", "rwkv6qwen2", "gemma4-e", "lfm2", "qwen4"]
         .map(|name| Family::new(name).model());
     [tiny_model()].into_iter().chain(others)
 }

@@ -1,13 +1,14 @@
-//! Attention: the decode kernel for tokens that come alone, the prefill kernel for the rest, and the
-//! merge of either's splits.
+//! Attention: the decode kernel for tokens that come alone, the prefill kernel for the rest, the
+//! sparse kernel for chosen blocks, and the merge of their splits.
 
 mod decode;
 mod prefill;
+mod sparse;
 
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::{CacheLayout, Encoding, PAGE_TOKENS, STRIP_COLUMNS, Side};
+use kvern_formats::{CacheLayout, Encoding, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
 use kvern_ops::gpu::follows_its_append;
 use kvern_ops::{Attend, Program, Result};
 
@@ -101,6 +102,9 @@ impl Needs {
         self.add_cache(program, &op.attention)?;
         let heads = Heads::of(program, op, self.traits);
         self.check_shared("heads of this size", decode::Block::of(&heads).shared_bytes)?;
+        if op.blocks.is_some() {
+            self.check_shared("sparse heads of this size", sparse::shared_bytes(&heads))?;
+        }
         self.add_floats(&op.learned_logits);
         self.add_work(heads.work(program));
         Ok(())
@@ -113,6 +117,11 @@ impl Step<'_> {
         let are_staged = follows_its_append(op, self.previous_op());
         if self.shape.whole_pages > 0 && heads.layout.is_sealed() && !are_staged {
             self.fill_spare_slots(&op.attention)?;
+        }
+        // Within the budget a token sees every block, and so attends as any other does.
+        let most_blocks = (self.shape.depth + 1) * PAGE_BLOCKS;
+        if let Some(lists) = op.blocks.filter(|&lists| most_blocks > self.width(lists)) {
+            return self.sparse(op, &heads, lists);
         }
         match prefill::Block::of(&heads) {
             Some(block) => {

@@ -1,11 +1,11 @@
 //! A scenario's program, and the data that goes into it.
 
-use kvern_formats::{CacheLayout, Rope, RopePairing};
+use kvern_formats::{BLOCK_TOKENS, CacheLayout, Rope, RopePairing};
 
 use super::{Data, Scenario};
 use crate::conformance::Check;
 use crate::random::Random;
-use crate::{Append, Attend, Attention, Limits, Program, Rows};
+use crate::{Append, Attend, Attention, Batch, Limits, Program, Rows};
 
 impl Scenario {
     pub(super) fn program(&self, layout: CacheLayout) -> Check<Program> {
@@ -34,9 +34,26 @@ impl Scenario {
         // The first head's takes about half the weight at the greatest depth, and the others less.
         let logits = (0..self.heads).map(|head| 9.0 - 3.0 * (head % 5) as f32);
         let attend = Attend::new(attention, (self.head_size as f32).sqrt().recip(), output);
+        let blocks = self.budget.map(|budget| program.add_buffer(Rows::Tokens, budget));
+        let attend = attend.with_blocks(blocks.transpose()?);
         program
             .push(attend.with_learned_logits(self.has_learned_logits.then(|| logits.collect())))?;
         Ok(program)
+    }
+
+    /// Each token's list of `budget` blocks, as an indexer would give it.
+    pub(super) fn chosen_blocks(batch: &Batch, budget: usize) -> Vec<f32> {
+        let list = |position: usize| {
+            let mut blocks = Vec::from_iter(0..(position + 1) / BLOCK_TOKENS);
+            fastrand::Rng::with_seed(position as u64).shuffle(&mut blocks);
+            // The sinks are read in a way of their own, and so every other token has them.
+            blocks.sort_by_key(|&block| block != 0 || position % 2 == 1);
+            blocks.truncate(budget);
+            blocks.sort_unstable();
+            blocks.resize(budget, 0);
+            blocks
+        };
+        batch.positions().flat_map(list).map(|block| block as f32).collect()
     }
 
     /// Queries, keys and values for a step. Each has a mean, as real ones do.

@@ -52,6 +52,8 @@ struct Scenario {
     window: Option<usize>,
     has_head_norms: bool,
     has_learned_logits: bool,
+    /// For sparse attention, how many blocks a token chooses.
+    budget: Option<usize>,
 }
 
 const BASE: Scenario = Scenario {
@@ -65,6 +67,7 @@ const BASE: Scenario = Scenario {
     window: None,
     has_head_norms: false,
     has_learned_logits: false,
+    budget: None,
 };
 const SHORT: Scenario = Scenario { steps: SHORT_STEPS, ..BASE };
 
@@ -95,7 +98,30 @@ pub fn cases() -> Vec<Case> {
         let other = CacheType::ALL[(index + 5) % CacheType::ALL.len()];
         add(matches!(ty, F32 | Kv4), Scenario { types: [ty, other], ..short });
         add(stands_for_family, Scenario { window: Some(100), ..base });
+        let sparse = Scenario { heads: 6, kv_heads: 2, budget: Some(9), ..short };
+        add(matches!(ty, F16 | Kv4 | Kv3 | Q8_0 | Tbq4K), sparse);
+        add(
+            ty == Kv4,
+            Scenario { types: [ty, other], heads: 10, kv_heads: 1, head_size: 80, ..sparse },
+        );
+        add(
+            false,
+            Scenario { heads: 16, head_size: 256, run: Run::Attend, steps: STEPS, ..sparse },
+        );
         if stands_for_family {
+            // Enough blocks for a token's list to be split.
+            let deep = Scenario { heads: 2, kv_heads: 1, steps: DEEP_STEPS, ..sparse };
+            add(false, Scenario { budget: Some(300), has_learned_logits: true, ..deep });
+            add(
+                ty == Kv4,
+                Scenario {
+                    budget: Some(70),
+                    head_size: 256,
+                    steps: &[[384, 0], [2, 0], [1, 1]],
+                    ..deep
+                },
+            );
+            add(false, Scenario { head_size: 512, data: Data::Peaked, ..sparse });
             // Windows that hide some of the sinks, lie inside a page, and span several.
             for window in [1, 128, 130, 258] {
                 add(ty == Kv4, Scenario { window: Some(window), ..base });
@@ -142,6 +168,7 @@ impl Scenario {
         name.extend(self.window.map(|window| format!(",window={window}")));
         name.extend(self.has_head_norms.then_some(",head_norms=true"));
         name.extend(self.has_learned_logits.then_some(",learned_logits=true"));
+        name.extend(self.budget.map(|budget| format!(",budget={budget}")));
         let op = if run == Run::Append { OpKind::SetRows } else { OpKind::Attention };
         Case::new(op, name, move |backend| self.check(backend))
     }

@@ -120,6 +120,9 @@ impl Scenario {
                 .iter()
                 .enumerate()
                 .try_for_each(|(index, values)| loaded.write(BufferId(index), values))?;
+            if let Some(budget) = self.budget {
+                loaded.write(BufferId(4), &Self::chosen_blocks(batch, budget))?;
+            }
         }
         let copy_cache = |from: &mut Loaded, to: &mut Loaded| -> Check {
             for region in Region::ALL {

@@ -5,7 +5,7 @@ var<storage> taps: array<f32>; // [TAPS, WIDTH]
 var<storage, read_write> states: array<f32>; // [states][KEPT, WIDTH]
 var<storage, read_write> output: array<f32>; // [tokens, WIDTH]
 
-const KEPT = TAPS - 1u;
+const KEPT = (TAPS - 1u) * DILATION;
 
 // The rows that the state kept, and then the span's.
 fn history(row: u32, column: u32) -> f32 {
@@ -27,7 +27,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     }
     var sum = 0.0;
     for (var tap = 0u; tap < TAPS; tap++) { // unrolled for speed
-        sum += taps[tap * WIDTH + column] * history(id.y + tap, column);
+        sum += taps[tap * WIDTH + column] * history(id.y + tap * DILATION, column);
     }
     output[(span.first_token + id.y) * WIDTH + column] = activated(sum);
     for (var row = 0u; row < KEPT && id.y == 0u; row++) {

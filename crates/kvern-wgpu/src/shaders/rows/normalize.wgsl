@@ -10,7 +10,7 @@ struct Params {
 
 var<immediate> params: Params;
 var<storage> input: array<f32>; // [rows, width]
-var<storage> norm: array<f32>; // [run]
+var<storage> norm: array<f32>; // [WEIGHT_RUNS, run]
 var<storage, read_write> output: array<f32>; // [rows, width]
 
 @compute @workgroup_size(THREADS)
@@ -36,7 +36,7 @@ fn main(
     var value = 0.0;
     let own = group.x * THREADS;
     for (var column = own + thread; column < params.run; column += groups.x * THREADS) {
-        value = input[start + column] * factor * norm[column];
+        value = input[start + column] * factor * norm[group.y % WEIGHT_RUNS * params.run + column];
         if ACCUMULATES {
             value += output[start + column];
         }
