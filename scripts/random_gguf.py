@@ -2,7 +2,7 @@
 
     python scripts/random_gguf.py llama-3.1-8b OUT.gguf [LAYERS] [--type IQ3_S]
 
-llama.cpp loads it too, so both engines can be timed on one file where the real weights
+llama.cpp loads it too (Qwen4 is untried), so both engines can be timed on one file where the real weights
 cannot be had. Its vocabulary is made up, and it says nothing about quality. It needs
 only numpy.
 

@@ -94,6 +94,11 @@ fn log_cache(model: &Model, options: &SessionOptions, extent: &str) {
         0 => note!("cache: no keys or values, {extent}"),
         _ => note!("cache: {key_type} keys, {value_type} values, {extent}"),
     }
+    for run in options.exceptional_layers(model).chunk_by(|a, b| a.1 == b.1) {
+        let indices = Vec::from_iter(run.iter().map(|(index, _)| index.to_string())).join(", ");
+        let [keys, values] = run[0].1;
+        note!("cache: {keys} keys, {values} values in these layers: {indices}");
+    }
     let log_forgetting = |count: usize, what: &str| {
         note!("cache: {count} of {layers} layers keep only {what}, and {checkpoints} checkpoints");
     };

@@ -86,6 +86,9 @@ pub struct Attention {
     /// An earlier layer whose cache this one reads. It then stores nothing, and what concerns keys
     /// and values here is a clone of that layer's.
     pub cache_of_layer: Option<usize>,
+    /// Whether the cache is so small that it is kept exact unless the user names the layer.
+    #[doc(hidden)]
+    pub prefers_exact_cache: bool,
     /// Makes the attention sparse.
     #[doc(hidden)]
     pub indexer: Option<IndexerBlock>,

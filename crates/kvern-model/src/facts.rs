@@ -157,6 +157,8 @@ impl<'a> List<'a> {
             temperature,
             cache_of_layer,
             indexer,
+            // A session's cache types are compared apart.
+            prefers_exact_cache: _,
         } = block;
         let is_adjacent = rope.pairing() == RopePairing::Adjacent;
         self.exact([0, *heads, *kv_heads, *head_size, window.unwrap_or(0)]);

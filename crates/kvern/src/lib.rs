@@ -63,6 +63,7 @@ mod error;
 mod fit;
 mod forward;
 mod generator;
+mod layer_types;
 mod logits;
 mod options;
 mod placement;
@@ -92,6 +93,7 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use fit::Shortage;
 pub use generator::{Generation, Generator, Stop, Summary};
+pub use layer_types::LayerTypes;
 pub use options::SessionOptions;
 pub use placement::Placement;
 pub use plan::{Plan, plan};

@@ -2,7 +2,7 @@
 
 use crate::error::require;
 use crate::step::{DEFAULT_STEP_TOKENS, MOST_MIXTURE_STEP_TOKENS};
-use crate::{CachePlacement, CacheType, Error, Model, OpKind, Result};
+use crate::{CachePlacement, CacheType, Error, LayerTypes, Model, OpKind, Result};
 
 /// Positions are 32-bit numbers on a GPU.
 pub(crate) const MAX_CONTEXT: usize = 1 << 30;
@@ -22,6 +22,9 @@ pub struct SessionOptions {
     pub key_type: CacheType,
     /// How values are stored.
     pub value_type: CacheType,
+    /// Other types for some layers. Where several cover a layer, the last counts. Without one,
+    /// gpt-oss's small windows take f16 in place of any narrower type.
+    pub layer_types: Vec<LayerTypes>,
     /// The most tokens in one sequence; by default, what the model was trained for. The cache
     /// grows as it fills, so a long context costs nothing until it is used. One that is given here
     /// must fit a discrete GPU whole.
@@ -56,6 +59,7 @@ impl Default for SessionOptions {
         Self {
             key_type: CacheType::default(),
             value_type: CacheType::default(),
+            layer_types: Vec::new(),
             context: None,
             step_tokens: DEFAULT_STEP_TOKENS,
             mixture_step_tokens: MOST_MIXTURE_STEP_TOKENS,

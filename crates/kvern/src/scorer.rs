@@ -55,6 +55,7 @@ impl Scorer {
         let mut options = SessionOptions { step_outputs: PAGE_TOKENS, ..options.clone() };
         let chosen = Track::new(Session::new(model, device, &options)?)?;
         (options.key_type, options.value_type) = (CacheType::F16, CacheType::F16);
+        options.layer_types.clear();
         let f16 = compare_with_f16.then(|| Track::new(Session::new(model, device, &options)?));
         Ok(Self { chosen, f16: f16.transpose()?, divergences: Vec::new(), same_top_tokens: 0 })
     }

@@ -128,6 +128,7 @@ fn floor(
     let mut options = options.clone();
     options.key_type = CacheType::F32;
     options.value_type = CacheType::F32;
+    options.layer_types.clear();
     options.context = Some(length);
     let mut scorer = Scorer::new(model, device, &options, true)?;
     let mut comparison = None;

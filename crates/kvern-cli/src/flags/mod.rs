@@ -153,6 +153,9 @@ pub struct SessionFlags {
     pub cache_type_k: Option<CacheType>,
     #[arg(long, value_name = "TYPE", help = cache_type_help("values"))]
     pub cache_type_v: Option<CacheType>,
+    /// Other cache types for some layers, as in 0-1=f16,swa=q8_0/kv4
+    #[arg(long, value_name = "LAYERS=TYPE,...", value_delimiter = ',')]
+    cache_type_layers: Vec<kvern::LayerTypes>,
     /// How many earlier positions a model with windows or recurrent layers can go back to
     #[arg(long, alias = "swa-checkpoints", value_name = "N")]
     #[arg(default_value_t = SessionOptions::default().checkpoints)]
@@ -188,6 +191,7 @@ impl SessionFlags {
         let mut options = self.placement.options(context, self.batch_size, self.ubatch_size);
         options.key_type = self.cache_type_k.unwrap_or_default();
         options.value_type = self.cache_type_v.unwrap_or_default();
+        options.layer_types.clone_from(&self.cache_type_layers);
         options.checkpoints = self.ctx_checkpoints;
         options
     }

@@ -101,6 +101,19 @@ fn plan_counts_the_slots_of_a_server() {
 }
 
 #[test]
+fn some_layers_can_have_other_cache_types_but_never_in_a_baseline() {
+    let flags = "-dev cpu -ctk f16 -ctv f16 --cache-type-layers 0-1=kv2,1=f32/bf16";
+    let log = kvern(&format!("run {TINY} {flags} -p stone -n 1")).succeeds().log;
+    assert!(log.contains("kv2 keys, kv2 values in these layers: 0\n"), "{log}");
+    assert!(log.contains("f32 keys, bf16 values in these layers: 1\n"), "{log}");
+
+    let text = "-f README.md -c 512 --chunks 1 --kld -o json";
+    let report = kvern(&format!("perplexity {TINY} {flags} {text}")).succeeds().json();
+    assert!(report["kld_mean"].as_f64().unwrap() > 1e-4, "{report}");
+    kvern(&format!("plan {TINY} --cache-type-layers 2=f16")).fails_with(&["layer 2", "0 to 1"]);
+}
+
+#[test]
 fn plan_gives_one_object_for_two_types_and_else_a_row_for_each() {
     let plan = |flags| kvern(&format!("plan {TINY} -dev cpu -c 8192 {flags}")).succeeds();
     // 2 layers, each with 128 keys and 128 values for a token.

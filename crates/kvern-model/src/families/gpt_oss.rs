@@ -92,6 +92,7 @@ fn assemble(loader: Loader, design: &Design) -> Result<Model> {
         let attention = loader.attention(rotation, Extras { biases: true, ..Extras::default() })?;
         let attention = Attention {
             window,
+            prefers_exact_cache: window.is_some_and(|window| window <= kvern_formats::PAGE_TOKENS),
             output_bias: Some(loader.values(ATTENTION_OUTPUT, ".bias", &[width])?),
             learned_logits: Some(loader.values(
                 ["attn_sinks.weight", "self_attn.sinks"],

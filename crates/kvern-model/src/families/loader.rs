@@ -301,6 +301,7 @@ impl Loader {
             values_are_keys: extras.values_are_keys,
             temperature: None,
             cache_of_layer: None,
+            prefers_exact_cache: false,
             indexer: None,
         })
     }

@@ -12,7 +12,8 @@ use kvern_formats::{
 };
 use kvern_ops::{
     Append, Attend, Attention, Convolve, Elementwise, Embed, Error, Experts, GatedDeltaNet,
-    GatedLinearAttn, GatedProject, Limits, Normalize, Op, Program, Project, Result, Rows, Target,
+    GatedLinearAttn, GatedProject, Indexer, Limits, Normalize, Op, Program, Project, Result, Rows,
+    StreamAction, Streams, Target,
 };
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -186,7 +187,9 @@ fn cache_program(layouts: impl Iterator<Item = ([CacheType; 2], usize)>) -> Resu
         let norms = [(); 2].map(|()| Norm::new(vec![1.0; head_size], 1e-6));
         program.push(Append::new(attention.clone(), rope).with_head_norms(norms))?;
         let learned = (head_size == 128).then(|| vec![0.0; 6].into());
-        program.push(Attend::new(attention, 1.0, output).with_learned_logits(learned))?;
+        let lists = program.add_buffer(Rows::Tokens, 512)?;
+        let attend = Attend::new(attention, 1.0, output).with_learned_logits(learned);
+        program.push(attend.with_blocks(Some(lists)))?;
     }
     Ok(program)
 }
@@ -245,6 +248,13 @@ fn row_and_recurrent_kernels_translate_to_metal() -> Result<()> {
         Rope::new(RopePairing::Halves, vec![1.0; 8]),
         output,
     ))?;
+    let weights = program.add_buffer(Rows::Tokens, 2)?;
+    let streams = [packed, program.add_buffer(Rows::Tokens, 512)?, output];
+    program.push(Streams::new(StreamAction::Read, streams))?;
+    program.push(Streams::new(StreamAction::Spread, streams))?;
+    program.push(Streams::new(StreamAction::Add, [packed, weights, output]))?;
+    let (index, rope) = (program.add_index(256), Rope::new(RopePairing::Halves, vec![1.0]));
+    program.push(Indexer::new([packed, input], &rope, index, output))?;
     let [rows, linear, delta] = [3, 128, 128].map(|rows| program.add_state(rows * 256));
     program.push(Convolve::new(input, vec![1.0; 4 * 256].into(), rows, output))?;
     program.push(GatedLinearAttn::new(inputs, [2, 128], linear, output))?;

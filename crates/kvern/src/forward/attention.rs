@@ -10,7 +10,7 @@ use kvern_ops::{
 
 use super::builder::{Builder, Residual, target};
 use crate::error::require;
-use crate::{Result, SessionOptions};
+use crate::{CacheType, Result};
 
 /// What the block's first product gives.
 struct Projected {
@@ -28,7 +28,7 @@ impl Builder {
         &mut self,
         block: &Block,
         shared: Option<&Attention>,
-        options: &SessionOptions,
+        types: [CacheType; 2],
         residual: Residual,
     ) -> Result<Attention> {
         require!(
@@ -44,7 +44,7 @@ impl Builder {
         let blocks = indexer.map(|it| self.choose_blocks(block, it, residual.input)).transpose()?;
         let Projected { query, stored, gate } = self.project_heads(block, residual.input)?;
         let attention = match (stored, shared) {
-            (Some([key, value]), _) => self.store(block, options, [query, key, value])?,
+            (Some([key, value]), _) => self.store(block, types, [query, key, value])?,
             (None, shared) => {
                 let mut attention = shared.expect("that was required").clone();
                 attention.query = self.turn_queries(block, query)?;
@@ -136,11 +136,11 @@ impl Builder {
     fn store(
         &mut self,
         block: &Block,
-        options: &SessionOptions,
+        types: [CacheType; 2],
         [mut query, key, mut value]: [BufferId; 3],
     ) -> Result<Attention> {
         let size = block.head_size;
-        let layout = CacheLayout::new(options.key_type, options.value_type, block.kv_heads, size)?;
+        let layout = CacheLayout::new(types[0], types[1], block.kv_heads, size)?;
         let cache = match block.window {
             Some(window) => self.program.add_window_cache(layout, window),
             None => self.program.add_cache(layout),

@@ -46,6 +46,7 @@ impl Forward {
             options.checkpoints <= MAX_CHECKPOINTS,
             "a sequence keeps at most {MAX_CHECKPOINTS} checkpoints"
         );
+        options.check_layer_types(model)?;
         let limits = Limits::new(step_tokens, step_outputs.min(step_tokens));
         let plain = Self::build(model, options, Builder::with_own_buffers(limits))?;
         let assignment =
@@ -71,7 +72,8 @@ impl Forward {
             layer_caches.push(match &layer.mixer {
                 Mixer::Attention(block) => {
                     let shared = block.cache_of_layer.and_then(|layer| attentions.get(&layer));
-                    let attention = builder.attention(block, shared, options, residual)?;
+                    let types = options.types_of(index, block);
+                    let attention = builder.attention(block, shared, types, residual)?;
                     attentions.entry(index).or_insert(attention).cache
                 }
                 Mixer::DeltaNet(block) => builder.delta_net(block, residual)?,

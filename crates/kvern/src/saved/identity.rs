@@ -45,6 +45,8 @@ struct Known {
 pub(crate) struct Origin {
     model: Model,
     types: [CacheType; 2],
+    /// The layers that have other types than those.
+    exceptions: Vec<(usize, [CacheType; 2])>,
     known: OnceLock<Known>,
     version_1: OnceLock<Sums>,
 }
@@ -52,7 +54,13 @@ pub(crate) struct Origin {
 impl Origin {
     pub fn new(model: &Model, options: &SessionOptions) -> Self {
         let types = [options.key_type, options.value_type];
-        Self { model: model.clone(), types, known: OnceLock::new(), version_1: OnceLock::new() }
+        Self {
+            model: model.clone(),
+            types,
+            exceptions: options.exceptional_layers(model),
+            known: OnceLock::new(),
+            version_1: OnceLock::new(),
+        }
     }
 
     /// For messages only, since a file can be renamed.
@@ -72,6 +80,9 @@ impl Origin {
     /// How the model of a file differs from this one.
     pub(super) fn difference(&self, file: &Identity) -> Option<Difference> {
         let file = match file {
+            Identity::Version1(_) if !self.exceptions.is_empty() => {
+                return Some(Difference::Setting("cache types for some layers".into()));
+            }
             Identity::Version1(sums) => {
                 return sums.difference(self.version_1.get_or_init(|| Sums::of(&self.model)));
             }
@@ -82,7 +93,7 @@ impl Origin {
             return Some(Difference::Weights);
         }
         if file.settings != own.settings || file.sums.len() != own.sums.len() {
-            let settings = "epsilons, windows, activations, heads or routing of experts";
+            let settings = "epsilons, windows, activations, heads, routing of experts, or cache types for some layers";
             return Some(Difference::Setting(settings.into()));
         }
         let are_close = |index: usize| (file.sums[index] - own.sums[index]).abs() <= sums[index].1;
@@ -106,6 +117,9 @@ impl Origin {
                         descriptions.push((format!("{what} in {place}"), tolerance));
                     }
                 }
+            }
+            for (layer, [keys, values]) in &self.exceptions {
+                settings.update(format!("{layer}={keys}/{values},").as_bytes());
             }
             let fingerprint =
                 Fingerprint { weights: weights.finalize(), settings: settings.finalize(), sums };

@@ -6,6 +6,7 @@ mod batching;
 mod checkpoints;
 mod families;
 mod generation;
+mod layer_types;
 mod logits;
 mod memory;
 mod placement;

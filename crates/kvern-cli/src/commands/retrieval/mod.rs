@@ -59,8 +59,11 @@ pub fn execute(args: &Args) -> Result<()> {
     let model = args.rope.load(&files)?;
     let mut options = args.session.options(DEFAULT_CONTEXT.min(model.trained_context));
     options.step_outputs = SCORED_TOKENS;
-    let mut runs = vec![(options.key_type, options.value_type)];
-    let baseline = (CacheType::F16, CacheType::F16);
+    let mut baseline = options.clone();
+    baseline.key_type = CacheType::F16;
+    baseline.value_type = CacheType::F16;
+    baseline.layer_types.clear();
+    let mut runs = vec![options];
     if !args.no_baseline && runs[0] != baseline {
         runs.push(baseline);
     }
@@ -68,8 +71,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let tokenizer = files.tokenizer()?;
     let device = args.session.device()?;
     let mut rows = Vec::new();
-    for types in runs {
-        (options.key_type, options.value_type) = types;
+    for options in runs {
         let mut session = Session::new(&model, &device, &options)?;
         let counts = [args.keys, args.distractors];
         let text = Text::new(&tokenizer, session.context(), counts, args.seed)?;
