@@ -10,6 +10,7 @@ not asked about Qwen4, for which it warns against itself. With no family named, 
 """
 
 import copy
+import math
 import runpy
 import shutil
 import subprocess
@@ -67,7 +68,7 @@ def random_values(
         is_stored_less_one = has_norms_less_one(family) and not is_stored_whole
         # Gemma 4 leaves the scale of its scores to these weights.
         if family.startswith("gemma4") and "q_norm" in name:
-            return rng.integers(150, 400, shape) / 256 / np.sqrt(shape[0])
+            return rng.integers(150, 400, shape) / 256 / math.sqrt(shape[0])
         # Few enough bits that the converter can add the 1 in F16.
         return rng.integers(150, 400, shape) / 256 - is_stored_less_one
     gain = 1.4 if "q_proj" in name or "k_proj" in name else 1.0
