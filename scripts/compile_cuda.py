@@ -29,7 +29,9 @@ VARIANTS = {
     "gla": ("SIZE", [64, 128]),
     "grouped": ("TOKENS", [16, 64, 128]),
     "matmul": ("TOKENS", [16, 64, 128]),
+    "moments": ("TOKENS", [32, 128]),
     "prefill": ("COLUMNS", [64, 128]),
+    "seal": ("SPILLS", [0, 1]),
 }
 
 

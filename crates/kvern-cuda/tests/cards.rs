@@ -56,9 +56,9 @@ fn the_cases_pass() {
         for case in &widest {
             match case.run(&card) {
                 Outcome::Passed => {}
-                // Only Hopper, with 227 KiB, has room for the widest heads in every type.
+                // Only Hopper, with 227 KiB, has room for the widest heads in `q8_0`.
                 Outcome::Unsupported(why)
-                    if why.contains("shared memory") && !why.contains("227 KiB") => {}
+                    if case.name.contains("q8_0") && !why.contains("227 KiB") => {}
                 outcome => panic!("{case} on {}: {outcome:?}", card.info().name),
             }
         }

@@ -1,7 +1,8 @@
 // Codes a full page of f16 rows, as `PageLayout::seal` does.
 //
 // The grid is `[runs of 32 rows][pages x KV heads][sides]`, with 8 warps. Lane `l` of warp `w` tries
-// the `w`-th scale on row `l`.
+// the `w`-th scale on row `l`. With `SPILLS`, for wide heads on a card with little shared memory, the
+// rows lie in global memory.
 #include <cache/full_pages.cuh>
 #include <cache/metric.cuh>
 
@@ -11,6 +12,7 @@ struct Seal {
     FullPages full;
     const float* factors;  // from `factor.cu`, for keys
     float* row_scales;     // [sides][pages x KV heads][PAGE_TOKENS]
+    float* spilled_rows;   // [the grid's blocks][RUN][pitch]
     u32* counters;         // [sides][pages x KV heads]
     float trials[TRIALS];
     u32 first_side, padding;
@@ -27,9 +29,10 @@ struct Shared {
     i8* levels;      // [kept columns][TRIAL_THREADS]
     float* metric;   // one block of G, for keys
 
-    DEVICE explicit Shared(u32 stride) : pitch(stride + 4) {
-        rows = (float*)shared_memory();
-        mean = rows + RUN * pitch;
+    DEVICE Shared(u32 stride, float* spilled_rows) : pitch(stride + 4) {
+        const u64 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+        rows = SPILLS ? spilled_rows + block * RUN * pitch : (float*)shared_memory();
+        mean = (float*)shared_memory() + (SPILLS ? 0 : RUN * pitch);
         weights = mean + stride;
         sums = weights + PAGE_TOKENS;
         levels = (i8*)(sums + 512);
@@ -202,7 +205,7 @@ KERNEL(seal, Seal) {
     const u8* slot = is_buffer ? cache.spare_slots + u64(index) * cache.slot_bytes() : p.full.slot(cache, index);
     const u16* source = (const u16*)(slot + pages.open_row(head, 0));
     const u32 sinks = !is_buffer && p.full.segment(cache, index).page_index() == 0 ? SINK_TOKENS : 0;
-    const Shared shared(stride);
+    const Shared shared(stride, p.spilled_rows);
     const u32 own_warp = uniform_warp();
     wait_for_inputs();
 

@@ -136,7 +136,7 @@ impl Step<'_> {
             let mut seal = Seal::zeroed();
             (seal.cache.sides[1], seal.cache.spare_slots) = (parameters.target.pages, spare_slots);
             (seal.row_scales, seal.first_side) = (row_scales, Side::Value as u32);
-            self.push_seal(kernel("seal")?, seal, span, [rows / PAGE_TOKENS, 1]);
+            self.push_seal(kernel("seal_0")?, seal, span, [rows / PAGE_TOKENS, 1]);
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use kvern_ops::{Append, Op, Program, Region, Result};
 use super::pages::{Cache, Pages, SIDES};
 use super::{Needs, Step};
 use crate::constants::Constant;
+use crate::driver::Traits;
 use crate::kernel::{Kernel, WARP};
 use crate::tables::{Table, most_whole_pages};
 
@@ -64,6 +65,7 @@ pub(super) struct Seal {
     full: FullPages,
     factors: u64,
     pub row_scales: u64,
+    spilled_rows: u64,
     counters: u64,
     trials: [f32; SCALE_TRIALS.len()],
     pub first_side: u32,
@@ -88,8 +90,14 @@ fn work(program: &Program, layout: &CacheLayout) -> [usize; 3] {
     page_work(layout).map(|bytes| bytes * pages_at_once(program, layout))
 }
 
-fn moments_shared_bytes(stride: usize) -> usize {
-    2 * stride * PAGE_TOKENS + 4 * STRIP_COLUMNS * stride
+/// The kernel for the moments, and its shared memory: one that holds all of a page's queries if they
+/// fit the card, or else a quarter of them.
+fn moments_kernel(stride: usize, traits: Traits) -> (&'static str, usize) {
+    let bytes = |tokens: usize| 2 * stride * tokens + 4 * STRIP_COLUMNS * stride;
+    match bytes(PAGE_TOKENS) <= traits.shared_bytes {
+        true => ("moments_128", bytes(PAGE_TOKENS)),
+        false => ("moments_32", bytes(PAGE_TOKENS / 4)),
+    }
 }
 
 impl Needs {
@@ -97,7 +105,8 @@ impl Needs {
         let layout = program.layout(&op.attention);
         let keys = layout.page(Side::Key);
         if keys.ty().is_sealed() {
-            self.check_shared("sealing keys of this size", moments_shared_bytes(keys.stride()))?;
+            let (_, shared_bytes) = moments_kernel(keys.stride(), self.traits);
+            self.check_shared("sealing keys of this size", shared_bytes)?;
             self.constants.add(Constant::Metric(*keys, op.rope.clone()));
         }
         if layout.is_sealed() {
@@ -172,13 +181,15 @@ impl Step<'_> {
             full,
             factors,
             row_scales,
+            // The metric has been factored by then, and at such widths its moments take more room.
+            spilled_rows: half_rotated,
             first_side: sealed[0] as u32,
             ..Zeroable::zeroed()
         };
         if sealed[0] == Side::Key {
             self.fit_metric(op, &seal, heads, half_rotated);
         }
-        let kernel = self.cache_kernel("seal", WARPS, &op.attention);
+        let kernel = self.cache_kernel("seal_0", WARPS, &op.attention);
         self.push_seal(kernel, seal, layout.page(sealed[0]).stride(), [heads, sealed.len()]);
         Ok(())
     }
@@ -198,9 +209,10 @@ impl Step<'_> {
             pairs: pairs as u32,
             padding: 0,
         };
-        let kernel = self.cache_kernel("moments", WARPS, &op.attention);
+        let (module, shared_bytes) = moments_kernel(stride, self.traits);
+        let kernel = self.cache_kernel(module, WARPS, &op.attention);
         let grid = [heads, stride / STRIP_COLUMNS, 1];
-        self.push(kernel.launch(grid, moments_shared_bytes(stride), moments));
+        self.push(kernel.launch(grid, shared_bytes, moments));
 
         let factor = Factor {
             keys: seal.cache.sides[0],
@@ -216,16 +228,22 @@ impl Step<'_> {
 
     pub(super) fn push_seal(
         &mut self,
-        kernel: Kernel,
+        mut kernel: Kernel,
         seal: Seal,
         stride: usize,
         [heads, sides]: [usize; 2],
     ) {
         let seal = Seal { counters: self.memory.counters.address(), trials: SCALE_TRIALS, ..seal };
-        let floats = WARP * (stride + 4) + stride + PAGE_TOKENS + 2 * WARPS * WARP;
         let metric_floats = if seal.first_side == Side::Key as u32 { METRIC_FLOATS } else { 0 };
-        let bytes =
-            |kept_columns| 4 * (floats + metric_floats) + kept_columns * SCALE_TRIALS.len() * WARP;
+        let other_bytes = 4 * (stride + PAGE_TOKENS + 2 * WARPS * WARP + metric_floats);
+        let level_bytes = |kept_columns| kept_columns * SCALE_TRIALS.len() * WARP;
+        let mut row_bytes = 4 * WARP * (stride + 4);
+        // Without a metric, the rows fit every card.
+        if row_bytes + other_bytes + level_bytes(METRIC_BLOCK) > self.traits.shared_bytes {
+            kernel.module = "seal_1";
+            row_bytes = 0;
+        }
+        let bytes = |kept_columns| row_bytes + other_bytes + level_bytes(kept_columns);
         let kept_columns =
             if bytes(stride) <= self.traits.shared_bytes { stride } else { METRIC_BLOCK };
         let kernel = kernel.with("kept_columns", kept_columns).with_blocks(2);

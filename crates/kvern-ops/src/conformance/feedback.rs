@@ -28,11 +28,12 @@ struct Scenario {
 }
 
 pub fn cases() -> Vec<Case> {
-    let scenarios: [(_, _, _, &[usize]); 4] = [
+    let scenarios: [(_, _, _, &[usize]); 5] = [
         (CacheType::Kv4, 64, 32, &[PAGE_TOKENS]),
         (CacheType::Kv3, 128, 64, &[PAGE_TOKENS - 1, 1]),
         (CacheType::Kv2, 80, 24, &[PAGE_TOKENS]),
         (CacheType::Kv4, 256, 128, &[5, PAGE_TOKENS - 5]),
+        (CacheType::Kv4, 512, 64, &[PAGE_TOKENS]),
     ];
     let case = |(ty, head_size, pairs, steps)| {
         let scenario = Scenario { ty, head_size, pairs, steps };

@@ -138,6 +138,10 @@ pub fn cases() -> Vec<Case> {
             add(ty == Kv4, Scenario { heads: 2, kv_heads: 1, steps: DEEP_STEPS, ..learned });
         }
         if ty.is_sealed() {
+            // The narrowest and the widest heads whose sealing can outgrow a GPU's shared memory.
+            for head_size in [288, 512] {
+                add(false, Scenario { heads: 4, kv_heads: 2, head_size, run: Run::Append, ..base });
+            }
             add(ty == Kv4, Scenario { data: Data::Offset, ..short });
         }
         if matches!(ty, F16 | Kv4 | Tbq3_0) {
