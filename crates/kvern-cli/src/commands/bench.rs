@@ -53,6 +53,9 @@ pub struct Args {
     #[arg(long, value_name = "TYPE,...", value_delimiter = ',', help = cache_type_help("values"))]
     #[arg(default_values_t = [CacheType::default()], hide_default_value = true)]
     cache_type_v: Vec<CacheType>,
+    /// Other cache types for some layers, in every test, as in 0-1=f16,swa=q8_0/kv4
+    #[arg(long, value_name = "LAYERS=TYPE", value_delimiter = ',')]
+    cache_type_layers: Vec<kvern::LayerTypes>,
     /// An upper limit on -ub
     #[arg(short, long, value_name = "N,...", value_delimiter = ',')]
     batch_size: Vec<NonZeroUsize>,
@@ -172,6 +175,7 @@ fn measure_model(
         for (key_type, value_type) in pairs(&args.cache_type_k, &args.cache_type_v) {
             let mut options = args.placement.options(context, batch, ubatch);
             (options.key_type, options.value_type) = (key_type, value_type);
+            options.layer_types.clone_from(&args.cache_type_layers);
             let mut bench = Bench::new(model, device, &options)?;
             log_session(model, device, &options, &bench.session);
             // A record names the default step even where its test is too short to fill one.

@@ -103,9 +103,11 @@ fn plan_counts_the_slots_of_a_server() {
 #[test]
 fn some_layers_can_have_other_cache_types_but_never_in_a_baseline() {
     let flags = "-dev cpu -ctk f16 -ctv f16 --cache-type-layers 0-1=kv2,1=f32/bf16";
-    let log = kvern(&format!("run {TINY} {flags} -p stone -n 1")).succeeds().log;
-    assert!(log.contains("kv2 keys, kv2 values in these layers: 0\n"), "{log}");
-    assert!(log.contains("f32 keys, bf16 values in these layers: 1\n"), "{log}");
+    for command in ["run -p stone -n 1", "bench -p 0 -n 1 -r 1"] {
+        let log = kvern(&format!("{command} {TINY} {flags}")).succeeds().log;
+        assert!(log.contains("kv2 keys, kv2 values in these layers: 0\n"), "{log}");
+        assert!(log.contains("f32 keys, bf16 values in these layers: 1\n"), "{log}");
+    }
 
     let text = "-f README.md -c 512 --chunks 1 --kld -o json";
     let report = kvern(&format!("perplexity {TINY} {flags} {text}")).succeeds().json();
