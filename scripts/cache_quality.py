@@ -25,7 +25,7 @@ from matplotlib.ticker import NullLocator
 PLOT = Path(__file__).resolve().parent.parent / "docs" / "cache-formats.svg"
 CONTEXT = 2048
 
-OWN = ["kv4", "kv3", "kv2"]
+OWN = ["kv6", "kv4", "kv3", "kv2"]
 # A block's bits over its values, without the padding that a narrow model adds.
 PUBLISHED_BITS = {
     "q8_0": 8.5,
@@ -48,6 +48,7 @@ LABEL_OFFSETS = {
     "tbq4_0": (0, 14),
     "tbq4_k": (-7, -3),
     "tbq3_k": (-7, 0),
+    "kv6": (-7, -5),
     "kv4": (-7, -5),
     "kv3": (-7, -5),
     "kv2": (-7, -5),

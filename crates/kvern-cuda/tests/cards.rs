@@ -7,7 +7,7 @@ use std::io::Write;
 
 use kvern_cuda::CudaBackend;
 use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
-use kvern_ops::conformance::{Case, Outcome, assert_all_pass, cases, vector_cases};
+use kvern_ops::conformance::{Case, assert_all_pass, cases, vector_cases};
 use kvern_ops::{
     Append, Attend, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Limits, Program,
     Project, Region, Result, Rows, Span,
@@ -28,7 +28,8 @@ fn cards() -> Vec<CudaBackend> {
 /// Every case for a real card. An emulated one is slow, so it takes the essential cases and a few
 /// at which these kernels change their method, unless `KVERN_ALL_CASES` is set.
 fn affordable_cases() -> impl Iterator<Item = Case> {
-    const ALSO: [&str; 7] = [
+    const ALSO: [&str; 8] = [
+        "k=kv6,v=kv6,heads=2,kv_heads=1,head_size=512,",
         "k=kv4,v=kv4,heads=2,kv_heads=1,head_size=512,",
         "k=kv4,v=kv4,heads=2,kv_heads=1,head_size=64,",
         "k=f16,v=f16,heads=2,kv_heads=1,head_size=64,",
@@ -50,18 +51,7 @@ fn affordable_cases() -> impl Iterator<Item = Case> {
 #[test]
 fn the_cases_pass() {
     for card in cards() {
-        let (widest, rest): (Vec<_>, Vec<_>) =
-            affordable_cases().partition(|case| case.name.contains("head_size=512"));
-        assert_all_pass(&card, rest);
-        for case in &widest {
-            match case.run(&card) {
-                Outcome::Passed => {}
-                // Only Hopper, with 227 KiB, has room for the widest heads in `q8_0`.
-                Outcome::Unsupported(why)
-                    if case.name.contains("q8_0") && !why.contains("227 KiB") => {}
-                outcome => panic!("{case} on {}: {outcome:?}", card.info().name),
-            }
-        }
+        assert_all_pass(&card, affordable_cases());
     }
 }
 

@@ -284,7 +284,7 @@ uint32_t kvern_abi_version(void);
 const char *kvern_version(void);
 
 // The size of a row of `width` values, padded to whole blocks, in a cache type such as "tbq4_0".
-// "kv4", "kv3" and "kv2" code whole pages, and give `KVERN_UNSUPPORTED`.
+// "kv6", "kv4", "kv3" and "kv2" code whole pages, and give `KVERN_UNSUPPORTED`.
 KvernStatus kvern_row_bytes(const char *cache_type, size_t width, size_t *byte_count);
 
 // Encodes `width` values. `byte_count` must be what `kvern_row_bytes` gives.

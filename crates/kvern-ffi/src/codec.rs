@@ -35,7 +35,7 @@ fn check_row(ty: CacheType, width: usize, byte_count: usize) -> Result {
 }
 
 /// The size of a row of `width` values, padded to whole blocks, in a cache type such as "tbq4_0".
-/// "kv4", "kv3" and "kv2" code whole pages, and give `KVERN_UNSUPPORTED`.
+/// "kv6", "kv4", "kv3" and "kv2" code whole pages, and give `KVERN_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvern_row_bytes(
     cache_type: *const c_char,

@@ -36,6 +36,8 @@ pub enum CacheType {
     Tbq3K,
     /// PolarQuant, four bits, in Hadamard-rotated blocks of 128.
     Q4Polar,
+    /// kvern's own six-bit pages.
+    Kv6,
 }
 
 /// The three families of cache type. Kernels are written for a family, and take the rest as data.
@@ -50,11 +52,12 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// What each code stands for. Empty at eight bits, where codes are their own levels, and more.
+    /// What each code stands for. Empty from six bits on, where no table is needed.
     pub fn levels(self) -> Vec<f32> {
         match self {
             Self::Dense(_) => Vec::new(),
             Self::Blocks(format) => format.levels.to_vec(),
+            Self::Sealed(format) if format.is_even_grid() => Vec::new(),
             Self::Sealed(format) => {
                 (0..1 << format.bits).map(|code| f32::from(format.level(code))).collect()
             }
@@ -83,6 +86,7 @@ impl CacheType {
         Self::Tbq4K,
         Self::Tbq3K,
         Self::Q4Polar,
+        Self::Kv6,
     ];
 
     #[inline]
@@ -91,6 +95,7 @@ impl CacheType {
             Self::F32 => ("f32", Encoding::Dense(DenseType::F32)),
             Self::F16 => ("f16", Encoding::Dense(DenseType::F16)),
             Self::BF16 => ("bf16", Encoding::Dense(DenseType::BF16)),
+            Self::Kv6 => ("kv6", Encoding::Sealed(&seal::KV6)),
             Self::Kv4 => ("kv4", Encoding::Sealed(&seal::KV4)),
             Self::Kv3 => ("kv3", Encoding::Sealed(&seal::KV3)),
             Self::Kv2 => ("kv2", Encoding::Sealed(&seal::KV2)),

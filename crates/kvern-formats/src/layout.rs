@@ -19,6 +19,16 @@ pub const STRIP_COLUMNS: usize = 32;
 pub const MAX_HEAD_SIZE: usize = 512;
 const MAX_KV_HEADS: usize = 1024;
 
+/// How many of a code's bits lie together in a strip. The rest lie in later words of its run.
+#[inline(always)]
+pub const fn low_bits(bits: usize) -> usize {
+    match bits {
+        3 => 2,
+        6 => 4,
+        _ => bits,
+    }
+}
+
 /// Keys or values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Side {
@@ -51,6 +61,7 @@ pub enum Side {
 /// | 4 | `quad / 2` | from `4 · (quad % 2)` |
 /// | 2 | `quad / 4` | from `2 · (quad % 4)` |
 /// | 3 | the low two bits as for 2; the top bit in word 2 | bit `quad` |
+/// | 6 | the low four bits as for 4; the top two in word `4 + quad / 4` | from `2 · (quad % 4)` |
 ///
 /// A page of blocks takes exactly as many bytes as its rows do in the published layout.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

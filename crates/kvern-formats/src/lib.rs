@@ -59,7 +59,7 @@ pub use {
     block::{BlockFormat, BlockScale, Packing, ScaleRule, qjl_signs},
     cache_type::Encoding,
     dense::{DenseType, to_f16},
-    layout::{BLOCK_TOKENS, PAGE_BLOCKS},
+    layout::{BLOCK_TOKENS, PAGE_BLOCKS, low_bits},
     metric::{KeyMetric, MetricTables},
     ngrams::NgramTable,
     rotation::{HOUSEHOLDER_SIZE, Rotation, householder_both_ways, householder_matrix},

@@ -3,7 +3,7 @@
 use half::f16;
 
 use crate::dense::read_f16;
-use crate::{BlockScale, Encoding, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side, finite};
+use crate::{BlockScale, Encoding, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side, finite, low_bits};
 
 /// Some of a code's bits: `width` of them, `shift` bits up in byte `byte` of the page.
 struct Field {
@@ -13,7 +13,7 @@ struct Field {
 }
 
 impl PageLayout {
-    /// Where a code lies, low bits first. Only three-bit codes use the second field.
+    /// Where a code lies, low bits first. Only three and six bits use the second field.
     #[inline(always)]
     fn fields(&self, row: usize, column: usize) -> [Field; 2] {
         let bits = self.ty().bits();
@@ -25,9 +25,13 @@ impl PageLayout {
         };
         let byte = |word: usize| strip + 4 * (first_word + word * word_step) + index % 4;
         let quad = index / 4;
-        let width = if bits == 3 { 2 } else { bits };
-        let low = Field { byte: byte(quad * width / 8), shift: quad * width % 8, width };
-        [low, Field { byte: byte(bits - 1), shift: quad, width: bits - width }]
+        let field = |first_word: usize, width: usize| Field {
+            byte: byte(first_word + quad * width / 8),
+            shift: quad * width % 8,
+            width,
+        };
+        let low = low_bits(bits);
+        [field(0, low), field(low % bits, bits - low)]
     }
 
     /// One code of a page of strips.

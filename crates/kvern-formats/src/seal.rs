@@ -7,18 +7,23 @@ use crate::{DenseType, Encoding, KeyMetric, PAGE_TOKENS, PageLayout, Side};
 /// The factors on a row's RMS that the encoder tries as the width of its grid.
 pub const SCALE_TRIALS: [f32; 6] = [0.80, 0.88, 0.96, 1.04, 1.12, 1.20];
 
-/// A Lloyd-Max table for Gaussian values, as bytes. A code is a sign bit above a magnitude index.
+/// The levels that codes stand for, as bytes.
+///
+/// Up to four bits they are a Lloyd-Max table for Gaussian values, and a code is a sign bit above a
+/// magnitude index. At six bits they are an even grid, -126 to 126 in steps of 4, and a code is the
+/// top six bits of its level.
 #[derive(Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SealedFormat {
     /// The bits in a code.
     pub bits: usize,
-    /// The positive levels, ascending to 126.
+    /// The table's positive levels, ascending to 126. An even grid has no table.
     pub magnitudes: &'static [i8],
     /// The standard deviations that level 1 stands for.
     pub step: f32,
 }
 
+pub(crate) const KV6: SealedFormat = SealedFormat { bits: 6, magnitudes: &[], step: 3.1 / 126.0 };
 pub(crate) const KV4: SealedFormat =
     SealedFormat { bits: 4, magnitudes: &[6, 18, 30, 43, 58, 75, 95, 126], step: 2.7326 / 126.0 };
 pub(crate) const KV3: SealedFormat =
@@ -27,9 +32,18 @@ pub(crate) const KV2: SealedFormat =
     SealedFormat { bits: 2, magnitudes: &[38, 126], step: 1.5104 / 126.0 };
 
 impl SealedFormat {
+    /// Whether levels come from their codes by a shift, and not from a table.
+    #[inline]
+    pub const fn is_even_grid(&self) -> bool {
+        self.magnitudes.is_empty()
+    }
+
     /// What a code stands for.
     #[inline]
     pub fn level(&self, code: u8) -> i8 {
+        if self.is_even_grid() {
+            return (code << 2 | 2) as i8;
+        }
         let count = self.magnitudes.len();
         let magnitude = self.magnitudes[usize::from(code) % count];
         if usize::from(code) < count { magnitude } else { -magnitude }
@@ -42,6 +56,10 @@ impl SealedFormat {
 
     /// The code whose level is nearest to `value`.
     fn nearest(&self, value: f32) -> u8 {
+        if self.is_even_grid() {
+            // The cast saturates, which clamps to the grid.
+            return value.floor() as i8 as u8 >> 2;
+        }
         let index = self.cuts().filter(|&cut| value.abs() > cut).count();
         (index + if value < 0.0 { self.magnitudes.len() } else { 0 }) as u8
     }

@@ -59,7 +59,7 @@ proptest! {
 
     #[test]
     fn any_bits_at_all_seal_to_finite_values(
-        ty in select(vec![CacheType::Kv4, CacheType::Kv3, CacheType::Kv2]),
+        ty in select(vec![CacheType::Kv6, CacheType::Kv4, CacheType::Kv3, CacheType::Kv2]),
         side in sides(),
         bits in vec(any::<u32>(), PAGE_TOKENS * 32),
     ) {
@@ -173,4 +173,23 @@ fn padding_shows_in_a_pages_size() {
     assert_eq!(bytes(CacheType::F16, 3, 80), 3 * 80 * 2 * 128);
     // Codes of 96 columns, row scales and a mean for each head; the units take one more line.
     assert_eq!(bytes(CacheType::Kv4, 3, 80), 3 * (96 * 64 + 128 + 96 * 2) + 64);
+}
+
+/// Saved states hold these bytes, so the layout and the levels may never change.
+#[test]
+fn a_six_bit_code_is_the_top_of_its_level_and_lies_in_two_words() {
+    let Encoding::Sealed(format) = CacheType::Kv6.encoding() else { panic!("kv6 is sealed") };
+    assert_eq!([0, 1, 31, 32, 63].map(|code| format.level(code)), [2, 6, 126, -126, -2]);
+
+    // Code 21 of a run is in byte 1 of words 2 and 5. For values, row 53 is in the second run.
+    for (side, row, column, words) in [
+        (Side::Key, 7, 21, [2 * PAGE_TOKENS + 7, 5 * PAGE_TOKENS + 7]),
+        (Side::Value, 53, 7, [(6 + 2) * 32 + 7, (6 + 5) * 32 + 7]),
+    ] {
+        let layout = PageLayout::new(CacheType::Kv6, side, 1, 32).unwrap();
+        let mut page = vec![0; layout.page_bytes()];
+        page[4 * words[0] + 1] = 0b1011_0000;
+        page[4 * words[1] + 1] = 0b0000_1000;
+        assert_eq!(layout.code(&page, row, column), 0b10_1011, "{side:?}");
+    }
 }

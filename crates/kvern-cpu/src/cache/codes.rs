@@ -2,7 +2,7 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd::u8x16;
-use kvern_formats::{CacheType, Encoding, PAGE_TOKENS, STRIP_COLUMNS, Side};
+use kvern_formats::{CacheType, Encoding, PAGE_TOKENS, STRIP_COLUMNS, Side, low_bits};
 
 use crate::isa::{Isa, vectorized};
 use crate::vector::load_words;
@@ -17,7 +17,7 @@ pub struct ByteTable {
 impl ByteTable {
     pub fn new(ty: CacheType, bias: u8) -> Self {
         let (levels, step): (Vec<i8>, f32) = match ty.encoding() {
-            Encoding::Sealed(format) => {
+            Encoding::Sealed(format) if !format.is_even_grid() => {
                 ((0..1 << format.bits).map(|code| format.level(code)).collect(), 1.0)
             }
             Encoding::Blocks(format) if !format.levels.is_empty() => {
@@ -38,7 +38,7 @@ impl ByteTable {
                     step * format.gain,
                 )
             }
-            Encoding::Blocks(_) | Encoding::Dense(_) => (Vec::new(), 1.0),
+            Encoding::Sealed(_) | Encoding::Blocks(_) | Encoding::Dense(_) => (Vec::new(), 1.0),
         };
         let mut bytes = [0; 16];
         bytes.iter_mut().zip(levels).for_each(|(byte, level)| *byte = level as u8 ^ bias);
@@ -62,6 +62,7 @@ impl ByteTable {
                 2 => self.expand_bits::<S, 2>(simd, side, strips, rows, tile),
                 3 => self.expand_bits::<S, 3>(simd, side, strips, rows, tile),
                 4 => self.expand_bits::<S, 4>(simd, side, strips, rows, tile),
+                6 => self.expand_bits::<S, 6>(simd, side, strips, rows, tile),
                 _ => self.expand_bits::<S, 8>(simd, side, strips, rows, tile),
             }
         );
@@ -122,23 +123,37 @@ fn expand_runs<S: Isa, const BITS: usize>(
     for quad in 0..8 {
         let (word, shift, mask) = low_field(BITS, quad);
         let mut codes = (load_words(simd, &words[4 * word * word_stride..]) >> shift) & mask;
-        if BITS == 3 {
-            codes |=
-                ((load_words(simd, &words[8 * word_stride..]) >> quad as u32) & 0x0101_0101) << 2;
+        if let Some((word, shift, mask)) = high_field(BITS, quad) {
+            let high = (load_words(simd, &words[4 * word * word_stride..]) >> shift) & mask;
+            codes |= high << low_bits(BITS) as u32;
         }
         let bytes = match BITS {
             8 => codes ^ u32::from_le_bytes([S::BIAS; 4]),
+            6 => (codes << 2) ^ u32::from_le_bytes([S::BIAS ^ 2; 4]),
             _ => table.swizzle_dyn_within_blocks(codes.to_bytes()).bitcast(),
         };
         bytes.store_slice(&mut quads[quad * quad_stride..][..S::LANES]);
     }
 }
 
-/// The word, shift and mask of a quad's codes; for three bits, of their low two.
+/// The word, shift and mask of some bits of a quad's codes.
+type Field = (usize, u32, u32);
+
 #[inline(always)]
-fn low_field(bits: usize, quad: usize) -> (usize, u32, u32) {
-    let width = if bits == 3 { 2 } else { bits };
-    (quad * width / 8, (quad * width % 8) as u32, 0x0101_0101 * ((1 << width) - 1))
+fn field(first_word: usize, width: usize, quad: usize) -> Field {
+    (first_word + quad * width / 8, (quad * width % 8) as u32, 0x0101_0101 * ((1 << width) - 1))
+}
+
+#[inline(always)]
+fn low_field(bits: usize, quad: usize) -> Field {
+    field(0, low_bits(bits), quad)
+}
+
+/// The top bits of a three-bit or a six-bit code.
+#[inline(always)]
+fn high_field(bits: usize, quad: usize) -> Option<Field> {
+    let low = low_bits(bits);
+    (low < bits).then(|| field(low, bits - low, quad))
 }
 
 /// The first `bits` words hold a run of 32 codes.
@@ -148,8 +163,8 @@ pub fn pack_run(bits: usize, codes: &[u8; 32]) -> [u32; 8] {
     for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
         let (codes, (word, shift, mask)) = (u32::from_le_bytes(*codes), low_field(bits, quad));
         words[word] |= (codes & mask) << shift;
-        if bits == 3 {
-            words[2] |= (codes >> 2 & 0x0101_0101) << quad;
+        if let Some((word, shift, mask)) = high_field(bits, quad) {
+            words[word] |= (codes >> low_bits(bits) & mask) << shift;
         }
     }
     words
@@ -173,8 +188,8 @@ pub fn write_row(side: Side, bits: usize, strip: &mut [u32], row: usize, codes: 
     };
     let (word, shift, mask) = low_field(bits, quad);
     replace(word, shift, mask & 0xff, 0);
-    if bits == 3 {
-        replace(2, quad as u32, 1, 2);
+    if let Some((word, shift, mask)) = high_field(bits, quad) {
+        replace(word, shift, mask & 0xff, low_bits(bits) as u32);
     }
 }
 
@@ -198,13 +213,11 @@ pub fn copy_block(
     // A block of values is one quad: the same bits of each byte, in 32 neighbouring words.
     let fields = |block: usize| {
         let (run, quad) = (block / 8 * bits, block % 8);
-        let (word, shift, mask) = low_field(bits, quad);
-        [(run + word, shift, mask), (run + 2, quad as u32, 0x0101_0101)]
+        let fields = std::iter::once(low_field(bits, quad)).chain(high_field(bits, quad));
+        fields.map(move |(word, shift, mask)| (run + word, shift, mask))
     };
-    let pairs = fields(from_block).into_iter().zip(fields(to_block));
-    for ((from_word, from_shift, mask), (to_word, to_shift, _)) in
-        pairs.take(1 + usize::from(bits == 3))
-    {
+    let pairs = fields(from_block).zip(fields(to_block));
+    for ((from_word, from_shift, mask), (to_word, to_shift, _)) in pairs {
         let strip_words = PAGE_TOKENS * bits;
         for (from, to) in from.chunks_exact(strip_words).zip(to.chunks_exact_mut(strip_words)) {
             let from = &from[from_word * STRIP_COLUMNS..][..STRIP_COLUMNS];

@@ -46,13 +46,17 @@ impl SidePlan {
 
     /// How many times queries or weights are rounded to bytes, each time what the last left over.
     ///
-    /// Once would cost eight-bit codes more than their own rounding does. It would also drop the
+    /// Once would cost codes of six bits or more some of their accuracy. It would also drop the
     /// many small weights beside a large one, and with them what the values have in common, unless
     /// a page's mean carries that part.
     #[inline(always)]
     fn passes(&self) -> usize {
         let ty = self.layout.ty();
-        if ty.bits() == 8 || (self.layout.side() == Side::Value && !ty.is_sealed()) { 2 } else { 1 }
+        if matches!(ty.bits(), 6 | 8) || (self.layout.side() == Side::Value && !ty.is_sealed()) {
+            2
+        } else {
+            1
+        }
     }
 
     /// The parts of a head's window that have one scale for each row, with the index of those

@@ -76,7 +76,7 @@ impl CodedPage<'_> {
             return Ahead::NOTHING;
         }
         let column = start + pass * columns.len() / 2;
-        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits.min(4))
+        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits / bits.div_ceil(4))
     }
 
     /// Fills `mean` from a sealed page. Returns whether all rows have that one.

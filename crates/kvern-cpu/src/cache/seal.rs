@@ -11,7 +11,7 @@ use crate::arena::{Arena, Disjoint};
 use crate::isa::{Isa, LaneRows, MAX_LANES, vectorized};
 use crate::rotate::Rotator;
 use crate::vector::{
-    add_multiple, decode_dense, encode_dense, load, splat, store, transpose_dense,
+    ROUNDER, add_multiple, decode_dense, encode_dense, load, splat, store, transpose_dense,
 };
 
 /// The vectors of rows that are coded side by side. Error feedback is one long chain of
@@ -173,7 +173,6 @@ impl<'a> Sealer<'a> {
         for c in 0..CHAINS {
             inverse[c] = step[c].simd_gt(0.0).select(step[c].recip(), zero[c]);
         }
-        let magnitudes = self.format.magnitudes;
         for d in 0..self.layout.stride() {
             // What the metric's row `d` sees of the errors so far.
             let (carried, diagonal) = match metric {
@@ -183,26 +182,16 @@ impl<'a> Sealer<'a> {
                 None => (zero, 1.0),
             };
             let (value, weighed) = (get(simd, self.values, d), get(simd, self.weighed, d));
-            let (mut target, mut errors, mut codes) = (zero, zero, zero);
-            let mut level = [splat(simd, f32::from(magnitudes[0])); CHAINS];
+            let (mut target, mut errors) = (zero, zero);
             for c in 0..CHAINS {
                 target[c] = carried[c].mul_add(-diagonal.recip(), value[c]) * inverse[c];
             }
-            // Codes are integers that travel in the bits of float vectors.
-            for (index, pair) in magnitudes.windows(2).enumerate() {
-                let (lower, upper) = (f32::from(pair[0]), f32::from(pair[1]));
-                for c in 0..CHAINS {
-                    let is_above = target[c].abs().simd_gt((lower + upper) / 2.0);
-                    level[c] = is_above.select(splat(simd, upper), level[c]);
-                    codes[c] =
-                        is_above.select(splat(simd, f32::from_bits(index as u32 + 1)), codes[c]);
-                }
-            }
+            let (level, codes) = match self.format.is_even_grid() {
+                true => round_to_grid(simd, target),
+                false => round_to_table(simd, self.format.magnitudes, target),
+            };
             for c in 0..CHAINS {
-                let is_negative = target[c].simd_lt(0.0);
-                codes[c] = is_negative
-                    .select((codes[c].to_bits() | magnitudes.len() as u32).bitcast(), codes[c]);
-                errors[c] = step[c].mul_sub(is_negative.select(-level[c], level[c]), value[c]);
+                errors[c] = step[c].mul_sub(level[c], value[c]);
                 // step·Gc = Gy + Ge, and Ge is already at hand.
                 let weighed_level =
                     (errors[c].mul_add(diagonal, carried[c]) + weighed[c]) * inverse[c];
@@ -272,6 +261,42 @@ impl<'a> Sealer<'a> {
             }
         });
     }
+}
+
+/// The nearest levels in a table, and their codes: integers that travel in the bits of floats.
+#[inline(always)]
+fn round_to_table<S: Isa>(simd: S, magnitudes: &[i8], target: Lanes<S>) -> (Lanes<S>, Lanes<S>) {
+    let mut level = [splat(simd, f32::from(magnitudes[0])); CHAINS];
+    let mut codes = [splat(simd, 0.0); CHAINS];
+    for (index, pair) in magnitudes.windows(2).enumerate() {
+        let (lower, upper) = (f32::from(pair[0]), f32::from(pair[1]));
+        for c in 0..CHAINS {
+            let is_above = target[c].abs().simd_gt((lower + upper) / 2.0);
+            level[c] = is_above.select(splat(simd, upper), level[c]);
+            codes[c] = is_above.select(splat(simd, f32::from_bits(index as u32 + 1)), codes[c]);
+        }
+    }
+    for c in 0..CHAINS {
+        let is_negative = target[c].simd_lt(0.0);
+        let negative_codes = (codes[c].to_bits() | magnitudes.len() as u32).bitcast();
+        codes[c] = is_negative.select(negative_codes, codes[c]);
+        level[c] = is_negative.select(-level[c], level[c]);
+    }
+    (level, codes)
+}
+
+/// The same on the six-bit grid, where code `n`, from -32 to 31, stands for `4n + 2`.
+#[inline(always)]
+fn round_to_grid<S: Isa>(simd: S, target: Lanes<S>) -> (Lanes<S>, Lanes<S>) {
+    let (mut level, mut codes) = (target, target);
+    for c in 0..CHAINS {
+        // The sum has `n` in its lowest bits.
+        let rounded =
+            target[c].mul_add(0.25, -0.5).max(splat(simd, -32.0)).min(splat(simd, 31.0)) + ROUNDER;
+        level[c] = (rounded - ROUNDER).mul_add(4.0, 2.0);
+        codes[c] = (rounded.to_bits() & 63).bitcast();
+    }
+    (level, codes)
 }
 
 /// Row `d` of a `[stride, CHAINS * LANES]` table.

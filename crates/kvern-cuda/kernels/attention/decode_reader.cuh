@@ -28,7 +28,7 @@ template <u32 SIDE> struct Reader {
     // The 16 bytes of keys or columns `4 * four` and on. The lines that a quad reads together hold
     // them in different banks.
     DEVICE u8* codes(u32 strip, u32 word, u32 four) const {
-        const u32 in_line = four ^ (coding.bits == 8 ? word & 6 : 2 * word);
+        const u32 in_line = four ^ (coding.bits == 8 ? word & 6 : 2 * word & 6);
         return buffer + (LINE * word + 16 * in_line) + LINE * coding.bits * strip;
     }
 
@@ -47,7 +47,8 @@ template <u32 SIDE> struct Reader {
             if (strip >= strips || (bits < 4 && word >= bits)) continue;
             const u8* line = from + u64(4 * PAGE_TOKENS * bits) * strip;
             start_copy_16(codes(strip, word, four), line);
-            if (bits == 8) start_copy_16(codes(strip, word + 4, four), line + 16 * word_step(SIDE));
+            if (bits == 8 || (bits == 6 && word < 2))
+                start_copy_16(codes(strip, word + 4, four), line + 16 * word_step(SIDE));
         }
         if (coding.family != BLOCKS) return;
         ROLLED for (u32 strip = quad(); strip < strips; strip += WARP / 4) {
@@ -91,7 +92,7 @@ template <u32 SIDE> struct Reader {
         }
         u32 low[4], high[4] = {};
         unpack(load<uint4>(codes(strip, low_word(bits, octet), quad())), low);
-        if (bits == 3 || bits == 8) unpack(load<uint4>(codes(strip, high_word(bits, octet), quad())), high);
+        if (has_high_field(bits) || bits == 8) unpack(load<uint4>(codes(strip, high_word(bits, octet), quad())), high);
         UNROLL for (u32 i = 0; i < 4; i++) octets[i] =
             expand_octet<SIDE == VALUES>(LevelTable(SIDE), bits, octet, low[i], high[i]);
     }

@@ -20,7 +20,7 @@ struct LevelTable {
     static DEVICE u32 bytes() { return 256 * 2 * 4 * CONSTANT(table_copies); }
 
     static DEVICE void fill(const Codec& codec, u32 side, bool as_bfloat) {
-        if (codec.coding.family == DENSE || codec.coding.bits == 8) return;
+        if (!has_table(codec.coding.bits)) return;
         const u32 copies = CONSTANT(table_copies), quads = copies / 4;
         const float level = __fdividef(codec.levels[lane() % 16], codec.peak);
         UNROLL_2 for (u32 i = threadIdx.x; i < 256 * quads; i += blockDim.x) {
@@ -38,13 +38,19 @@ struct LevelTable {
     }
 };
 
-// The words of its run that octet `octet` lies in. Only three and eight bits have a second.
-DEVICE u32 low_word(u32 bits, u32 octet) { return bits == 8 ? 2 * octet : bits == 4 ? octet : octet / 2; }
-DEVICE u32 high_word(u32 bits, u32 octet) { return bits == 8 ? 2 * octet + 1 : 2; }
+// The words of its run that octet `octet` lies in. Two and four bits have no second.
+DEVICE u32 low_word(u32 bits, u32 octet) { return bits == 8 ? 2 * octet : low_bits(bits) == 4 ? octet : octet / 2; }
+DEVICE u32 high_word(u32 bits, u32 octet) { return bits == 8 ? 2 * octet + 1 : bits == 6 ? 4 + octet / 2 : 2; }
 
 template <bool AS_BFLOAT> DEVICE uint4 expand_octet(const LevelTable& table, u32 bits, u32 octet, u32 low, u32 high) {
     u32 pairs[4];
-    if (bits == 8) {
+    if (bits == 6) {
+        // Each code goes to the top of a byte, which is then its level, as at eight bits.
+        const u32 nibbles = low, tops = high >> 4 * (octet % 2);
+        low = mask_and_merge(tops << 6, 0xc0c0c0c0, mask_and_merge(nibbles << 2, 0x3c3c3c3c, 0x02020202));
+        high = mask_and_merge(tops << 4, 0xc0c0c0c0, mask_and_merge(nibbles >> 2, 0x3c3c3c3c, 0x02020202));
+    }
+    if (!has_table(bits)) {
         low ^= 0x80808080, high ^= 0x80808080;
         UNROLL for (u32 i = 0; i < 4; i++) {
             if constexpr (AS_BFLOAT) {

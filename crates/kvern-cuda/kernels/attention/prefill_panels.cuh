@@ -63,10 +63,12 @@ struct RunCodes {
     }
 
     template <u32 SIDE> DEVICE uint4 octet(u32 bits, u32 index, uint4 scales, uint4 means) const {
-        const u32 low = bits == 8   ? words[low_word(8, index)]
-                        : bits == 4 ? words[low_word(4, index)]
-                                    : words[low_word(2, index)];
-        const u32 high = bits == 8 ? words[high_word(8, index)] : words[high_word(3, index)];
+        const u32 low = bits == 8             ? words[low_word(8, index)]
+                        : low_bits(bits) == 4 ? words[low_word(4, index)]
+                                              : words[low_word(2, index)];
+        const u32 high = bits == 8   ? words[high_word(8, index)]
+                         : bits == 6 ? words[high_word(6, index)]
+                                     : words[high_word(3, index)];
         const uint4 levels = expand_octet<false>(LevelTable(SIDE), bits, index, low, high);
         return {pair_multiply_add(levels.x, scales.x, means.x), pair_multiply_add(levels.y, scales.y, means.y),
                 pair_multiply_add(levels.z, scales.z, means.z), pair_multiply_add(levels.w, scales.w, means.w)};

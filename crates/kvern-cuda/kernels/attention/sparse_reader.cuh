@@ -44,10 +44,10 @@ template <u32 SIDE> struct BlockReader {
         const u8* page = pages.page(block.page);
         const u8* run = page + run_offset(SIDE, coding.bits, block.row, column);
         const u32 index = (SIDE == KEYS ? column : block.row) % RUN;
-        const Field low = low_field(coding.bits, index), high = high_field(index);
+        const Field low = low_field(coding.bits, index), high = high_field(coding.bits, index);
         u32 words[4], tops[4] = {};
         unpack(load<uint4>(run + 4 * word_step(SIDE) * low.word), words);
-        if (coding.bits == 3) unpack(load<uint4>(run + 4 * word_step(SIDE) * high.word), tops);
+        if (has_high_field(coding.bits)) unpack(load<uint4>(run + 4 * word_step(SIDE) * high.word), tops);
 
         const u8* scales = page + pages.row_scales(coding, head, column);
         const float factor = coding.family == SEALED ? load<float>(page + pages.unit(head)) : pages.codec.gain;
@@ -58,8 +58,8 @@ template <u32 SIDE> struct BlockReader {
             UNROLL for (u32 i = 0; i < 4; i++) {
                 const u32 word = SIDE == KEYS ? row : i, byte = SIDE == KEYS ? i : row;
                 const u32 code = (words[word] >> (low.shift + 8 * byte) & ((1 << low.width) - 1)) |
-                                 (tops[word] >> (high.shift + 8 * byte) & 1) << 2;
-                found[row][i] = scale * (coding.bits == 8 ? float(i8(code)) : levels[code]);
+                                 (tops[word] >> (high.shift + 8 * byte) & ((1 << high.width) - 1)) << low.width;
+                found[row][i] = scale * (has_table(coding.bits) ? levels[code] : grid_level(coding.bits, code));
             }
         }
     }

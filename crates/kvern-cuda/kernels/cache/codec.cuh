@@ -11,6 +11,10 @@ struct Coding {
     u32 family, bits, is_bfloat;
 };
 
+// From six bits on there is no table: a code is the top bits of its level.
+DEVICE bool has_table(u32 bits) { return bits < 6; }
+DEVICE float grid_level(u32 bits, u32 code) { return float(i8(bits == 6 ? code << 2 | 2 : code)); }
+
 // What every encoder does to its input first.
 DEVICE float finite(float value) { return value == value ? clamp(value, MAX_MAGNITUDE) : 0.0f; }
 
@@ -69,7 +73,7 @@ struct Codec {
           qjl_negated(tables.qjl_negated) {}
 
     DEVICE u32 block_of(u32 column) const { return column >> block_bits; }
-    DEVICE float level(u32 code) const { return coding.bits == 8 ? float(i8(code)) : levels[code]; }
+    DEVICE float level(u32 code) const { return has_table(coding.bits) ? levels[code] : grid_level(coding.bits, code); }
     DEVICE float qjl_sign(u32 index) const { return qjl_negated[index / 32] >> index % 32 & 1 ? -1.0f : 1.0f; }
 
     // A warp replaces one rotated block, in shared memory, by its codes. Lane `l` reads and writes

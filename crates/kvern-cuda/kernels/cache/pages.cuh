@@ -11,13 +11,15 @@ struct Field {
     u32 word, shift, width;
 };
 
-DEVICE Field low_field(u32 bits, u32 index) {
-    const u32 width = bits == 3 ? 2 : bits, start = index / 4 * width;
-    return {start / 8, 8 * (index % 4) + start % 8, width};
+DEVICE Field field_from(u32 first_word, u32 width, u32 index) {
+    const u32 start = index / 4 * width;
+    return {first_word + start / 8, 8 * (index % 4) + start % 8, width};
 }
 
-// Only three-bit codes have one.
-DEVICE Field high_field(u32 index) { return {2, 8 * (index % 4) + index / 4, 1}; }
+DEVICE u32 low_bits(u32 bits) { return bits == 3 ? 2 : bits == 6 ? 4 : bits; }
+DEVICE bool has_high_field(u32 bits) { return low_bits(bits) != bits; }
+DEVICE Field low_field(u32 bits, u32 index) { return field_from(0, low_bits(bits), index); }
+DEVICE Field high_field(u32 bits, u32 index) { return field_from(low_bits(bits), bits - low_bits(bits), index); }
 
 // The words from one word of a run to the next.
 DEVICE constexpr u32 word_step(u32 side) { return side == KEYS ? PAGE_TOKENS : STRIP; }
@@ -34,14 +36,14 @@ DEVICE u32 read_code(const u8* page, u32 side, u32 bits, u32 row, u32 column) {
     const auto read = [&](Field field) {
         return run[field.word * word_step(side)] >> field.shift & ((1 << field.width) - 1);
     };
-    return read(low_field(bits, index)) | (bits == 3 ? read(high_field(index)) << 2 : 0);
+    return read(low_field(bits, index)) | (has_high_field(bits) ? read(high_field(bits, index)) << low_bits(bits) : 0);
 }
 
-// A warp writes one row's codes for a strip, a column in each lane.
+// A warp writes one row's codes for a strip of blocks, a column in each lane.
 DEVICE void write_strip(u8* page, u32 side, u32 bits, u32 row, u32 first_column, u32 code) {
     u32* run = (u32*)(page + run_offset(side, bits, row, first_column + lane()));
     const u32 index = side == KEYS ? lane() : row % RUN;
-    const Field low = low_field(bits, index), high = high_field(index);
+    const Field low = low_field(bits, index), high = high_field(3, index);
     const auto placed = [](Field field, u32 value) { return (value & ((1 << field.width) - 1)) << field.shift; };
     if (side == KEYS) {
         // The run is this row's alone.

@@ -146,8 +146,9 @@ DEVICE void round_block(const Codec& codec, const Shared& shared, u32 start, u32
             const float target = (weighed[j] * inverse_step - sums[j]) * __fdividef(1.0f, entries[j]),
                         size = fabsf(target);
             const auto between = [&](u32 i) { return size > cuts[i] ? magnitudes[i + 1] : magnitudes[i]; };
-            const float magnitude = size > cuts[3] ? (size > cuts[5] ? between(6) : between(4))
-                                                   : (size > cuts[1] ? between(2) : between(0));
+            const float magnitude = codec.coding.bits == 6 ? fminf(4.0f * floorf(size / 4.0f) + 2.0f, 126.0f)
+                                    : size > cuts[3]       ? (size > cuts[5] ? between(6) : between(4))
+                                                           : (size > cuts[1] ? between(2) : between(0));
             const float level = target < 0.0f ? -magnitude : magnitude;
             UNROLL for (u32 k = j; k < (HAS_METRIC ? BAND : j + 1); k++) sums[k] += entries[k] * level;
             levels[(first + j) * TRIAL_THREADS] = i8(level);
@@ -161,24 +162,27 @@ DEVICE void write_codes(const Codec& codec, const i8* levels, const u32* chosen,
                         u32 size) {
     const u32 bits = codec.coding.bits, half = threadIdx.x % 2, line = threadIdx.x / 2 % 32, strip = threadIdx.x / 64;
     if (STRIP * strip >= size) return;
-    u32 words[2] = {};  // this half's two at four bits; else its one, and its share of the top bits
+    u32 words[2] = {};  // this half's two at four low bits; else its one, and its share of the top bits
+    u32 top_pairs = 0;  // at six bits, this half's third
     UNROLL for (u32 i = 0; i < RUN / 2; i++) {
         const u32 index = RUN / 2 * half + i, row = side == KEYS ? line : index,
                   column = STRIP * strip + (side == KEYS ? index : line);
         const float level = chosen[row] == NONE ? 0 : levels[column * TRIAL_THREADS + WARP * chosen[row] + row];
         u32 code = level < 0.0f ? codec.cut_count + 1 : 0;
         UNROLL for (u32 cut = 0; cut < 7; cut++) code += cut < codec.cut_count && fabsf(level) > codec.cuts[cut];
-        if (bits == 4) words[i / 8] |= code << low_field(4, i).shift;
-        else words[0] |= code % 4 << low_field(2, i).shift, words[1] |= code / 4 << high_field(index).shift;
+        if (bits == 6) code = u8(i8(level)) >> 2, top_pairs |= code / 16 << high_field(6, i).shift, code %= 16;
+        if (low_bits(bits) == 4) words[i / 8] |= code << low_field(4, i).shift;
+        else words[0] |= code % 4 << low_field(2, i).shift, words[1] |= code / 4 << high_field(3, index).shift;
     }
     const u32 top_bits = words[1] | from_lane_xor(words[1], 1), first_row = RUN * blockIdx.x,
               column = first_column + STRIP * strip;
     u32* run = (u32*)(page + (side == KEYS ? run_offset(KEYS, bits, first_row + line, column)
                                            : run_offset(VALUES, bits, first_row, column + line)));
     const u32 step = word_step(side);
-    if (bits == 4) run[2 * half * step] = words[0], run[(2 * half + 1) * step] = words[1];
+    if (low_bits(bits) == 4) run[2 * half * step] = words[0], run[(2 * half + 1) * step] = words[1];
     else run[half * step] = words[0];
     if (bits == 3 && half == 0) run[2 * step] = top_bits;
+    if (bits == 6) run[(4 + half) * step] = top_pairs;
 }
 
 // The last block of a head splits the rows' scales into one unit and a byte each.

@@ -49,7 +49,7 @@ pub(super) struct Cache {
     window: u32,
 }
 
-/// The cuts between a type's levels. There are none at eight bits or more.
+/// The cuts between a type's levels. There are none at six bits or more.
 fn cuts(ty: CacheType) -> Vec<f32> {
     match ty.encoding() {
         Encoding::Dense(_) => Vec::new(),

@@ -28,7 +28,8 @@ struct Scenario {
 }
 
 pub fn cases() -> Vec<Case> {
-    let scenarios: [(_, _, _, &[usize]); 5] = [
+    let scenarios: [(_, _, _, &[usize]); 6] = [
+        (CacheType::Kv6, 128, 64, &[PAGE_TOKENS]),
         (CacheType::Kv4, 64, 32, &[PAGE_TOKENS]),
         (CacheType::Kv3, 128, 64, &[PAGE_TOKENS - 1, 1]),
         (CacheType::Kv2, 80, 24, &[PAGE_TOKENS]),

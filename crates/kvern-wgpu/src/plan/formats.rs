@@ -5,7 +5,7 @@
 
 use kvern_formats::{
     BlockFormat, CacheLayout, CacheType, DenseType, Encoding, Packing, PageLayout, Rotation,
-    SCALE_TRIALS, ScaleRule, SealedFormat, Side, qjl_signs,
+    SCALE_TRIALS, ScaleRule, SealedFormat, Side, low_bits, qjl_signs,
 };
 
 use crate::shader::{Shader, THREADS, wgsl};
@@ -59,11 +59,9 @@ impl Shader {
         self.constant(format_args!("{name}_FAMILY"), family)
             .constant(format_args!("{name}_FLOAT"), float_name(float))
             .count(format_args!("{name}_BITS"), ty.bits())
-            // The bits of a code that lie together in a strip.
-            .count(
-                format_args!("{name}_LOW_BITS"),
-                if ty.bits() == 3 { 2 } else { ty.bits().min(8) },
-            )
+            // The bits of a code that lie together in a strip, and those in later words.
+            .count(format_args!("{name}_LOW_BITS"), low_bits(ty.bits()).min(8))
+            .count(format_args!("{name}_HIGH_BITS"), ty.bits() - low_bits(ty.bits()))
             .count(format_args!("{name}_BLOCK"), block)
             .float(format_args!("{name}_GAIN"), gain)
             .float(format_args!("{name}_TOP"), ty.encoding().largest_level())

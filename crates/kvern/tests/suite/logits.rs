@@ -11,6 +11,7 @@ pub fn bound(ty: CacheType) -> f32 {
     match ty {
         F32 | F16 | BF16 => 0.003,
         Q8_0 => 0.012,
+        Kv6 => 0.02,
         Kv4 => 0.07,
         Kv3 => 0.15,
         Kv2 => 0.29,

@@ -85,12 +85,17 @@ impl Block {
     /// The best that fits the card, or else the smallest.
     pub fn of(heads: &Heads) -> Self {
         let parts = heads.value_parts();
-        let teams = (2..=heads.most_decode_warps() / parts).rev();
+        let teams = (1..=heads.most_decode_warps() / parts).rev();
         let mut blocks = teams.flat_map(|teams| {
             heads.tables().map(move |table| Self::new(heads, teams, parts, table))
         });
         let found = blocks.find(|block| block.shared_bytes <= heads.traits.shared_bytes);
-        found.unwrap_or_else(|| Self::new(heads, 2, parts, (1, 0)))
+        found.unwrap_or_else(|| Self::new(heads, 1, parts, (1, 0)))
+    }
+
+    /// Where only one team fits, the token's own page takes a whole block, and the others a second.
+    pub fn least_splits(&self) -> usize {
+        if self.teams == 1 { 2 } else { 1 }
     }
 
     /// For many tokens: one of two that share a multiprocessor, so that each reads the cache while
@@ -118,8 +123,8 @@ impl Block {
             let team_tiles = tiles.div_ceil(splits * self.teams - self.open_teams);
             waves * (team_tiles + BLOCK_COST) + if splits > 1 { MERGE_COST } else { 0 }
         };
-        let least = tiles.div_ceil(self.teams * MOST_TEAM_TILES).clamp(1, most);
-        (least..=most).min_by_key(cost).unwrap_or(1)
+        let least = tiles.div_ceil(self.teams * MOST_TEAM_TILES).clamp(self.least_splits(), most);
+        (least..=most).min_by_key(cost).unwrap_or(least)
     }
 
     fn new(
@@ -145,7 +150,7 @@ impl Block {
         Self {
             sharing: 1,
             teams,
-            open_teams: OPEN_TILES.min(teams / 2),
+            open_teams: (teams / 2).clamp(1, OPEN_TILES),
             parts,
             table_copies,
             table_bytes,
@@ -178,7 +183,8 @@ impl Step<'_> {
             // A second tile for each team takes less time than a merge.
             1
         } else {
-            (paged_tiles + OPEN_TILES).div_ceil(block.teams).min(filling).clamp(1, most_splits)
+            let wanted = (paged_tiles + OPEN_TILES).div_ceil(block.teams).min(filling);
+            wanted.clamp(block.least_splits(), most_splits)
         };
 
         let [sums, totals, ..] = self.work(heads.work(self.program));

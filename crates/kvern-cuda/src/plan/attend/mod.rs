@@ -8,7 +8,7 @@ mod sparse;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::{CacheLayout, Encoding, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
+use kvern_formats::{CacheLayout, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
 use kvern_ops::gpu::follows_its_append;
 use kvern_ops::{Attend, Program, Result};
 
@@ -66,10 +66,7 @@ impl<'a> Heads<'a> {
 
     /// How many copies of the level table to try, best first, with the table's size.
     fn tables(&self) -> impl Iterator<Item = (usize, usize)> + Clone {
-        let has_table = |side| {
-            let ty = self.layout.page(side).ty();
-            !matches!(ty.encoding(), Encoding::Dense(_)) && ty.bits() < 8
-        };
+        let has_table = |side| !self.layout.page(side).ty().encoding().levels().is_empty();
         let copies: &[usize] =
             if SIDES.into_iter().any(has_table) { &[32, 16, 8, 4] } else { &[1] };
         copies.iter().map(|&copies| (copies, 256 * 2 * 4 * copies))
@@ -78,8 +75,9 @@ impl<'a> Heads<'a> {
     /// How many pairs of a token and a split there are partial results for.
     fn partial_rows(&self, program: &Program) -> usize {
         let tokens = program.limits().tokens;
-        // Splitting only fills the card, so it adds no more than each multiprocessor's queries.
-        tokens.max(
+        let least = tokens * decode::Block::of(self).least_splits();
+        // More splits only fill the card, so they add no more than each multiprocessor's queries.
+        least.max(
             (self.traits.multiprocessors * prefill::QUERIES / self.heads).min(MOST_SPLITS * tokens),
         )
     }

@@ -72,7 +72,7 @@ const BASE: Scenario = Scenario {
 const SHORT: Scenario = Scenario { steps: SHORT_STEPS, ..BASE };
 
 pub fn cases() -> Vec<Case> {
-    use CacheType::{F16, F32, Kv3, Kv4, Q4_0, Q8_0, Tbq3_0, Tbq4K};
+    use CacheType::{F16, F32, Kv3, Kv4, Kv6, Q4_0, Q8_0, Tbq3_0, Tbq4K};
     let mut cases = Vec::new();
     let mut add = |is_essential, scenario: Scenario| {
         cases.push(scenario.case().essential_if(is_essential));
@@ -99,7 +99,7 @@ pub fn cases() -> Vec<Case> {
         add(matches!(ty, F32 | Kv4), Scenario { types: [ty, other], ..short });
         add(stands_for_family, Scenario { window: Some(100), ..base });
         let sparse = Scenario { heads: 6, kv_heads: 2, budget: Some(9), ..short };
-        add(matches!(ty, F16 | Kv4 | Kv3 | Q8_0 | Tbq4K), sparse);
+        add(matches!(ty, F16 | Kv6 | Kv4 | Kv3 | Q8_0 | Tbq4K), sparse);
         add(
             ty == Kv4,
             Scenario { types: [ty, other], heads: 10, kv_heads: 1, head_size: 80, ..sparse },
@@ -156,7 +156,7 @@ pub fn cases() -> Vec<Case> {
         false,
         Scenario { types: [Kv4; 2], heads: 40, kv_heads: 20, head_size: 128, steps, ..BASE },
     );
-    for types in [[Kv4, Kv3], [Kv4, F16], [Q8_0, Q4_0]] {
+    for types in [[Kv6, Kv4], [Kv4, Kv3], [Kv4, F16], [Q8_0, Q4_0]] {
         add(false, Scenario { types, ..SHORT });
     }
     cases

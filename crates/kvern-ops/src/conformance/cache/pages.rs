@@ -16,6 +16,7 @@ fn allowed_loss(ty: CacheType) -> f64 {
         (CacheType::F16, _) => 4e-4,
         (CacheType::BF16, _) => 3e-3,
         (_, 8) => 0.008,
+        (_, 6) => 0.05,
         (_, 4) => 0.17,
         (_, 3) => 0.29,
         _ => 0.52,

@@ -33,8 +33,9 @@ fn self_fetch_codes(tile: Tile, step: u32, at: vec2<u32>) -> vec4<u32> {
         + step * select(SELF_BITS * 32u, STEP, SELF_IS_KEY);
     let low = at.y % 4u * SELF_LOW_BITS / 4u;
     var words = vec4(self_words[run + low * WORD_STEP], 0u, 0u, 0u);
-    if SELF_BITS == 3u || SELF_BITS == 8u {
-        words.y = self_words[run + select(low + 1u, 2u, SELF_BITS == 3u) * WORD_STEP];
+    if SELF_HIGH_BITS > 0u || SELF_BITS == 8u {
+        let high = SELF_LOW_BITS + at.y % 4u * SELF_HIGH_BITS / 4u;
+        words.y = self_words[run + select(high, low + 1u, SELF_BITS == 8u) * WORD_STEP];
     }
     return words;
 }

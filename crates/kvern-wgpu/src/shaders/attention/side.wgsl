@@ -68,8 +68,8 @@ fn self_fetch(page: u32, strip: u32, lane: u32, run: u32) -> self_Run {
 }
 
 fn self_look_up(codes: u32) -> vec4<f32> {
-    if SELF_BITS == 8u {
-        return vec4<f32>(unpack4xI8(codes));
+    if SELF_BITS >= 6u {
+        return grid_levels(SELF_BITS, codes);
     }
     let i = unpack4xU8(codes);
     return vec4(self_table[i.x], self_table[i.y], self_table[i.z], self_table[i.w]);
@@ -82,13 +82,16 @@ fn self_octet(words: self_Run, octet: u32) -> Octet {
         chosen[0] = select(chosen[0], words[i], octet * SELF_LOW_BITS / 4u == i);
         chosen[1] = select(chosen[1], words[i], SELF_BITS == 8u && 2u * octet + 1u == i);
     }
+    if SELF_BITS == 6u {
+        chosen[1] = select(chosen[1], words[SELF_RUN_WORDS - 2u], octet < 2u);
+    }
     return self_align(chosen, octet);
 }
 
 // Brings an octet's codes to the low bits of their bytes.
 fn self_align(words: Octet, octet: u32) -> Octet {
     return Octet(words[0] >> vec4(octet * 2u * SELF_LOW_BITS % 8u),
-        words[1] >> vec4(select(0u, 2u * octet, SELF_BITS == 3u)));
+        words[1] >> vec4(octet * 2u * SELF_HIGH_BITS % 8u));
 }
 
 // The first or the second quad of steps: [lane][step].
@@ -97,6 +100,8 @@ fn self_levels(words: Octet, quad: u32) -> mat4x4<f32> {
     var codes = (words[0] >> vec4(quad * SELF_LOW_BITS % 8u)) & vec4(mask);
     if SELF_BITS == 3u {
         codes |= (words[1] << vec4(2u - quad)) & vec4(0x04040404u);
+    } else if SELF_BITS == 6u {
+        codes |= (words[1] << vec4(4u - 2u * quad)) & vec4(0x30303030u);
     } else if SELF_BITS == 8u {
         codes = select(words[0], words[1], quad == 1u);
     }

@@ -45,8 +45,8 @@ fn self_scales(block: Block, column: u32) -> vec4<f32> {
 }
 
 fn self_look_up(codes: u32) -> vec4<f32> {
-    if SELF_BITS == 8u {
-        return vec4<f32>(unpack4xI8(codes));
+    if SELF_BITS >= 6u {
+        return grid_levels(SELF_BITS, codes);
     }
     let i = unpack4xU8(codes);
     return vec4(self_table[i.x], self_table[i.y], self_table[i.z], self_table[i.w]);
@@ -59,8 +59,10 @@ fn self_read_coded(block: Block, column: u32) -> mat4x4<f32> {
     let start = block.page * (SELF_PAGE_BYTES / 16u) + column / 32u * (SELF_STRIP_BYTES / 16u) + across;
     let words = self_pages[start + along * SELF_LOW_BITS / 8u * WORD_STEP];
     var codes = (words >> vec4(along * SELF_LOW_BITS % 8u)) & vec4(0x01010101u * ((1u << SELF_LOW_BITS) - 1u));
-    if SELF_BITS == 3u {
-        codes |= ((self_pages[start + 2u * WORD_STEP] >> vec4(along)) & vec4(0x01010101u)) << vec4(2u);
+    if SELF_HIGH_BITS > 0u {
+        let tops = self_pages[start + (SELF_LOW_BITS + along * SELF_HIGH_BITS / 8u) * WORD_STEP];
+        let mask = vec4(0x01010101u * ((1u << SELF_HIGH_BITS) - 1u));
+        codes |= ((tops >> vec4(along * SELF_HIGH_BITS % 8u)) & mask) << vec4(SELF_LOW_BITS);
     }
     let levels =
         mat4x4(self_look_up(codes.x), self_look_up(codes.y), self_look_up(codes.z), self_look_up(codes.w));

@@ -39,7 +39,7 @@ fn self_store_strip(start: u32) {
         }
         let packed = self_pack(codes, quad);
         words[quad * SELF_LOW_BITS / 8u] |= packed.x;
-        words[SELF_BITS - 1u] |= packed.y;
+        words[self_high_word(quad)] |= packed.y;
     }
     for (var word = 0u; word < SELF_BITS; word++) {
         let as_value = (thread / 32u * SELF_BITS + word) * 32u + thread % 32u;

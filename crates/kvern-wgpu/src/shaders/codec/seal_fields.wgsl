@@ -4,6 +4,10 @@ var<storage, read_write> self_pages: array<u32>;
 
 // The magnitude nearest to a size, and its index.
 fn self_nearest(size: f32) -> vec2<f32> {
+    if SELF_BITS == 6u {
+        let index = min(floor(size / 4.0), 31.0);
+        return vec2(4.0 * index + 2.0, index);
+    }
     var nearest = vec2(SELF_LEVELS[0], 0.0);
     for (var i = 0u; i < SELF_CUT_COUNT; i++) { // unrolled
         nearest = select(nearest, vec2(SELF_LEVELS[i + 1u], f32(i + 1u)), size > SELF_CUTS[i]);
@@ -12,14 +16,23 @@ fn self_nearest(size: f32) -> vec2<f32> {
 }
 
 fn self_code(value: f32, nearest: vec2<f32>) -> u32 {
+    if SELF_BITS == 6u {
+        return u32(nearest.y) ^ select(0u, 63u, value < 0.0);
+    }
     return u32(nearest.y) | (u32(value < 0.0) << (SELF_BITS - 1u));
 }
 
 // One of a run's eight quads of codes, from a byte each to their places: in the word of their low
-// bits, and in that of a three-bit code's top bit.
+// bits, and in that of their high ones.
 fn self_pack(codes: u32, quad: u32) -> vec2<u32> {
     let low = codes & (0x01010101u * ((1u << SELF_LOW_BITS) - 1u));
-    return vec2(low << (quad * SELF_LOW_BITS % 8u), ((codes - low) >> SELF_LOW_BITS) << quad);
+    return vec2(low << (quad * SELF_LOW_BITS % 8u),
+        ((codes - low) >> SELF_LOW_BITS) << (quad * SELF_HIGH_BITS % 8u));
+}
+
+// Which word of the run that second one is. For codes with no high bits, it is any.
+fn self_high_word(quad: u32) -> u32 {
+    return SELF_LOW_BITS % SELF_BITS + quad * SELF_HIGH_BITS / 8u;
 }
 
 // In words.

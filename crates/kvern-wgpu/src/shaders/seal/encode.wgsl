@@ -81,8 +81,8 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         sums += weights * mat3x4(weighed * weighed, weighed * levels, levels * levels);
         let packed = key_pack(codes, quad % 8u);
         words[quad / 8u * KEY_BITS + quad % 8u * KEY_LOW_BITS / 8u] |= packed.x;
-        if KEY_BITS == 3u {
-            words[quad / 8u * KEY_BITS + 2u] |= packed.y;
+        if KEY_HIGH_BITS > 0u {
+            words[quad / 8u * KEY_BITS + key_high_word(quad % 8u)] |= packed.y;
         }
     }
 
