@@ -66,6 +66,7 @@ pub fn check_support(program: &Program, op: &Op) -> Result<()> {
             LearnedLogits,
             ElementwiseScale,
             ExpertScales,
+            ExpertsOutput,
             NormRuns,
             Dilation,
             SparseAttention,
@@ -250,9 +251,14 @@ impl<S: Isa> HostKernels for Kernels<S> {
                     let gating = gating_of(op).expect("the backend supports the activation");
                     prepared.over(input).project_gated(team, [gate, up], gating, output);
                 }
-                OpView::Experts(op) => {
-                    experts::run(team, shared, op, buffers.floats([op.stream])[0])
-                }
+                OpView::Experts(op) => match op.output {
+                    None => experts::run(team, shared, op, None, buffers.floats([op.stream])[0]),
+                    Some(output) => {
+                        let [input, output] = buffers.floats([op.stream, output]);
+                        output.fill(0.0);
+                        experts::run(team, shared, op, Some(input), output);
+                    }
+                },
                 OpView::Append(Append { attention, head_norms, .. }) => {
                     let operands =
                         buffers.floats([attention.query, attention.key, attention.value]);

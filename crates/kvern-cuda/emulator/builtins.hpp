@@ -96,5 +96,8 @@ static inline bool __any_sync(u32 mask, bool vote) { return __ballot_sync(mask, 
 static inline u32 __reduce_or_sync(u32, u32 value) {
     return over_warp(value, [](u32 a, u32 b) { return a | b; });
 }
+static inline u32 __reduce_add_sync(u32, u32 value) {
+    return over_warp(value, [](u32 a, u32 b) { return a + b; });
+}
 static inline u32 __reduce_max_sync(u32, u32 value) { return over_warp(value, max); }
 static inline u32 __reduce_min_sync(u32 mask, u32 value) { return ~__reduce_max_sync(mask, ~value); }

@@ -65,7 +65,10 @@ template <int WIDTH> struct Sums {
 #endif
     }
 
+    // For sums that join a group of products which others begin.
+    DEVICE void pin_values() {
 #if HOPPER
-    DEVICE void pin_values() { UNROLL for (float& value : values) pin(value); }
+        UNROLL for (float& value : values) pin(value);
 #endif
+    }
 };

@@ -25,6 +25,8 @@ pub enum Feature {
     ElementwiseScale,
     /// [`kvern_formats::Router::expert_scales`]
     ExpertScales,
+    /// [`crate::Experts::output`]
+    ExpertsOutput,
     /// A [`crate::Normalize`] whose weights cover several runs.
     NormRuns,
     /// A [`crate::Convolve`] whose taps lie apart.
@@ -43,6 +45,7 @@ impl Feature {
             Self::Window => "a sliding window",
             Self::LearnedLogits => "learned logits",
             Self::ExpertScales => "a scale for each expert",
+            Self::ExpertsOutput => "an output of its own",
             Self::NormRuns => "weights for several runs",
             Self::Dilation => "a dilation",
             Self::SparseAttention => "chosen blocks",

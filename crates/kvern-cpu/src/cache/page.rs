@@ -76,7 +76,8 @@ impl CodedPage<'_> {
             return Ahead::NOTHING;
         }
         let column = start + pass * columns.len() / 2;
-        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits / bits.div_ceil(4))
+        let bits_in_pass = bits / bits.div_ceil(4);
+        Ahead::new(self.next[column * PAGE_TOKENS * bits / 8..].as_ptr(), bits_in_pass)
     }
 
     /// Fills `mean` from a sealed page. Returns whether all rows have that one.

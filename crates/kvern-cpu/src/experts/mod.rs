@@ -247,14 +247,20 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn run<S: Isa>(self, team: &mut Team<'_, S>, op: &Experts, stream: &mut [f32]) {
+    fn run<S: Isa>(
+        self,
+        team: &mut Team<'_, S>,
+        op: &Experts,
+        source: Option<&[f32]>,
+        stream: &mut [f32],
+    ) {
         let Self { input, mut routing, mut routed, mut shared } = self;
         let simd = team.simd;
         let mixture = &*op.mixture;
         let width = mixture.width();
         let row_bytes = row_bytes(mixture);
 
-        let input = Activations::prepare(team, input, stream, Some(&op.norm));
+        let input = Activations::prepare(team, input, source.unwrap_or(stream), Some(&op.norm));
         routing.route(team, mixture, &input, &mut routed.assignments);
         if let Some((bank, expert)) = shared.as_mut().zip(mixture.shared.as_ref()) {
             bank.assignments.share(team, expert.router.as_ref().map(Linear::unbiased), &input);
@@ -296,11 +302,18 @@ pub fn needs(mixture: &Mixture, tokens: usize) -> Needs {
     }
 }
 
-/// Runs the op on the `[tokens, width]` of `stream`.
-pub fn run<S: Isa>(team: &mut Team<'_, S>, shared: &mut [u8], op: &Experts, stream: &mut [f32]) {
+/// Adds the mixture of the `[tokens, width]` of `source`, or else of `stream` itself, to `stream`.
+pub fn run<S: Isa>(
+    team: &mut Team<'_, S>,
+    shared: &mut [u8],
+    op: &Experts,
+    source: Option<&[f32]>,
+    stream: &mut [f32],
+) {
     let width = op.mixture.width();
+    let mut sources = source.into_iter().flat_map(|source| source.chunks(PASS_TOKENS * width));
     for stream in stream.chunks_mut(PASS_TOKENS * width) {
         let pass = Pass::new(&mut Arena::new(shared), &op.mixture, stream.len() / width);
-        pass.run(team, op, stream);
+        pass.run(team, op, sources.next(), stream);
     }
 }

@@ -40,17 +40,6 @@ struct Shared {
     }
 };
 
-// A warp makes a query's window, or zeros for a null one, column `index` of the B operands.
-DEVICE void store_query(const float* window, u32 index, uint4* operands, bool is_paired) {
-    ROLLED for (u32 octet = lane(); octet < 4 * CONSTANT(key_strips); octet += WARP) {
-        const float4 a = window ? load<float4>(window + 8 * octet) : float4{};
-        const float4 b = window ? load<float4>(window + 8 * octet + 4) : float4{};
-        operands[octet / 4 * WARP + 4 * index + octet % 4] =
-            is_paired ? uint4{f16_pair(a.x, b.x), f16_pair(a.y, b.y), f16_pair(a.z, b.z), f16_pair(a.w, b.w)}
-                      : uint4{f16_pair(a.x, a.y), f16_pair(a.z, a.w), f16_pair(b.x, b.y), f16_pair(b.z, b.w)};
-    }
-}
-
 // The block prepares `count` neighbouring queries, a warp for each.
 DEVICE void prepare_queries(const Cache& cache, const float* first, u32 count, u32 kv_head, u32 own_warp,
                             const Shared& shared) {

@@ -23,12 +23,13 @@ struct LevelTable {
         if (!has_table(codec.coding.bits)) return;
         const u32 copies = CONSTANT(table_copies), quads = copies / 4;
         const float level = __fdividef(codec.levels[lane() % 16], codec.peak);
-        UNROLL_2 for (u32 i = threadIdx.x; i < 256 * quads; i += blockDim.x) {
-            const u32 byte = DIVIDED(4 * i, table_copies);
+        // All threads go round equally often. If a shuffle might diverge, the driver serialises every later `wgmma`.
+        UNROLL_2 for (u32 done = 0; done < 256 * quads; done += blockDim.x) {
+            const u32 i = done + threadIdx.x, byte = DIVIDED(4 * i, table_copies);
             const float first = __shfl_sync(ALL_LANES, level, byte % 16),
                         second = __shfl_sync(ALL_LANES, level, byte / 16);
             const u32 pair = as_bfloat ? bf16_pair(first, second) : small_f16_pair(first, second);
-            store(shared_memory() + 16 * (256 * side * quads + i), uint4{pair, pair, pair, pair});
+            if (i < 256 * quads) store(shared_memory() + 16 * (256 * side * quads + i), uint4{pair, pair, pair, pair});
         }
     }
 
@@ -77,6 +78,22 @@ template <bool AS_BFLOAT> DEVICE uint4 expand_octet(const LevelTable& table, u32
     return pack(pairs);
 }
 
+DEVICE uint4 scale_octet(uint4 levels, uint4 scales, uint4 means = {}) {
+    return {pair_multiply_add(levels.x, scales.x, means.x), pair_multiply_add(levels.y, scales.y, means.y),
+            pair_multiply_add(levels.z, scales.z, means.z), pair_multiply_add(levels.w, scales.w, means.w)};
+}
+
+// A warp makes a query's window, or zeros for a null one, column `index` of the B operands: `[strips][lane]`.
+DEVICE void store_query(const float* window, u32 index, uint4* operands, bool is_paired) {
+    ROLLED for (u32 octet = lane(); octet < 4 * CONSTANT(key_strips); octet += WARP) {
+        const float4 a = window ? load<float4>(window + 8 * octet) : float4{};
+        const float4 b = window ? load<float4>(window + 8 * octet + 4) : float4{};
+        operands[octet / 4 * WARP + 4 * index + octet % 4] =
+            is_paired ? uint4{f16_pair(a.x, b.x), f16_pair(a.y, b.y), f16_pair(a.z, b.z), f16_pair(a.w, b.w)}
+                      : uint4{f16_pair(a.x, a.y), f16_pair(a.z, a.w), f16_pair(b.x, b.y), f16_pair(b.z, b.w)};
+    }
+}
+
 // `sums[line][query] += octets[line] . b`, for a lane's four lines.
 template <bool BF16> DEVICE void multiply_octets(float (&sums)[4][2], const uint4 (&octets)[4], uint4 b) {
     UNROLL for (u32 line = 0; line < 4; line += 2) {
@@ -84,6 +101,18 @@ template <bool BF16> DEVICE void multiply_octets(float (&sums)[4][2], const uint
         const uint4 first = {upper.x, lower.x, upper.y, lower.y}, second = {upper.z, lower.z, upper.w, lower.w};
         if constexpr (BF16) mma_bf16(sums[line], first, b.x, b.y), mma_bf16(sums[line], second, b.z, b.w);
         else mma_f16(sums[line], first, b.x, b.y), mma_f16(sums[line], second, b.z, b.w);
+    }
+}
+
+// Turns four columns of each of eight rows into an octet for each column, in paired order.
+DEVICE void transpose_rows(const uint2 (&rows)[8], uint4 (&octets)[4]) {
+    UNROLL for (u32 n = 0; n < 4; n++) {
+        u32 pairs[4];
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            pairs[i] = permute_bytes(n < 2 ? rows[i].x : rows[i].y, n < 2 ? rows[i + 4].x : rows[i + 4].y,
+                                     n % 2 ? 0x7632 : 0x5410);
+        }
+        octets[n] = pack(pairs);
     }
 }
 
@@ -109,26 +138,19 @@ struct DenseRows {
         return {bf16_to_f16_pair(v.x), bf16_to_f16_pair(v.y), bf16_to_f16_pair(v.z), bf16_to_f16_pair(v.w)};
     }
 
-    // The octets of eight rows in four neighbouring columns, in paired order. bf16 stays bf16.
+    // Four columns of a value as f16, or as bf16 if that is how they are stored.
+    DEVICE uint2 value_columns(u64 row, u64 column) const {
+        if (stride % STRIP != 0 && column >= stride) return {};
+        if (coding.bits != 32) return load<uint2>(at(row, column));
+        const float4 v = load<float4>(at(row, column));
+        return {f16_pair(v.x, v.y), f16_pair(v.z, v.w)};
+    }
+
+    // The octets of eight rows in four neighbouring columns.
     DEVICE void value_octets(u64 row, u64 column, uint4 (&octets)[4]) const {
-        uint2 rows[8] = {};
-        UNROLL for (u32 i = 0; i < 8; i++) {
-            if (stride % STRIP != 0 && column >= stride) continue;
-            if (coding.bits == 32) {
-                const float4 v = load<float4>(at(row + i, column));
-                rows[i] = {f16_pair(v.x, v.y), f16_pair(v.z, v.w)};
-            } else {
-                rows[i] = load<uint2>(at(row + i, column));
-            }
-        }
-        UNROLL for (u32 n = 0; n < 4; n++) {
-            u32 pairs[4];
-            UNROLL for (u32 i = 0; i < 4; i++) {
-                pairs[i] = permute_bytes(n < 2 ? rows[i].x : rows[i].y, n < 2 ? rows[i + 4].x : rows[i + 4].y,
-                                         n % 2 ? 0x7632 : 0x5410);
-            }
-            octets[n] = pack(pairs);
-        }
+        uint2 rows[8];
+        UNROLL for (u32 i = 0; i < 8; i++) rows[i] = value_columns(row + i, column);
+        transpose_rows(rows, octets);
     }
 };
 

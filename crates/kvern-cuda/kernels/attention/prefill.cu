@@ -5,48 +5,12 @@
 // Four warps produce tiles into a ring of panels. Two groups of four consume them, each for 64
 // queries, and drift apart so that one's softmax runs beside the other's products.
 #include <attention/prefill_panels.cuh>
-
-struct Prefill {
-    Cache cache;
-    PrefillInputs inputs;
-    Partials partials;
-    const u32* first_listed;  // [listed segments]: where each one's tokens start in `partials`
-    u32 splits, zero;
-};
+#include <attention/prefill_work.cuh>
 
 constexpr u32 GROUP = 4 * WARP;
 constexpr u32 CONSUMERS = 2;
 constexpr u32 BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr u32 PRODUCER_BARRIER = 1;
-
-// The tiles that a block visits: its split of the earlier pages, and in the last split the sinks
-// and the segment's own page.
-struct Tiles {
-    u32 first_paged;  // the first position that is read from an earlier page
-    u32 first_tile, paged_count;
-    u32 sinks_count;
-    u32 first_own_tile, count;
-
-    DEVICE Tiles(const Prefill& p, const Segment& segment, u32 split, u32 first_position, u32 last_position) {
-        const u32 own_start = segment.page_index() * PAGE_TOKENS, first_visible = p.cache.first_visible(first_position);
-        first_paged = min(max(first_visible, p.cache.has_sinks() ? SINK_TOKENS : 0), own_start);
-        const u32 all = own_start / TILE - first_paged / TILE;
-        const auto share = [&](u32 index) { return all / p.splits * index + all % p.splits * index / p.splits; };
-        first_tile = first_paged / TILE + share(split), paged_count = share(split + 1) - share(split);
-        const bool is_last = split + 1 == p.splits;
-        sinks_count = is_last && p.cache.has_sinks() && own_start != 0 && first_visible < SINK_TOKENS;
-        first_own_tile = max(first_visible, own_start) / TILE;
-        count = paged_count + sinks_count + (is_last ? last_position / TILE + 1 - first_own_tile : 0);
-    }
-
-    DEVICE bool is_sinks(u32 index) const { return index - paged_count < sinks_count; }
-
-    DEVICE u32 start(u32 index) const {
-        return TILE * (index < paged_count ? first_tile + index
-                       : is_sinks(index)   ? 0
-                                           : first_own_tile + index - paged_count - sinks_count);
-    }
-};
 
 // The panels in shared memory. Each stage has a barrier for each consumer, on which it waits for a
 // tile, and one on which the producers wait for the stage to be free.
@@ -80,7 +44,7 @@ struct Ring {
     }
 };
 
-DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles& tiles, u32 kv_head, u32 first_strip) {
+DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles<TILE>& tiles, u32 kv_head, u32 first_strip) {
     const Cache& cache = p.cache;
     const Pages key_pages = cache.pages(KEYS), value_pages = cache.pages(VALUES);
     const Coding key_coding = key_pages.codec.coding, value_coding = value_pages.codec.coding;
@@ -149,7 +113,7 @@ DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles& tiles
 }
 
 // A query is a head of a token, with a KV head's group of heads innermost. A lane has two.
-DEVICE void consume(const Prefill& p, const Segment& segment, const Tiles& tiles, u32 kv_head, u32 first_strip) {
+DEVICE void consume(const Prefill& p, const Segment& segment, const Tiles<TILE>& tiles, u32 kv_head, u32 first_strip) {
     const Cache& cache = p.cache;
     const u32 key_strips = CONSTANT(key_strips), consumer = __shfl_sync(ALL_LANES, warp() / 4, 0);
     const u32 query_count = segment.len * cache.group(), first_query = BLOCK_QUERIES * blockIdx.x + 16 * warp();
@@ -280,8 +244,8 @@ KERNEL(prefill, Prefill) {
     if (first_query >= query_count) return;
 
     const u32 last_query = min(first_query + BLOCK_QUERIES, query_count) - 1;
-    const Tiles tiles(p, segment, blockIdx.z % p.splits, segment.position + DIVIDED(first_query, group),
-                      segment.position + DIVIDED(last_query, group));
+    const Tiles<TILE> tiles(p, segment, blockIdx.z % p.splits, segment.position + DIVIDED(first_query, group),
+                            segment.position + DIVIDED(last_query, group));
     // The shuffle shows the compiler that a warp goes one way.
     if (__shfl_sync(ALL_LANES, warp() / 4, 0) == CONSUMERS) {
 #if HOPPER

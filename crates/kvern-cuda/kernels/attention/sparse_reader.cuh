@@ -1,11 +1,13 @@
-// How sparse attention reads a block of four positions, four columns at a time, for any cache type.
+// How sparse attention reads its blocks of four positions, for any cache type.
 //
-// One load has those 16 codes on either side: a word holds four neighbours along the summed axis,
-// and four words lie side by side across it.
+// Eight blocks make a *tile*, which goes to the tensor cores as in `decode_tiles.cuh`. Of the keys,
+// quad `g` reads block `g`. Of the values, lane `c` of each quad reads blocks `2c` and `2c + 1`.
 #pragma once
 #include <attention/octets.cuh>
 
-struct Block {
+constexpr u32 TILE_BLOCKS = RUN / BLOCK_TOKENS;
+
+struct alignas(16) Block {
     u32 page, row;
     u32 rows;     // those that the token sees: 0 past the end of its list
     u32 in_slot;  // where a sealed side has it in f16: `IN_PAGE` if it does not
@@ -13,66 +15,127 @@ struct Block {
 
 enum : u32 { IN_PAGE, IN_SINKS, IN_OPEN_PAGE };
 
+// The words that hold a block's codes in four neighbouring keys or value columns.
+struct BlockCodes {
+    u32 low[4] = {}, high[4] = {};
+};
+
+// Whatever is asked of a block in a form that it does not have is zeros.
 template <u32 SIDE> struct BlockReader {
     const Cache& cache;
     const Segment& segment;
     Pages pages;
     u32 head;
-    const float* levels;  // in shared memory
+
+    DEVICE u32 family() const { return pages.codec.coding.family; }
+    DEVICE u32 bits() const { return pages.codec.coding.bits; }
 
     DEVICE bool is_coded(const Block& block) const {
-        const u32 family = pages.codec.coding.family;
-        return family == BLOCKS || (family == SEALED && block.in_slot == IN_PAGE);
+        return block.rows != 0 && (family() == BLOCKS || (family() == SEALED && block.in_slot == IN_PAGE));
     }
 
-    DEVICE bool has_mean(const Block& block) const { return pages.codec.coding.family == SEALED && is_coded(block); }
+    DEVICE bool is_dense(const Block& block) const { return family() != BLOCKS && block.rows != 0 && !is_coded(block); }
 
-    // `column` counts from the start of the head's window, here and below.
-    DEVICE void mean(const Block& block, u32 column, float (&found)[4]) const {
-        const uint2 halves = load<uint2>(pages.page(block.page) + pages.mean(head) + 2 * column);
-        unpack(float4{first_f16(halves.x), second_f16(halves.x), first_f16(halves.y), second_f16(halves.y)}, found);
+    // Some neighbouring f16 of a sealed page's mean. `column` counts from the start of the head's window.
+    template <class T> DEVICE T mean(const Block& block, u32 column) const {
+        if (family() != SEALED || !is_coded(block)) return {};
+        return load<T>(pages.page(block.page) + pages.mean(head) + 2 * column);
     }
 
-    // `[row][column]`, still rotated if the block is coded. Rows that are not seen are zeros.
-    DEVICE void read(const Block& block, u32 column, float (&found)[4][4]) const {
-        if (is_coded(block)) read_coded(block, pages.window_start(head) + column, found);
-        else read_dense(block, column, found);
-    }
-
-    DEVICE void read_coded(const Block& block, u32 column, float (&found)[4][4]) const {
-        const Coding coding = pages.codec.coding;
+    // The factors on the levels of a strip's four rows. Rows that are not seen get 0.
+    DEVICE void scales(const Block& block, u32 strip, float (&found)[4]) const {
         const u8* page = pages.page(block.page);
-        const u8* run = page + run_offset(SIDE, coding.bits, block.row, column);
-        const u32 index = (SIDE == KEYS ? column : block.row) % RUN;
-        const Field low = low_field(coding.bits, index), high = high_field(coding.bits, index);
-        u32 words[4], tops[4] = {};
-        unpack(load<uint4>(run + 4 * word_step(SIDE) * low.word), words);
-        if (has_high_field(coding.bits)) unpack(load<uint4>(run + 4 * word_step(SIDE) * high.word), tops);
-
-        const u8* scales = page + pages.row_scales(coding, head, column);
-        const float factor = coding.family == SEALED ? load<float>(page + pages.unit(head)) : pages.codec.gain;
-        UNROLL for (u32 row = 0; row < 4; row++) {
-            const u32 at = block.row + row;
-            const float stored = coding.family == SEALED ? scales[at] : from_f16(load<u16>(scales + 2 * at));
-            const float scale = row < block.rows ? stored * factor : 0.0f;
-            UNROLL for (u32 i = 0; i < 4; i++) {
-                const u32 word = SIDE == KEYS ? row : i, byte = SIDE == KEYS ? i : row;
-                const u32 code = (words[word] >> (low.shift + 8 * byte) & ((1 << low.width) - 1)) |
-                                 (tops[word] >> (high.shift + 8 * byte) & ((1 << high.width) - 1)) << low.width;
-                found[row][i] = scale * (has_table(coding.bits) ? levels[code] : grid_level(coding.bits, code));
-            }
+        const u8* stored = page + pages.row_scales(pages.codec.coding, head, pages.window_start(head) + STRIP * strip);
+        uint2 words = {};
+        float unit = pages.codec.gain;
+        if (is_coded(block) && family() == BLOCKS) words = load<uint2>(stored + 2 * block.row);
+        if (is_coded(block) && family() == SEALED) {
+            words.x = load<u32>(stored + block.row);
+            unit = load<float>(page + pages.unit(head));
+        }
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            const float scale = family() == SEALED ? float(words.x >> 8 * i & 0xff)
+                                                   : from_f16((i < 2 ? words.x : words.y) >> 16 * (i % 2));
+            found[i] = i < block.rows ? scale * unit * pages.codec.peak : 0.0f;
         }
     }
 
-    DEVICE void read_dense(const Block& block, u32 column, float (&found)[4][4]) const {
+    DEVICE BlockCodes codes(const Block& block, u32 column, u32 low_word, u32 high_word, bool has_high) const {
+        BlockCodes found;
+        if (!is_coded(block)) return found;
+        const u8* run = pages.page(block.page) + run_offset(SIDE, bits(), block.row, pages.window_start(head) + column);
+        unpack(stream_16(run + 4 * word_step(SIDE) * low_word), found.low);
+        if (has_high) unpack(stream_16(run + 4 * word_step(SIDE) * high_word), found.high);
+        return found;
+    }
+
+    DEVICE DenseRows dense_rows(const Block& block) const {
         const Coding coding = open_coding(pages.codec.coding);
-        const u8* rows = pages.codec.coding.family != SEALED ? head_in_page(pages, coding, block.page, head)
-                         : block.in_slot == IN_SINKS         ? cache.sinks_slot(segment) + pages.sink_row(head, 0)
-                                                             : cache.open_slot(segment) + pages.open_row(head, 0);
-        UNROLL for (u32 i = 0; i < 16; i++) {
-            const bool exists = i / 4 < block.rows && column < pages.stride;
-            found[i / 4][i % 4] =
-                exists ? load_dense(coding, rows, (block.row + i / 4) * pages.stride + column + i % 4) : 0.0f;
+        const u8* start = family() != SEALED          ? head_in_page(pages, coding, block.page, head)
+                          : block.in_slot == IN_SINKS ? cache.sinks_slot(segment) + pages.sink_row(head, 0)
+                                                      : cache.open_slot(segment) + pages.open_row(head, 0);
+        return {start, pages.stride, coding};
+    }
+};
+
+// A lane gets octet `c` of a strip, for each of a block's four keys.
+struct KeyReader : BlockReader<KEYS> {
+    DEVICE BlockCodes fetch(const Block& block, u32 strip) const {
+        return codes(block, STRIP * strip, low_word(bits(), in_quad()), high_word(bits(), in_quad()),
+                     has_high_field(bits()) || bits() == 8);
+    }
+
+    DEVICE void expand(const BlockCodes& codes, uint4 (&octets)[4]) const {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            octets[i] = expand_octet<false>(LevelTable(KEYS), bits(), in_quad(), codes.low[i], codes.high[i]);
         }
+    }
+
+    DEVICE void read_dense(const Block& block, u32 strip, uint4 (&octets)[4]) const {
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            const bool exists = is_dense(block) && i < block.rows;
+            octets[i] = exists ? dense_rows(block).key_octet(block.row + i, STRIP * strip + 8 * in_quad()) : uint4{};
+        }
+    }
+};
+
+// A lane gets columns `4g` to `4g + 3` of a strip, each as an octet of the rows of two blocks.
+struct ValueReader : BlockReader<VALUES> {
+    static DEVICE u32 column(u32 strip) { return STRIP * strip + 4 * quad(); }
+
+    DEVICE BlockCodes fetch(const Block& block, u32 strip) const {
+        const u32 index = block.row % RUN;
+        return codes(block, column(strip), low_field(bits(), index).word, high_field(bits(), index).word,
+                     has_high_field(bits()));
+    }
+
+    // The codes of a block's four rows in column `i`, a byte for each.
+    DEVICE u32 code_bytes(const Block& block, const BlockCodes& codes, u32 i) const {
+        const auto bytes = [](u32 word, Field field) {
+            return word >> field.shift & 0x01010101 * ((1 << field.width) - 1);
+        };
+        const Field low = low_field(bits(), block.row % RUN), high = high_field(bits(), block.row % RUN);
+        return bytes(codes.low[i], low) | bytes(codes.high[i], high) << low.width;
+    }
+
+    DEVICE void expand(const Block (&blocks)[2], const BlockCodes (&codes)[2], uint4 (&octets)[4]) const {
+        const LevelTable table(VALUES);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            const u32 first = code_bytes(blocks[0], codes[0], i), second = code_bytes(blocks[1], codes[1], i);
+            // Codes of two or three bits pass for those of four, and codes of six bits for those of eight.
+            const auto widened = [&](u32 bytes) { return bits() == 6 ? bytes << 2 | 0x02020202 : bytes; };
+            octets[i] = has_table(bits()) ? expand_octet<false>(table, 4, 0, first | second << 4, 0)
+                                          : expand_octet<false>(table, 8, 0, widened(first), widened(second));
+        }
+    }
+
+    DEVICE void read_dense(const Block (&blocks)[2], u32 strip, uint4 (&octets)[4]) const {
+        uint2 rows[8];
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            const Block& block = blocks[i / 4];
+            const bool exists = is_dense(block) && i % 4 < block.rows;
+            rows[i] = exists ? dense_rows(block).value_columns(block.row + i % 4, column(strip)) : uint2{};
+        }
+        transpose_rows(rows, octets);
     }
 };

@@ -6,6 +6,7 @@
 struct Append {
     Cache cache;
     float* rows[3];             // keys, values and queries, each [tokens][heads][head_size]
+    const float* raw_values;    // where the values are read from, if they have a norm
     const float* norms[3];      // [head_size], or null
     const double* frequencies;  // [pairs]: whole turns for each position
     float epsilons[3];
@@ -48,7 +49,8 @@ template <u32 PART> DEVICE void append_part(const Append& p) {
     const u32 position = segment.position + token - segment.first_token, row = position % PAGE_TOKENS;
     const u32 size = cache.head_size(), pairs = CONSTANT(pairs) * (PART != VALUES);
     const float* norm = p.norms[PART];
-    const bool has_norm = PART != VALUES && CONSTANT(has_norms), has_adjacent_pairs = CONSTANT(has_adjacent_pairs);
+    const bool has_norm = PART == VALUES ? CONSTANT(has_value_norm) : CONSTANT(has_norms);
+    const bool has_adjacent_pairs = CONSTANT(has_adjacent_pairs);
     u8* page = cache.own_page(side, segment);
 
     float2* turns = (float2*)shared_memory();  // [pairs]: cosine and sine
@@ -74,12 +76,13 @@ template <u32 PART> DEVICE void append_part(const Append& p) {
     float* token_row = p.rows[PART] + u64(token) * heads * size;
     ROLLED for (u32 head = first_head + uniform_warp(); head < end_head; head += warps()) {
         float* values = token_row + head * size;
+        const float* given = PART == VALUES && has_norm ? p.raw_values + (u64(token) * heads + head) * size : values;
         float squares = 0.0f;
         UNROLL_8 for (u32 first = 0; first < size; first += WARP) {
             const u32 i = first + lane();
             if (size % WARP != 0 && i >= size) break;
-            squares += values[i] * values[i];
-            scratch[i] = has_norm ? values[i] * norm[i] : values[i];
+            squares += given[i] * given[i];
+            scratch[i] = has_norm ? given[i] * norm[i] : given[i];
         }
         const float scale = has_norm ? 1.0f / sqrtf(warp_sum(squares) / size + p.epsilons[PART]) : 1.0f;
         __syncwarp();

@@ -114,6 +114,10 @@ struct Pages {
         return scales_offset + PAGE_TOKENS * (coding.family == SEALED ? head : 2 * codec.block_of(column));
     }
 
+    // How many scales a row of a head's window has, if they are counted by strip, and which a strip takes.
+    DEVICE u32 scale_count() const { return codec.coding.family == BLOCKS ? strips : codec.coding.family == SEALED; }
+    DEVICE u32 scale_of_strip(u32 strip) const { return codec.coding.family == BLOCKS ? strip : 0; }
+
     DEVICE u32 mean(u32 head) const { return means_offset + 2 * head * stride; }
     DEVICE u32 unit(u32 head) const { return units_offset + 4 * head; }
 

@@ -1,5 +1,5 @@
-// Adds each token's results to the stream, in the order of its slots and under their weights.
-// The grid is `[tokens][groups of columns]`.
+// Adds each token's results to the stream, in the order of its slots and under their weights, or puts
+// their sum in its place. The grid is `[tokens][groups of columns]`.
 #include <experts/router.cuh>
 
 struct Combine {
@@ -17,7 +17,7 @@ template <u32 COUNT> DEVICE void add_results(const Combine& p) {
     const u32 token = blockIdx.x, width = CONSTANT(width), column = COUNT * (blockIdx.y * blockDim.x + threadIdx.x);
     if (column >= width) return;
     float* stream = p.stream + u64(token) * width + column;
-    Run sums = load<Run>(stream);
+    Run sums = CONSTANT(accumulates) ? load<Run>(stream) : Run{};
     UNROLL_4 for (u32 slot = 0; slot < slots(); slot++) {
         const float* row =
             slot < used() ? p.routed + u64(token * used() + slot) * width : p.shared + u64(token) * width;

@@ -1,4 +1,4 @@
-// The down products of a few tokens' experts, added to the stream: see `matvec.cuh`.
+// The down products of a few tokens' experts, added to the stream or stored: see `matvec.cuh`.
 //
 // The grid is `[blocks][tokens]`. A token's slots lie side by side as the column tiles of one wide
 // matrix, so a block sums over all of them in a fixed order.

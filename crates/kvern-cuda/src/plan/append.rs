@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{CacheLayout, Encoding, MAX_HEAD_SIZE, RopePairing};
-use kvern_ops::{Append, Attention, Program, Result};
+use kvern_ops::{Append, Attention, Normalize, Op, Program, Result};
 
 use super::pages::{Cache, SIDES, has_dense_rotation};
 use super::{Needs, Step};
@@ -16,6 +16,7 @@ const WARPS: usize = 8;
 struct AppendParameters {
     cache: Cache,
     rows: [u64; 3],
+    raw_values: u64,
     norms: [u64; 3],
     frequencies: u64,
     epsilons: [f32; 3],
@@ -33,6 +34,29 @@ fn append_shared_bytes(layout: &CacheLayout) -> usize {
             .map(|page| page.columns() * (1 + usize::from(has_dense_rotation(page))))
             .max()
             .unwrap_or(0))
+}
+
+/// An append whose kernel also applies the norm on its values.
+pub(super) struct NormedAppend<'a> {
+    pub value_norm: &'a Normalize,
+    pub append: &'a Append,
+}
+
+impl<'a> NormedAppend<'a> {
+    pub const OPS: usize = 2;
+
+    /// If `ops` start with such a pair.
+    pub fn find(program: &Program, ops: &'a [Op]) -> Option<Self> {
+        let [Op::Normalize(value_norm), Op::Append(append), ..] = ops else { return None };
+        let attention = &append.attention;
+        // Other blocks change the keys and the queries meanwhile.
+        let is_chain = value_norm.output == attention.value
+            && ![attention.key, attention.query].contains(&value_norm.input);
+        let is_plain = value_norm.norm.weight.len() == program.layout(attention).head_size()
+            && value_norm.runs == 1
+            && !value_norm.accumulate;
+        (is_chain && is_plain).then_some(Self { value_norm, append })
+    }
 }
 
 impl Needs {
@@ -63,6 +87,7 @@ impl Step<'_> {
                 op.is_some_and(|op| op.rope.pairing() == RopePairing::Adjacent),
             )
             .with("has_norms", op.is_some_and(|op| op.head_norms.is_some()))
+            .with("has_value_norm", false)
     }
 
     /// Puts the rows of the step's whole pages where attention reads them, as an append would.
@@ -77,10 +102,11 @@ impl Step<'_> {
         Ok(())
     }
 
-    pub(super) fn append(&mut self, op: &Append) -> Result<()> {
-        let norms =
-            op.head_norms.as_ref().map_or([None; 3], |[query, key]| [Some(key), None, Some(query)]);
+    pub(super) fn append(&mut self, op: &Append, value_norm: Option<&Normalize>) -> Result<()> {
+        let [query_norm, key_norm] = [0, 1].map(|i| op.head_norms.as_ref().map(|norms| &norms[i]));
+        let norms = [key_norm, value_norm.map(|op| &op.norm), query_norm];
         let parameters = AppendParameters {
+            raw_values: value_norm.map_or(0, |op| self.buffer(op.input)),
             norms: norms.map(|norm| self.floats(norm.map(|norm| &norm.weight))),
             frequencies: self.constant(Constant::Frequencies(op.rope.clone())),
             epsilons: norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon)),
@@ -88,9 +114,10 @@ impl Step<'_> {
         };
         let grid = [self.shape.tokens, 2 + op.attention.heads.div_ceil(WARPS), 1];
         let layout = self.program.layout(&op.attention);
-        let (kernel, shared_bytes) =
-            (self.append_kernel(&op.attention, Some(op)), append_shared_bytes(layout));
-        self.push(kernel.launch(grid, shared_bytes, parameters));
+        let kernel = self
+            .append_kernel(&op.attention, Some(op))
+            .with("has_value_norm", value_norm.is_some());
+        self.push(kernel.launch(grid, append_shared_bytes(layout), parameters));
         self.seal_whole_pages(op)
     }
 }

@@ -14,6 +14,7 @@ const SCORING_WARPS: usize = 8;
 /// The blocks for each multiprocessor beyond which a warp takes several pages, and so spreads the
 /// cost of its queries.
 const SCORING_BLOCKS: usize = 4;
+const LISTING_WARPS: usize = 32;
 /// `Shared` in `list_blocks.cu`.
 const LISTING_BYTES: usize = 4 * 256 + 8 + 8 * WARP;
 
@@ -104,7 +105,8 @@ impl Step<'_> {
                 self.push(kernel.launch(grid, queries_bytes(self.program, op), pass));
             }
             let pass = Pass { index, buffer: self.buffer(op.output) };
-            self.push(Kernel::new("list_blocks", 16).launch([count, 1, 1], LISTING_BYTES, pass));
+            let kernel = Kernel::new("list_blocks", LISTING_WARPS);
+            self.push(kernel.launch([count, 1, 1], LISTING_BYTES, pass));
         }
         Ok(())
     }

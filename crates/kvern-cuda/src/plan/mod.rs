@@ -9,6 +9,7 @@ mod convert;
 mod delta_step;
 mod experts;
 mod indexer;
+mod normalize;
 mod pages;
 mod product;
 mod recurrent;
@@ -22,8 +23,10 @@ use std::sync::Arc;
 use kvern_ops::gpu::used_rows;
 use kvern_ops::{BufferId, EmbedNgrams, Error, Feature, Op, OpView, Program, Result};
 
+use self::append::NormedAppend;
 use self::delta_step::DeltaStep;
 use self::experts::ExpertsOp;
+use self::normalize::NormChain;
 use self::product::ProductOp;
 #[cfg(test)]
 pub(crate) use self::{
@@ -53,6 +56,7 @@ const FEATURES: &[Feature] = &[
     Feature::LearnedLogits,
     Feature::ElementwiseScale,
     Feature::ExpertScales,
+    Feature::ExpertsOutput,
     Feature::NormRuns,
     Feature::Dilation,
     Feature::SparseAttention,
@@ -170,14 +174,26 @@ pub(crate) fn launches(
             step.index += DeltaStep::OPS;
             continue;
         }
+        if let Some(chain) = NormChain::find(program, &ops[step.index..]) {
+            step.normalize(chain);
+            step.index += NormChain::OPS;
+            continue;
+        }
+        if let Some(NormedAppend { value_norm, append }) =
+            NormedAppend::find(program, &ops[step.index..])
+        {
+            step.append(append, Some(value_norm))?;
+            step.index += NormedAppend::OPS;
+            continue;
+        }
         match op.view() {
             OpView::Embed(op) => step.embed(op)?,
             OpView::Project(op) => step.product(ProductOp::plain(op)?),
             OpView::GatedProject(op) => step.product(ProductOp::gated(op)?),
             OpView::Experts(op) => step.experts(&ExpertsOp::new(op)?),
-            OpView::Append(op) => step.append(op)?,
+            OpView::Append(op) => step.append(op, None)?,
             OpView::Attend(op) => step.attend(op)?,
-            OpView::Normalize(op) => step.normalize(op),
+            OpView::Normalize(op) => step.normalize(NormChain::alone(op)),
             OpView::Elementwise(op) => step.elementwise(op),
             OpView::Rotate(op) => step.rotate(op),
             OpView::Streams(op) => step.streams(op),

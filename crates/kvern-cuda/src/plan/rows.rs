@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Activation, RopePairing};
 use kvern_ops::{
-    BufferId, Columns, Elementwise, Embed, Normalize, Result, Rotate, StreamAction, Streams, TopK,
+    BufferId, Columns, Elementwise, Embed, Result, Rotate, StreamAction, Streams, TopK,
 };
 
 use super::Step;
@@ -37,16 +37,6 @@ struct SelectRows {
     output: u64,
     width: u32,
     padding: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct NormalizeParameters {
-    input: u64,
-    weights: u64,
-    output: u64,
-    runs: u32,
-    epsilon: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -133,27 +123,6 @@ impl Step<'_> {
             count: op.count as u32,
         };
         self.push(kernel.launch([self.rows(op.input), 1, 1], shared_bytes, parameters));
-    }
-
-    pub(super) fn normalize(&mut self, op: &Normalize) {
-        const WARPS: usize = 16;
-        let length = op.run_len();
-        let runs = self.rows(op.input) * self.width(op.input) / length;
-        let parameters = NormalizeParameters {
-            input: self.buffer(op.input),
-            weights: self.floats(&op.norm.weight),
-            output: self.buffer(op.output),
-            runs: runs as u32,
-            epsilon: op.norm.epsilon,
-        };
-        let run_warps = if length <= 256 { 1 } else { WARPS };
-        let kernel = Kernel::new("normalize", WARPS)
-            .with_blocks(4)
-            .with("length", length)
-            .with("weight_runs", op.runs)
-            .with("run_threads", WARP * run_warps)
-            .with("accumulates", op.accumulate);
-        self.push(kernel.launch([runs.div_ceil(WARPS / run_warps), 1, 1], 4 * WARP, parameters));
     }
 
     pub(super) fn elementwise(&mut self, op: &Elementwise) {

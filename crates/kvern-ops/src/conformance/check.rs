@@ -66,7 +66,7 @@ pub fn plain_batch(tokens: &[u32], outputs: usize) -> crate::Result<Batch> {
     Ok(batch)
 }
 
-/// Runs a program on a backend and on the reference, and compares what its op writes.
+/// Runs a program on a backend and on the reference, and compares what its ops write.
 pub fn compare(
     backend: &dyn Backend,
     program: &Program,
@@ -82,7 +82,8 @@ pub fn compare(
     let [tested, reference] = &mut sides;
     for (index, spec) in program.buffers().iter().enumerate() {
         let buffer = BufferId(index);
-        let bound = if program.ops()[0].writes().contains(&buffer) { bound } else { 0.0 };
+        let is_written = program.ops().iter().any(|op| op.writes().contains(&buffer));
+        let bound = if is_written { bound } else { 0.0 };
         let (actual, expected) = (tested.rows(buffer, batch)?, reference.rows(buffer, batch)?);
         expect_close(&format!("buffer {index}"), &actual, &expected, spec.width, bound)?;
     }

@@ -64,6 +64,7 @@ struct Scenario {
     hidden: usize,
     form: Form,
     data: Data,
+    has_output: bool,
 }
 
 const BASE: Scenario = Scenario {
@@ -75,6 +76,7 @@ const BASE: Scenario = Scenario {
     hidden: 256,
     form: Form::Plain,
     data: Data::Normal,
+    has_output: false,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -103,6 +105,8 @@ pub fn cases() -> Vec<Case> {
         add(is_essential, Scenario { tokens, form: Form::Sigmoid, used: 3, ..narrow });
         add(is_essential, Scenario { tokens, form: Form::Mixed, ..BASE });
         add(false, Scenario { tokens, form: Form::FinerShared, ..BASE });
+        add(is_essential, Scenario { tokens, form: Form::Biased, has_output: true, ..narrow });
+        add(tokens == 1, Scenario { tokens, form: Form::Mixed, has_output: true, ..BASE });
     }
     for tokens in [1, 4, 150] {
         let plain = Scenario { tokens, ..narrow };
@@ -121,7 +125,9 @@ pub fn cases() -> Vec<Case> {
         add(false, Scenario { tokens, experts: 32, used: Mixture::MAX_USED, ..small });
     }
     // Enough tokens for each expert to fill the largest tiles, and rows of real lengths.
-    add(false, Scenario { tokens: 1100, experts: 9, used: 4, ..small });
+    for has_output in [false, true] {
+        add(false, Scenario { tokens: 1100, experts: 9, used: 4, has_output, ..small });
+    }
     for tokens in [1, 2, 40] {
         let real = Scenario { tokens, experts: 10, ..BASE };
         add(false, Scenario { used: 8, width: 2048, hidden: 512, form: Form::FusedShared, ..real });
@@ -132,10 +138,11 @@ pub fn cases() -> Vec<Case> {
 
 impl Scenario {
     fn case(self) -> Case {
-        let Self { ty, tokens, experts, used, width, hidden, form, data } = self;
-        let name = format!(
+        let Self { ty, tokens, experts, used, width, hidden, form, data, has_output } = self;
+        let mut name = format!(
             "type={ty},tokens={tokens},experts={experts},used={used},width={width},hidden={hidden},form={form:?},data={data:?}"
         );
+        name.extend(has_output.then_some(",output=true"));
         Case::new(OpKind::Experts, name, move |backend| self.check(backend))
     }
 
@@ -161,18 +168,23 @@ impl Scenario {
 
         let mut program = Program::new(Limits::new(self.tokens + 2, 2));
         let stream = program.add_buffer(rows, self.width)?;
-        program.push(Experts::new(stream, norm, mixture))?;
+        let mut op = Experts::new(stream, norm, mixture);
+        if self.has_output {
+            op = op.with_output(program.add_buffer(rows, self.width)?);
+        }
+        let target = op.target();
+        program.push(op)?;
         let batch = plain_batch(&vec![0; self.tokens], 0)?;
         let result = |loaded: &mut Loaded| -> Check<Vec<f32>> {
             loaded.write(stream, &inputs)?;
             loaded.run(&batch)?;
-            Ok(loaded.rows(stream, &batch)?.split_off(spoiled_rows * self.width))
+            Ok(loaded.rows(target, &batch)?.split_off(spoiled_rows * self.width))
         };
         let mut tested = Loaded::new(backend, &program)?;
         let actual = result(&mut tested)?;
         let expected = result(&mut Loaded::new(&Reference::default(), &program)?)?;
         let error = if self.ty.dense().is_some() { DENSE_ERROR } else { QUANTISED_ERROR };
-        expect_close("the stream", &actual, &expected, self.width, PRODUCTS * error)?;
+        expect_close("the result", &actual, &expected, self.width, PRODUCTS * error)?;
         // Nothing may be left in the scratch, and the order of a sum may not depend on timing.
         expect_close("a second run", &result(&mut tested)?, &actual, self.width, 0.0)
     }

@@ -19,7 +19,9 @@ type Steps = &'static [[usize; 2]];
 const RAGGED: Steps = &[[134, 2], [1, 1], [1, 1], [5, 9], [1, 0]];
 /// More blocks than any kernel has threads.
 const DEEP: Steps = &[[4224, 0], [3, 1], [1, 1]];
-const PAGES: usize = 40;
+/// More than any kernel reads in one turn of its loop.
+const DEEPEST: Steps = &[[16_896, 0], [3, 1], [1, 1]];
+const PAGES: usize = 136;
 
 #[derive(Clone, Copy)]
 struct Scenario {
@@ -38,6 +40,7 @@ pub fn cases() -> Vec<Case> {
         // A pass has room for 11 tokens of two pages.
         (true, Scenario { heads: 5, size: 96, budget: 1, score_room: 22 * PAGE_BLOCKS, ..base }),
         (true, Scenario { heads: 2, size: 32, budget: 512, steps: DEEP, ..base }),
+        (false, Scenario { heads: 1, size: 32, budget: 512, steps: DEEPEST, ..base }),
         (false, Scenario { heads: 16, budget: 30, ..base }),
     ];
     let case = |(is_essential, scenario): (bool, Scenario)| {

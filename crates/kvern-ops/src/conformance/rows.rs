@@ -25,9 +25,16 @@ pub fn cases() -> Vec<Case> {
         for (accumulate, extent) in [false, true].into_iter().zip(extents()) {
             let name = format!("width={width},run={run},accumulate={accumulate}");
             cases.push(Case::new(OpKind::Norm, name, move |backend| {
-                normalize(backend, extent, [width, run], deviation, accumulate)
+                normalize(backend, extent, [width, run], deviation, accumulate, None)
             }));
         }
+    }
+    // A backend may run the norm and a scale after it as one kernel.
+    for (width, run) in [(4200, 4200), (35, 7)] {
+        let name = format!("width={width},run={run},accumulate=true,then=Scale");
+        cases.push(Case::new(OpKind::Norm, name, move |backend| {
+            normalize(backend, extents()[0], [width, run], 1.0, true, Some(0.3))
+        }));
     }
 
     // The output's width, the input's, and the columns that are read.
@@ -94,6 +101,7 @@ fn normalize(
     [width, run]: [usize; 2],
     deviation: f32,
     accumulate: bool,
+    then_scale: Option<f32>,
 ) -> Check {
     let mut random = Random::new(width as u64);
     let mut program = Program::new(Limits::new(7, 3));
@@ -106,6 +114,9 @@ fn normalize(
         inputs.push((output, random.normal(rows * width, 1.0)));
     }
     program.push(op)?;
+    if let Some(scale) = then_scale {
+        program.push(Elementwise::new(output, Activation::Identity, input).with_scale(scale))?;
+    }
     compare(backend, &program, &plain_batch(&[0; 5], 2)?, &inputs, ROW_ERROR)
 }
 

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use kvern_formats::{Gating, Matrix, Mixture, Norm, Router, RoutingRule};
 
-use super::definition::{Definition, used_features};
+use super::definition::{Definition, check_distinct, used_features};
 use crate::error::require;
 use crate::{BufferId, CacheId, Feature, OpKind, Program, Result};
 
-/// `stream += mixture(norm(stream))`, in place.
+/// `stream += mixture(norm(stream))`, in place, or `output = mixture(norm(stream))`.
 ///
 /// Which experts a token chose, and any sorting of tokens by expert, stay in the backend's scratch.
 /// A row that is not finite leaves its own result unspecified, and no other.
@@ -21,12 +21,25 @@ pub struct Experts {
     pub norm: Norm,
     /// The router and the experts.
     pub mixture: Arc<Mixture>,
+    /// `[rows, width]`. With it, the stream is only read.
+    pub output: Option<BufferId>,
 }
 
 impl Experts {
     /// Names the operands.
     pub fn new(stream: BufferId, norm: Norm, mixture: impl Into<Arc<Mixture>>) -> Self {
-        Self { stream, norm, mixture: mixture.into() }
+        Self { stream, norm, mixture: mixture.into(), output: None }
+    }
+
+    /// Sets [`Self::output`].
+    #[must_use]
+    pub fn with_output(self, output: BufferId) -> Self {
+        Self { output: Some(output), ..self }
+    }
+
+    /// The buffer that the op writes.
+    pub fn target(&self) -> BufferId {
+        self.output.unwrap_or(self.stream)
     }
 }
 
@@ -40,7 +53,7 @@ impl<'a> Definition<'a> for &'a Experts {
     }
 
     fn writes(self) -> Vec<BufferId> {
-        vec![self.stream]
+        vec![self.target()]
     }
 
     fn matrices(self) -> Vec<&'a Matrix> {
@@ -52,7 +65,10 @@ impl<'a> Definition<'a> for &'a Experts {
     }
 
     fn features(self, _: &Program) -> Vec<Feature> {
-        used_features([(Feature::ExpertScales, self.mixture.router.expert_scales.is_some())])
+        used_features([
+            (Feature::ExpertScales, self.mixture.router.expert_scales.is_some()),
+            (Feature::ExpertsOutput, self.output.is_some()),
+        ])
     }
 
     fn check(self, program: &Program) -> Result<()> {
@@ -60,7 +76,12 @@ impl<'a> Definition<'a> for &'a Experts {
         let width = mixture.width();
         let len = self.norm.weight.len();
         require!(len == width, "a norm over {len} features feeds a router over {width}");
-        program.check_f32(self.stream, program.buffer(self.stream)?.rows, width)?;
+        let rows = program.buffer(self.stream)?.rows;
+        program.check_f32(self.stream, rows, width)?;
+        if let Some(output) = self.output {
+            check_distinct([self.stream, output])?;
+            program.check_f32(output, rows, width)?;
+        }
         check_router(&mixture.router)?;
 
         let stacks = [&mixture.gate, &mixture.up, &mixture.down];

@@ -6,10 +6,13 @@ use super::{Linear, Step, Table, biased_product, combine, normalised, product};
 use crate::Experts;
 
 impl Step<'_> {
-    pub(super) fn experts(&mut self, Experts { stream, norm, mixture }: &Experts) {
+    pub(super) fn experts(&mut self, op @ Experts { stream, norm, mixture, output }: &Experts) {
         let Mixture { router, gate, up, down, gating, shared, .. } = &**mixture;
         let mut rows = self.load(*stream);
         let inputs = normalised(rows.clone(), Some(norm));
+        if output.is_some() {
+            rows.iter_mut().for_each(|row| row.fill(0.0));
+        }
         let mut add_expert = |linears: [Linear; 3], users: &[(usize, f32)]| {
             let own_inputs = users.iter().map(|&(token, _)| inputs[token].clone()).collect();
             for (&(token, weight), result) in
@@ -45,7 +48,7 @@ impl Step<'_> {
                 &users,
             );
         }
-        self.store(*stream, rows);
+        self.store(op.target(), rows);
     }
 }
 

@@ -261,6 +261,7 @@ impl Planner<'_, '_> {
                 Window,
                 ElementwiseScale,
                 ExpertScales,
+                ExpertsOutput,
                 NormRuns,
                 Dilation,
                 SparseAttention,

@@ -1,6 +1,6 @@
 //! The blocks in which each token stands alone.
 
-use kvern_formats::Activation::{Gelu, Identity};
+use kvern_formats::Activation::Gelu;
 use kvern_formats::{Mixture, Norm};
 use kvern_model::{FeedForward, LayerInput, ParallelExperts};
 use kvern_ops::{BufferId, Elementwise, Experts, GatedProject, Normalize, StreamAction, Streams};
@@ -52,18 +52,15 @@ impl Builder {
         Ok(sum)
     }
 
-    /// A mixture's result. The op adds to what it reads, so it gets a copy, which is then taken off again.
+    /// A mixture's result, where it is not simply added to its input.
     fn experts_alone(
         &mut self,
         norm: &Norm,
         mixture: &Mixture,
         input: BufferId,
     ) -> Result<BufferId> {
-        let width = mixture.width();
-        let copy = self.emit(width, |output| Elementwise::new(input, Identity, output))?;
-        self.push(Experts::new(copy, norm.clone(), mixture.clone()))?;
-        self.emit(width, |output| {
-            Elementwise::new(input, Identity, output).with_scale(-1.0).with_addend(copy)
+        self.emit(mixture.width(), |output| {
+            Experts::new(input, norm.clone(), mixture.clone()).with_output(output)
         })
     }
 

@@ -16,8 +16,6 @@ const QUERIES: usize = 8;
 const TILE: usize = 32;
 /// The tiles of a token's own page, and that of the sinks.
 const OPEN_TILES: usize = PAGE_TOKENS / TILE + 1;
-/// The shared memory that the driver keeps for each block.
-const RESERVED_BYTES: usize = 1024;
 /// What a block's start and end cost, and what a merge does, in the time of one tile.
 const BLOCK_COST: usize = 4;
 const MERGE_COST: usize = 3;
@@ -104,7 +102,7 @@ impl Block {
         let sharing = 2;
         let parts = heads.value_parts();
         let teams = heads.most_decode_warps() / parts / sharing;
-        let room = (heads.traits.shared_bytes + RESERVED_BYTES) / sharing - RESERVED_BYTES;
+        let room = heads.shared_room(sharing);
         let mut blocks = heads.tables().take(2).map(|table| Self::new(heads, teams, parts, table));
         let block = blocks.find(|block| teams >= 2 && block.shared_bytes <= room)?;
         Some(Self { sharing, open_teams: 1, ..block })

@@ -8,7 +8,7 @@ mod sparse;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::{CacheLayout, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
+use kvern_formats::{CacheLayout, Encoding, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
 use kvern_ops::gpu::follows_its_append;
 use kvern_ops::{Attend, Program, Result};
 
@@ -20,6 +20,10 @@ use crate::tables::{Table, most_long_segments};
 /// The most strips that fit a warp's registers.
 const HELD_STRIPS: usize = 8;
 const MOST_SPLITS: usize = 64;
+/// The shared memory that the driver keeps for each block.
+const RESERVED_BYTES: usize = 1024;
+/// Codes of more bits are their own levels, and need no table.
+const MOST_TABLE_BITS: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -64,9 +68,23 @@ impl<'a> Heads<'a> {
         STRIP_COLUMNS * self.key_strips.max(self.value_strips)
     }
 
+    /// The shared memory of each of so many blocks on one multiprocessor.
+    fn shared_room(&self, sharing: usize) -> usize {
+        (self.traits.shared_bytes + RESERVED_BYTES) / sharing - RESERVED_BYTES
+    }
+
+    /// As `Pages::scale_count` in the kernels.
+    fn scale_count(&self, side: Side) -> usize {
+        match self.layout.page(side).ty().encoding() {
+            Encoding::Dense(_) => 0,
+            Encoding::Blocks(_) => strips(self.layout.page(side)),
+            Encoding::Sealed(_) => 1,
+        }
+    }
+
     /// How many copies of the level table to try, best first, with the table's size.
     fn tables(&self) -> impl Iterator<Item = (usize, usize)> + Clone {
-        let has_table = |side| !self.layout.page(side).ty().encoding().levels().is_empty();
+        let has_table = |side| self.layout.page(side).ty().bits() <= MOST_TABLE_BITS;
         let copies: &[usize] =
             if SIDES.into_iter().any(has_table) { &[32, 16, 8, 4] } else { &[1] };
         copies.iter().map(|&copies| (copies, 256 * 2 * 4 * copies))
@@ -101,7 +119,7 @@ impl Needs {
         let heads = Heads::of(program, op, self.traits);
         self.check_shared("heads of this size", decode::Block::of(&heads).shared_bytes)?;
         if op.blocks.is_some() {
-            self.check_shared("sparse heads of this size", sparse::shared_bytes(&heads))?;
+            self.check_shared("sparse heads of this size", sparse::Block::of(&heads).shared_bytes)?;
         }
         self.add_floats(&op.learned_logits);
         self.add_work(heads.work(program));

@@ -7,15 +7,18 @@ use kvern_ops::{Attend, Result};
 use super::{HELD_STRIPS, Heads, MOST_SPLITS, Partials};
 use crate::kernel::WARP;
 use crate::plan::Step;
-use crate::plan::pages::Cache;
+use crate::plan::pages::{Cache, SIDES};
 use crate::tables::{Shape, Table};
 
-/// The queries of a KV head that a block takes.
+/// The most queries of a KV head that a block takes.
 pub(super) const QUERIES: usize = 128;
 /// The positions in a tile.
 const TILE: usize = 64;
 /// Eight that multiply, and four that expand the cache for them.
 const WARPS: usize = 12;
+const WIDE_WARPS: usize = 8;
+/// The sealed pages whose means are rotated at a time.
+const MEAN_PAGES: usize = 8;
 const ALIGN_WARPS: usize = 8;
 /// The rows that a block of that kernel takes.
 const ALIGN_ROWS: usize = 2 * ALIGN_WARPS;
@@ -49,26 +52,41 @@ struct Prefill {
     zero: u32,
 }
 
-/// How a block is laid out.
+/// Which kernel takes the heads, and how its blocks are laid out.
 pub(super) struct Block {
-    /// Of the values.
-    columns: usize,
-    stages: usize,
-    table_copies: usize,
+    module: &'static str,
+    warps: usize,
+    /// Of a KV head.
+    queries: usize,
+    /// The blocks that divide the values' columns.
+    parts: usize,
+    constants: Vec<(&'static str, usize)>,
     shared_bytes: usize,
 }
 
 impl Block {
-    /// `None` for heads so wide that every token takes the decode kernel.
+    /// `None` if no kernel fits the card, so that every token takes the decode kernel.
     pub fn of(heads: &Heads) -> Option<Self> {
+        if heads.key_strips <= HELD_STRIPS { Self::narrow(heads) } else { Self::wide(heads) }
+    }
+
+    /// For `prefill.cu`.
+    fn narrow(heads: &Heads) -> Option<Self> {
         let columns = if heads.value_strips <= 2 { 64 } else { 128 };
+        let has_whole_panels = columns == 128 && heads.value_strips.is_multiple_of(4);
         let stage_bytes = 2 * TILE * (STRIP_COLUMNS * heads.key_strips + columns);
-        // The producers' scales, and eight pages' means: in f16 for both sides, and in f32 for one.
-        let other_bytes = 16 * WARP + 8 * (2 * 2 + 4) * heads.widest_window();
+        // The producers' scales, and the means: in f16 for both sides, and in f32 for one.
+        let other_bytes = 16 * WARP + MEAN_PAGES * (2 * 2 + 4) * heads.widest_window();
         let block = |stages: usize, (table_copies, table_bytes): (usize, usize)| Self {
-            columns,
-            stages,
-            table_copies,
+            module: if columns == 64 { "prefill_64" } else { "prefill_128" },
+            warps: WARPS,
+            queries: QUERIES,
+            parts: (STRIP_COLUMNS * heads.value_strips).div_ceil(columns),
+            constants: vec![
+                ("has_whole_panels", has_whole_panels.into()),
+                ("stages", stages),
+                ("table_copies", table_copies),
+            ],
             shared_bytes: table_bytes + stages * stage_bytes + other_bytes,
         };
         let roomy =
@@ -76,9 +94,28 @@ impl Block {
         let tight = [2, 1]
             .into_iter()
             .flat_map(|stages| heads.tables().map(move |table| block(stages, table)));
-        let found =
-            roomy.chain(tight).find(|block| block.shared_bytes <= heads.traits.shared_bytes);
-        found.filter(|_| heads.key_strips <= HELD_STRIPS)
+        roomy.chain(tight).find(|block| block.shared_bytes <= heads.traits.shared_bytes)
+    }
+
+    /// For `wide.cu`, whose `Shared` has these parts.
+    fn wide(heads: &Heads) -> Option<Self> {
+        let queries = if heads.traits.is_hopper { 64 } else { 32 };
+        let softmax_bytes = 4 * (2 + WIDE_WARPS) * queries;
+        let query_bytes = 2 * queries * STRIP_COLUMNS * heads.key_strips;
+        let means = 2 * MEAN_PAGES * heads.widest_window();
+        let weight_bytes = (2 * queries * PAGE_TOKENS).max(4 * means);
+        let scales =
+            2 * PAGE_TOKENS * SIDES.map(|side| heads.scale_count(side)).iter().sum::<usize>();
+        let other_bytes = softmax_bytes + query_bytes + weight_bytes + 2 * (means + scales);
+        let mut blocks = heads.tables().map(|(table_copies, table_bytes)| Self {
+            module: "wide",
+            warps: WIDE_WARPS,
+            queries,
+            parts: 1,
+            constants: vec![("table_copies", table_copies)],
+            shared_bytes: table_bytes + other_bytes,
+        });
+        blocks.find(|block| block.shared_bytes <= heads.traits.shared_bytes)
     }
 }
 
@@ -94,19 +131,15 @@ impl Step<'_> {
         let inputs = PrefillInputs { segments: self.table(Table::LongSegments), queries, slots };
         self.align(op, heads, cache, inputs);
 
-        let query_blocks = (longest_segment * heads.group).div_ceil(QUERIES);
-        let column_blocks = (STRIP_COLUMNS * heads.value_strips).div_ceil(block.columns);
-        let head_blocks = heads.layout.kv_heads() * column_blocks;
+        let query_blocks = (longest_segment * heads.group).div_ceil(block.queries);
+        let head_blocks = heads.layout.kv_heads() * block.parts;
         let splits = (self.traits.multiprocessors / (query_blocks * head_blocks * segments))
             .min(heads.partial_rows(self.program) / (tokens - short_tokens))
             .min(self.paged_positions(op) / (4 * TILE))
             .clamp(1, MOST_SPLITS);
-        let module = if block.columns == 64 { "prefill_64" } else { "prefill_128" };
-        let kernel = self
-            .cache_kernel(module, WARPS, &op.attention)
-            .with("has_whole_panels", block.columns == 128 && heads.value_strips.is_multiple_of(4))
-            .with("stages", block.stages)
-            .with("table_copies", block.table_copies);
+        let kernel = self.cache_kernel(block.module, block.warps, &op.attention);
+        let kernel =
+            block.constants.iter().fold(kernel, |kernel, &(name, value)| kernel.with(name, value));
         let first_listed = self.table(Table::LongStarts);
         let parameters =
             Prefill { cache, inputs, partials, first_listed, splits: splits as u32, zero: 0 };

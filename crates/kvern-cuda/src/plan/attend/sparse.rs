@@ -1,7 +1,7 @@
 //! Attention over each token's chosen blocks.
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::{PAGE_BLOCKS, STRIP_COLUMNS};
+use kvern_formats::{BLOCK_TOKENS, Side};
 use kvern_ops::{Attend, BufferId, Result};
 
 use super::{Heads, MOST_SPLITS, Partials};
@@ -12,8 +12,8 @@ use crate::tables::Table;
 
 /// The queries of a KV head that a block takes, with a warp for each.
 const QUERIES: usize = 8;
-/// The most groups of threads that divide a tile's values. They add their sums one after another.
-const MOST_PARTS: usize = 8;
+/// The entries of a list that it takes at a time.
+const ROUND_BLOCKS: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -27,9 +27,35 @@ struct Sparse {
     budget: u32,
 }
 
-/// The kernel's `Shared`, and the rows that follow it.
-pub(super) fn shared_bytes(heads: &Heads) -> usize {
-    16 * PAGE_BLOCKS * (QUERIES + 1) + 4 * (32 + QUERIES) + 4 * 2 * QUERIES * heads.widest_window()
+/// How a block is laid out.
+pub(super) struct Block {
+    /// How many share a multiprocessor.
+    sharing: usize,
+    table_copies: usize,
+    pub shared_bytes: usize,
+}
+
+impl Block {
+    /// The best that fits the card, or else the smallest. A block mostly waits for the cache, so a
+    /// second on its multiprocessor gains more than a larger level table.
+    pub fn of(heads: &Heads) -> Self {
+        // The kernel's `Shared`, and the operands, rows and scales that follow it.
+        let fixed = 16 * (ROUND_BLOCKS + QUERIES * (ROUND_BLOCKS + 1)) + QUERIES * (20 * WARP + 4);
+        let other_bytes = fixed
+            + 2 * 16 * WARP * heads.key_strips
+            + 2 * 4 * QUERIES * heads.widest_window()
+            + 2 * ROUND_BLOCKS * BLOCK_TOKENS * heads.scale_count(Side::Value);
+        let block = |sharing, (table_copies, table_bytes): (usize, usize)| Self {
+            sharing,
+            table_copies,
+            shared_bytes: table_bytes + other_bytes,
+        };
+        let mut blocks = [2, 1]
+            .into_iter()
+            .flat_map(|sharing| heads.tables().map(move |table| block(sharing, table)));
+        let found = blocks.find(|block| block.shared_bytes <= heads.shared_room(block.sharing));
+        found.unwrap_or_else(|| block(1, heads.tables().last().expect("there is a table")))
+    }
 }
 
 impl Step<'_> {
@@ -40,10 +66,11 @@ impl Step<'_> {
         }
         let passes = heads.group.div_ceil(QUERIES);
         let head_blocks = heads.layout.kv_heads() * passes;
-        let tiles = (budget + 1).div_ceil(PAGE_BLOCKS);
+        let block = Block::of(heads);
+        let rounds = (budget + 1).div_ceil(ROUND_BLOCKS);
         let room = (heads.partial_rows(self.program) / tokens).min(MOST_SPLITS);
-        let splits =
-            (self.traits.multiprocessors / (head_blocks * tokens)).min(tiles).min(room).max(1);
+        let filling = block.sharing * self.traits.multiprocessors / (head_blocks * tokens);
+        let splits = filling.min(rounds).min(room).max(1);
 
         let [sums, totals, ..] = self.work(heads.work(self.program));
         let parameters = Sparse {
@@ -55,13 +82,12 @@ impl Step<'_> {
             scale: op.scale * std::f32::consts::LOG2_E,
             budget: budget as u32,
         };
-        let value_quads = heads.value_strips * STRIP_COLUMNS / 4;
         let kernel = self
             .cache_kernel("sparse", QUERIES, &op.attention)
+            .with_blocks(block.sharing)
             .with("passes", passes)
-            .with("value_quads", value_quads)
-            .with("parts", (QUERIES * WARP / value_quads).min(MOST_PARTS));
-        self.push(kernel.launch([splits, head_blocks, tokens], shared_bytes(heads), parameters));
+            .with("table_copies", block.table_copies);
+        self.push(kernel.launch([splits, tokens, head_blocks], block.shared_bytes, parameters));
         self.merge(op, heads, parameters.partials, 0..tokens, splits, false)
     }
 }

@@ -218,7 +218,7 @@ impl Step<'_> {
             }),
             grids: self.grids(job.formats),
             hidden,
-            stream: self.buffer(op.op.stream),
+            stream: self.buffer(op.op.target()),
             hidden_pitch: op.hidden_pitch() as u32,
             slot_pitch: op.slot_pitch() as u32,
         };
@@ -228,7 +228,8 @@ impl Step<'_> {
             .with("routed_cols", routed.cols())
             .with("shared_tiles", shared.map_or(0, |source| source.column_tiles()))
             .with("shared_cols", op.shared_hidden());
-        let kernel = with_finish(kernel, Finish::Add, op.gate, [routed]);
+        let finish = if op.op.output.is_some() { Finish::Store } else { Finish::Add };
+        let kernel = with_finish(kernel, finish, op.gate, [routed]);
         self.push(kernel.launch(
             [token_blocks(block.turns), tokens, 1],
             block.shared_bytes,

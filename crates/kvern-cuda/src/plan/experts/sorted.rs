@@ -290,9 +290,13 @@ impl Step<'_> {
             weights: scratch.weights,
             routed: scratch.results,
             shared: scratch.shared_results,
-            stream: self.buffer(sizes.op.op.stream),
+            stream: self.buffer(sizes.op.op.target()),
         };
-        let kernel = sizes.op.with_router(Kernel::new("combine", 4)).with("width", width);
+        let kernel = sizes
+            .op
+            .with_router(Kernel::new("combine", 4))
+            .with("width", width)
+            .with("accumulates", sizes.op.op.output.is_none());
         let thread_columns = if width.is_multiple_of(4) { 4 } else { 1 };
         let grid = [sizes.tokens, width.div_ceil(thread_columns * kernel.threads), 1];
         self.push(kernel.launch(grid, 0, parameters));

@@ -122,6 +122,15 @@ pub fn cases() -> Vec<Case> {
                 },
             );
             add(false, Scenario { head_size: 512, data: Data::Peaked, ..sparse });
+            add(ty == Kv4, Scenario { data: Data::Extreme, ..sparse });
+            // Wide heads: a split prefill of several pages, and widths that warps do not divide.
+            let wide = Scenario { heads: 3, kv_heads: 1, head_size: 512, ..short };
+            let steps = &[[384, 0], [384, 0], [384, 0], [140, 0], [7, 0]];
+            add(false, Scenario { heads: 1, steps, has_learned_logits: true, ..wide });
+            add(false, Scenario { data: Data::Extreme, ..wide });
+            add(false, Scenario { types: [ty, other], data: Data::Peaked, ..wide });
+            let windowed = Scenario { window: Some(130), steps: STEPS, ..wide };
+            add(ty == Kv4, Scenario { heads: 2, kv_heads: 2, head_size: 288, ..windowed });
             // Windows that hide some of the sinks, lie inside a page, and span several.
             for window in [1, 128, 130, 258] {
                 add(ty == Kv4, Scenario { window: Some(window), ..base });

@@ -54,6 +54,8 @@ struct Kind {
     /// Those of a workgroup's four rows.
     team: usize,
     epsilon: Option<f32>,
+    /// Whether it adds to what its output holds.
+    accumulates: bool,
     bindings: Bindings,
 }
 
@@ -138,6 +140,7 @@ impl Planner<'_, '_> {
             stacks: 4,
             team: handing_team(RUN * all_groups, input.runs()),
             epsilon: input.epsilon(),
+            accumulates: false,
             bindings: input.bindings(),
         };
         let handover = Handover { scratch: Some(Scratch::Hidden), norm: None };
@@ -152,20 +155,21 @@ impl Planner<'_, '_> {
         let width = block.op.mixture.width();
         check_groups("runs of 32 columns in a mixture", width.div_ceil(RUN))?;
         let hidden = Binding::Scratch(Scratch::Hidden);
-        let kind = Kind {
+        let kind = |index| Kind {
             label: "expert downs",
             main: wgsl!("experts/down"),
             bank: wgsl!("experts/down_bank"),
             stacks: 2,
             team: handing_team(width, block.banks[0].hidden_groups()),
             epsilon: None,
-            bindings: named([("prepared", hidden.clone()), ("rounded", hidden)]),
+            accumulates: index > 0 || block.op.output.is_none(),
+            bindings: named([("prepared", hidden.clone()), ("rounded", hidden.clone())]),
         };
-        let last_handover = self.handover(block.op.stream, width.is_multiple_of(RUN))?;
+        let last_handover = self.handover(block.op.target(), width.is_multiple_of(RUN))?;
         let all = block.dispatches(Bank::down_parts);
         let dispatches = all.iter().enumerate().map(|(index, parts)| {
             let handover = if index + 1 == all.len() { last_handover } else { Handover::NONE };
-            self.expert_matvec(block, &kind, parts, width.div_ceil(RUN), handover)
+            self.expert_matvec(block, &kind(index), parts, width.div_ceil(RUN), handover)
         });
         dispatches.collect()
     }
@@ -184,6 +188,7 @@ impl Planner<'_, '_> {
             matvec(1, team, RUN_TEAMS * team, &handover);
         let mut shader = (block.shader(shader).gating(block.op.mixture.gating)?)
             .count("HIDDEN_PITCH", block.hidden_pitch())
+            .constant("ACCUMULATES", kind.accumulates)
             .file(kind.main);
         let mut first_group = 0;
         for bank in &block.banks[..parts.len()] {

@@ -140,7 +140,8 @@ impl Planner<'_, '_> {
         ]));
         let over_pairs = block.shader(Shader::new()).file(wgsl!("experts/pairs"));
         let sort = over_pairs.clone().count("TILE_TOKENS", tile_tokens).file(wgsl!("experts/sort"));
-        let gather = over_pairs.file(wgsl!("experts/gather"));
+        let accumulates = first_slot > 0 || block.op.output.is_none();
+        let gather = over_pairs.constant("ACCUMULATES", accumulates).file(wgsl!("experts/gather"));
 
         let hidden_input = Input {
             source: products,

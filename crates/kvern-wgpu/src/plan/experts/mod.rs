@@ -112,7 +112,7 @@ impl Planner<'_, '_> {
         }
         let slots = banks.iter().map(|bank| bank.slots).sum();
         let bindings = named([
-            ("stream", Binding::Buffer(op.stream)),
+            ("stream", Binding::Buffer(op.target())),
             ("facts", Binding::Constants(self.constants(&facts.into()))),
             ("routes", self.scratch(Scratch::Routes, tokens * slots * ROUTE_BYTES)?),
         ]);

@@ -26,7 +26,9 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     let weight = norm_weight(column, width);
     var held = 0.0;
     if has_column {
-        held = stream[token * width + column];
+        if ACCUMULATES {
+            held = stream[token * width + column];
+        }
         held += each_weighted_biases(token, column);
     }
 

@@ -17,5 +17,9 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         let pair = token * params.slots + slot;
         sum = fma(route_of(token, slot).weight, results[pair * params.width + column], sum);
     }
-    stream[(params.first_token + token) * params.width + column] += sum;
+    let at = (params.first_token + token) * params.width + column;
+    if ACCUMULATES {
+        sum += stream[at];
+    }
+    stream[at] = sum;
 }
