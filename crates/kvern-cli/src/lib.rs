@@ -12,6 +12,7 @@ mod log;
 mod output;
 mod spelling;
 mod start_up;
+mod streaming;
 
 use std::process::ExitCode;
 
@@ -46,7 +47,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Retrieval(args) => retrieval::execute(&args),
         Command::Run(args) => run::execute(&args),
         Command::Chat(args) => chat::execute(&args),
-        Command::Serve(args) => serve::execute(&args),
+        Command::Serve(args) => serve::execute(&args, cli.verbose),
         Command::Bench(args) => bench::execute(&args),
         Command::Perplexity(args) => perplexity::execute(&args),
         Command::Tokenize(args) => tokenize::execute(&args),
@@ -60,7 +61,7 @@ fn execute(cli: Cli) -> Result<()> {
 /// An error as one line, with the flags that would help, which the library cannot know.
 pub fn error_line(error: &anyhow::Error) -> String {
     use kvern::ops::Error::{Device, OutOfMemory};
-    let advice = match error.downcast_ref() {
+    let advice = match engine_error(error) {
         Some(kvern::Error::DoesNotFit(shortage)) => &remedies(shortage),
         Some(kvern::Error::ContextFull { .. }) => "; raise -c, or shorten the text",
         Some(kvern::Error::Backend(OutOfMemory(_))) => {
@@ -72,6 +73,14 @@ pub fn error_line(error: &anyhow::Error) -> String {
         _ => "",
     };
     format!("error: {}{advice}", error.to_string().replace(char::is_control, " "))
+}
+
+/// The engine's own error, which the chat layer may have wrapped.
+fn engine_error(error: &anyhow::Error) -> Option<&kvern::Error> {
+    match error.downcast_ref() {
+        Some(kvern_chat::Error::Engine(inner)) => Some(inner),
+        _ => error.downcast_ref(),
+    }
 }
 
 fn remedies(shortage: &kvern::Shortage) -> String {

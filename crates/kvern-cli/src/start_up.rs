@@ -5,10 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use kvern::model::Mixer;
 use kvern::{
-    Device, DeviceKind, Generator, Model, Session, SessionOptions, Stop, Summary, Tokenizer,
+    Device, DeviceKind, Generator, Model, Sampler, SamplerOptions, Session, SessionOptions, Stop,
+    Summary, Tokenizer,
 };
 
-use crate::flags::{Count, SamplingFlags, SessionFlags};
+use crate::flags::{Count, SessionFlags};
 use crate::output::{mebibytes, note, parameter_count};
 
 /// Opens the device and loads the model on it.
@@ -16,10 +17,10 @@ pub fn generator(
     model: &Model,
     tokenizer: &Tokenizer,
     session_flags: &SessionFlags,
-    sampling_flags: &SamplingFlags,
+    sampling: SamplerOptions,
     prompt: &[u32],
 ) -> Result<Generator> {
-    let sampler = sampling_flags.sampler(model, tokenizer)?;
+    let sampler = Sampler::new(sampling)?;
     let mut options = session_flags.options(model.trained_context);
     // A context that nobody asked for need not fit the GPU whole.
     options.context = Count(session_flags.ctx_size).positive();

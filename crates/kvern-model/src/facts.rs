@@ -47,6 +47,8 @@ impl Model {
             name: _,
             architecture: _,
             trained_context: _,
+            classifier: _,
+            logit_scale: _,
         } = self;
         let mut list = List { place: "the embedding".into(), facts: Vec::new() };
         list.matrices([embedding]);

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, ErrorKind, Result};
 use crate::gguf::{self, Gguf};
 use crate::hf::{self, Folder};
-use crate::{ChatTemplate, Model, RopeOptions, Tokenizer, disk, families};
+use crate::{
+    ChatTemplate, Model, Pooling, RecommendedSampling, RopeOptions, Tokenizer, disk, families,
+};
 
 /// A model on disk. Its network, tokenizer and chat template load independently, so a file whose
 /// architecture kvern cannot run still tokenizes, and one with no vocabulary still runs.
@@ -75,6 +77,40 @@ impl ModelFiles {
         match &self.source {
             Source::Gguf(file) => gguf::chat_template(file.metadata()),
             Source::HuggingFace(folder) => hf::chat_template(folder),
+        }
+    }
+
+    /// Compiles another template, with this model's BOS and EOS.
+    pub fn compile_template(&self, source: &str) -> Result<ChatTemplate> {
+        match &self.source {
+            Source::Gguf(file) => gguf::compile_template(file.metadata(), source),
+            Source::HuggingFace(folder) => hf::compile_template(folder, folder.path(), source),
+        }
+    }
+
+    /// The source of a template that the model has for a purpose, such as `tool_use` or `rerank`.
+    #[doc(hidden)]
+    pub fn named_template(&self, name: &str) -> Result<Option<String>> {
+        match &self.source {
+            Source::Gguf(file) => gguf::named_template(file.metadata(), name),
+            Source::HuggingFace(folder) => hf::named_template(folder, name),
+        }
+    }
+
+    /// How the model's makers say to sample from it.
+    #[doc(hidden)]
+    pub fn recommended_sampling(&self) -> Result<RecommendedSampling> {
+        match &self.source {
+            Source::Gguf(file) => RecommendedSampling::from_gguf(file.metadata()),
+            Source::HuggingFace(folder) => RecommendedSampling::from_hf(folder),
+        }
+    }
+
+    /// How the model makes one embedding of a text, if it was trained to.
+    pub fn pooling(&self) -> Result<Option<Pooling>> {
+        match &self.source {
+            Source::Gguf(file) => Pooling::from_gguf(file.metadata()),
+            Source::HuggingFace(folder) => Pooling::from_hf(folder),
         }
     }
 }

@@ -29,7 +29,9 @@ mod files;
 mod gguf;
 mod hf;
 mod model;
+mod pooling;
 mod rope_options;
+mod sampling;
 mod settings;
 mod streams;
 mod tensors;
@@ -39,13 +41,20 @@ pub use blocks::{
     Attention, DeltaNet, FeedForward, LayerEmbedding, LayerInput, Linear, Mixer, ParallelExperts,
     ShortConv, TimeMix,
 };
+#[doc(hidden)]
+pub use chat::RenderedChat;
 pub use chat::{ChatTemplate, Message};
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use facts::Fact;
 pub use files::ModelFiles;
 pub use model::{Layer, Model};
+pub use pooling::Pooling;
 pub use rope_options::{RopeOptions, RopeScaling};
 #[doc(hidden)]
+pub use sampling::RecommendedSampling;
+#[doc(hidden)]
 pub use streams::{IndexerBlock, NgramBlock, StreamGate};
+#[doc(hidden)]
+pub use tokenizer::InfillTokens;
 pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer, TooLong};

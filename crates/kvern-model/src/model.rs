@@ -42,6 +42,12 @@ pub struct Model {
     /// copies of the embedding, and the norms on blocks' inputs and on the output change nothing.
     #[doc(hidden)]
     pub output_gate: Option<StreamGate>,
+    /// The factor on the logits, which the weights of [`Self::output_norm`] include.
+    #[doc(hidden)]
+    pub logit_scale: f32,
+    /// A reranker's `[labels, width]`: one row for relevance, or one for yes and one for no.
+    #[doc(hidden)]
+    pub classifier: Option<Matrix>,
 }
 
 /// Two blocks or three, each of which adds its result to the residual stream.

@@ -17,7 +17,11 @@ pub async fn guard(State(server): State<Arc<Frontend>>, request: Request, next: 
     let origins = &server.options.cors_origins;
     let allowed_origin = headers.get(header::ORIGIN).cloned().filter(|origin| {
         let is_origin = |given: &str| given.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
-        origins.iter().any(|given| given == "*" || is_origin(given.trim_end_matches('/')))
+        origins.iter().any(|given| match given.as_str() {
+            "*" => true,
+            "localhost" => origin.to_str().is_ok_and(is_on_this_machine),
+            given => is_origin(given.trim_end_matches('/')),
+        })
     });
     let mut response = if allowed_origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
@@ -34,6 +38,13 @@ pub async fn guard(State(server): State<Arc<Frontend>>, request: Request, next: 
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
     }
     response
+}
+
+fn is_on_this_machine(origin: &str) -> bool {
+    let name = origin.split_once("://").map(|(_, host)| host_name(host).to_ascii_lowercase());
+    name.is_some_and(|name| {
+        name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    })
 }
 
 fn preflight(asked: &HeaderMap) -> Response {

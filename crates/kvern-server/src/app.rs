@@ -7,13 +7,14 @@ use std::time::SystemTime;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use kvern::{ChatTemplate, Engine, Model, ModelFiles, Tokenizer};
+use kvern::{Engine, Model, ModelFiles, Pooling, Reranker, Tokenizer};
+use kvern_chat::{ChatFormat, Compiler};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::body::Bodies;
 use crate::error::{ApiError, Result};
-use crate::grammar::Compiler;
+use crate::grammar::Compilers;
 use crate::memory::Memory;
 use crate::options::ServerOptions;
 use crate::worker::{Command, SharedStatus};
@@ -42,28 +43,56 @@ impl FromRequestParts<Arc<Frontend>> for Ready {
 pub struct ServedModel {
     pub path: String,
     pub tokenizer: Tokenizer,
-    pub template: Option<ChatTemplate>,
+    /// Or why the model's own template cannot be used.
+    pub format: Result<ChatFormat, String>,
+    pub reranker: Option<Reranker>,
+    pub width: usize,
+    trained_context: usize,
     pub vocab_size: usize,
     pub end_tokens: Vec<u32>,
-    pub compiler: Arc<Compiler>,
+    pub compilers: Compilers,
     /// The sizes that `/v1/models` gives.
     pub meta: Value,
 }
 
 impl ServedModel {
-    pub fn new(files: &ModelFiles, model: &Model, tokenizer: Tokenizer) -> Self {
-        let template = files.chat_template().unwrap_or_else(|error| {
-            tracing::warn!("the chat routes are off: {error}");
-            None
-        });
+    pub fn new(
+        files: &ModelFiles,
+        model: &Model,
+        tokenizer: Tokenizer,
+        options: &ServerOptions,
+    ) -> kvern_chat::Result<Self> {
+        let mut template = options.chat_template.as_deref();
+        let reranks = options.pooling == Some(Pooling::Rank);
+        let reranker = reranks.then(|| Reranker::new(files, model, &tokenizer, template.take()));
+        let format = match template {
+            Some(template) => Ok(ChatFormat::with_template(files, &tokenizer, template)?),
+            None => ChatFormat::of(files, &tokenizer).map_err(|error| {
+                tracing::warn!("the chat routes are off: {error}");
+                error.to_string()
+            }),
+        };
+        if template.is_none()
+            && options.pooling.is_none()
+            && matches!(files.chat_template(), Ok(None))
+        {
+            tracing::warn!(
+                "the model has no chat template, so chats use ChatML: see --chat-template"
+            );
+        }
+        let compiler =
+            format.as_ref().map_or_else(|_| Compiler::new(&tokenizer), |it| it.compiler().clone());
         let vocab_size = model.vocab_size;
         let end_tokens: Vec<_> =
             (0..vocab_size as u32).filter(|&id| tokenizer.is_end_of_generation(id)).collect();
-        Self {
+        Ok(Self {
             path: files.path().display().to_string(),
-            compiler: Arc::new(Compiler::new(tokenizer.clone(), vocab_size, end_tokens.clone())),
+            compilers: Compilers::new(compiler),
             tokenizer,
-            template,
+            format,
+            reranker: reranker.transpose()?,
+            width: model.width,
+            trained_context: model.trained_context,
             vocab_size,
             end_tokens,
             meta: json!({
@@ -73,7 +102,7 @@ impl ServedModel {
                 "n_params": model.parameters(),
                 "size": model.weight_bytes(),
             }),
-        }
+        })
     }
 }
 
@@ -124,6 +153,15 @@ impl App {
     /// How many requests the slots and the queue hold.
     pub fn capacity(&self) -> usize {
         self.slots.saturating_add(self.options.max_queue)
+    }
+
+    /// The error for a prompt of so many tokens. Unless `is_exact`, counting stopped there.
+    pub fn too_long(&self, tokens: usize, is_exact: bool) -> ApiError {
+        let advice = match self.context < self.model.trained_context {
+            true => "shorten it, or start the server with a larger -c",
+            false => "shorten it, since that is the length that the model was trained for",
+        };
+        ApiError::too_long(tokens, is_exact, self.context, advice)
     }
 
     /// Takes places in the slots or the queue.

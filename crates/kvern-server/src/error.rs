@@ -1,8 +1,10 @@
-//! Errors, in the shape that llama-server's and OpenAI's clients both read.
+//! Errors, in the shape that each API's clients read.
 
 use std::{fmt, io};
 
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
@@ -12,7 +14,30 @@ pub const JSON_TYPE: &str = "application/json; charset=utf-8";
 /// A message may quote the request, and is cut here so that an error is always small.
 const MAX_MESSAGE_BYTES: usize = 2048;
 
-#[derive(Debug)]
+/// The APIs whose errors differ from those of llama-server, which OpenAI's clients read too.
+#[derive(Clone, Copy)]
+pub enum Api {
+    Anthropic,
+    Responses,
+}
+
+/// Gives an error the shape of its route's API, wherever it came from.
+pub async fn reshape(request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let api = match path.strip_prefix("/v1").unwrap_or(path).split('/').nth(1) {
+        Some("messages") => Some(Api::Anthropic),
+        Some("responses") => Some(Api::Responses),
+        _ => None,
+    };
+    let mut response = next.run(request).await;
+    if let (Some(api), Some(error)) = (api, response.extensions_mut().remove::<ApiError>()) {
+        *response.body_mut() = error.to_json_for(api).to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
+}
+
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
@@ -24,7 +49,7 @@ pub struct ApiError {
 }
 
 /// A prompt that does not fit the context.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Excess {
     tokens: usize,
     context: usize,
@@ -67,11 +92,11 @@ impl ApiError {
     }
 
     /// Unless `is_exact`, counting stopped at `tokens`.
-    pub fn too_long(tokens: usize, is_exact: bool, context: usize) -> Self {
+    pub fn too_long(tokens: usize, is_exact: bool, context: usize, advice: &str) -> Self {
         let bound = if is_exact { "" } else { "at least " };
         let message = format!(
             "the request ({bound}{tokens} tokens) exceeds the available context size ({context} \
-             tokens): shorten it, or start the server with a larger -c"
+             tokens): {advice}"
         );
         let excess = Some(Excess { tokens, context });
         Self { excess, ..Self::logged(StatusCode::BAD_REQUEST, message) }
@@ -102,6 +127,32 @@ impl ApiError {
             error["n_ctx"] = context.into();
         }
         json!({ "error": error })
+    }
+
+    pub fn to_json_for(&self, api: Api) -> Value {
+        let Api::Anthropic = api else {
+            let (kind, code) = match self.status.as_u16() {
+                _ if self.excess.is_some() => {
+                    ("invalid_request_error", Some("context_length_exceeded"))
+                }
+                401 => ("invalid_request_error", Some("invalid_api_key")),
+                500.. => ("server_error", Some("server_error")),
+                _ => ("invalid_request_error", None),
+            };
+            return json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": code } });
+        };
+        let kind = match self.status.as_u16() {
+            401 | 403 | 404 => self.kind(),
+            413 => "request_too_large",
+            503 => "overloaded_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Claude Code reads the two numbers from these words, and then shortens the conversation.
+        let start = self.excess.map(|it| {
+            format!("prompt is too long: {} tokens > {} maximum; ", it.tokens, it.context)
+        });
+        json!({ "type": "error", "error": { "type": kind, "message": start.unwrap_or_default() + &self.message } })
     }
 
     pub fn cause(&self) -> Cause {
@@ -138,6 +189,7 @@ impl IntoResponse for ApiError {
         let body = self.to_json().to_string();
         let mut response = (self.status, [(header::CONTENT_TYPE, JSON_TYPE)], body).into_response();
         response.extensions_mut().insert(self.cause());
+        response.extensions_mut().insert(self.clone());
         let (name, value) = match self.status {
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
@@ -153,7 +205,9 @@ impl From<kvern::Error> for ApiError {
         use io::ErrorKind::{InvalidFilename, IsADirectory, NotFound};
         use kvern::Error::{ContextFull, File, Invalid, PoolFull, SavedState};
         match &error {
-            ContextFull { tokens, context, .. } => Self::too_long(*tokens, true, *context),
+            ContextFull { tokens, context, .. } => {
+                Self::too_long(*tokens, true, *context, "shorten it")
+            }
             Invalid(_) | SavedState { .. } | PoolFull => Self::invalid(error.to_string()),
             File { cause, .. }
                 if matches!(cause.kind(), NotFound | IsADirectory | InvalidFilename) =>

@@ -15,8 +15,12 @@ use crate::worker::{Command, Update, Updates};
 /// Requests that have been read, but not submitted.
 pub struct Submission {
     pub requests: Vec<Request>,
+    /// How many places of the slots and the queue they take.
+    pub places: usize,
     pub grammar: Option<Source>,
     pub is_stream: bool,
+    /// Whether each token comes with the times so far.
+    pub wants_timings: bool,
     /// For the memory of all of these.
     pub lease: Lease,
 }
@@ -34,13 +38,14 @@ pub struct Job {
 
 impl Job {
     pub async fn submit(app: &App, submission: Submission, record: Record) -> Result<Self> {
-        let Submission { mut requests, grammar, is_stream, lease } = submission;
+        let Submission { mut requests, places, grammar, is_stream, wants_timings, lease } =
+            submission;
         let unfinished = requests.len();
-        let places = app.reserve(unfinished)?;
+        let places = app.reserve(places)?;
         if let Some(source) = grammar {
-            let grammar = app.model.compiler.compile(source).await?;
+            let guide = app.model.compilers.compile(source).await?;
             for request in &mut requests {
-                request.constraint = Some(grammar.constraint());
+                request.constraint = Some(Box::new(guide.clone()));
             }
         }
         record.submitted(unfinished, requests.iter().map(|request| request.prompt.len()).sum());
@@ -48,7 +53,7 @@ impl Job {
         let (sender, receiver) = mpsc::unbounded_channel();
         let tokens_lease =
             Arc::new(if is_stream { app.memory.backlog() } else { app.memory.response() });
-        let updates = Updates { sender, lease: Arc::clone(&tokens_lease) };
+        let updates = Updates { sender, lease: Arc::clone(&tokens_lease), wants_timings };
         app.ask(|reply| Command::Generate { requests, updates, reply }).await?;
         Ok(Self {
             updates: receiver,
@@ -70,7 +75,7 @@ impl Job {
                 self.unfinished -= 1;
                 self.record.ended(ending);
             }
-            Update::Failed(_) => {}
+            _ => {}
         }
         (index, update)
     }

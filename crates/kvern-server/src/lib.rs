@@ -1,4 +1,4 @@
-//! Serves a [`kvern::Engine`] over HTTP, with llama-server's and OpenAI's routes and a chat page.
+//! Serves a [`kvern::Engine`] over HTTP, with llama-server's, OpenAI's and Anthropic's routes and a chat page.
 //!
 //! One thread owns the engine, one moves bytes, and a few parse requests and compile grammars.
 //! `docs/server.md` describes the routes. Each request is logged through `tracing`, from the thread
@@ -22,14 +22,13 @@
 mod access;
 mod app;
 mod body;
-mod chat;
+mod conversation;
 mod error;
 mod field;
 mod grammar;
 mod job;
 mod listen;
 mod log;
-mod markers;
 mod memory;
 mod options;
 mod output;
@@ -37,6 +36,7 @@ mod prompt;
 mod report;
 mod respond;
 mod routes;
+mod sampling;
 mod server;
 mod settings;
 mod tokens;

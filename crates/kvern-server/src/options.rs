@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kvern::SamplerOptions;
+use kvern::{Pooling, SamplerOptions};
 use serde_json::{Map, Value};
 
 /// Who may use a server, and what its requests get unless they say otherwise.
@@ -13,7 +13,8 @@ pub struct ServerOptions {
     pub alias: Option<String>,
     /// If there are any, only `/health` and the page answer a request that has none of them.
     pub api_keys: Vec<String>,
-    /// The other origins whose pages may call the server. `*` is all of them.
+    /// The other origins whose pages may call the server. `*` is all of them, and `localhost`
+    /// those on this machine.
     pub cors_origins: Vec<String>,
     /// The domain names to answer to on a loopback address, as a proxy may pass them on.
     pub hosts: Vec<String>,
@@ -31,6 +32,20 @@ pub struct ServerOptions {
     pub separate_reasoning: bool,
     /// The defaults of `chat_template_kwargs`.
     pub template_variables: Map<String, Value>,
+    /// In place of the model's: Jinja, or a name such as `chatml`. For a reranker, its prompt.
+    pub chat_template: Option<String>,
+    /// Whether a model that can think does, unless a request says otherwise. By default it does
+    /// wherever the request's API would have it think.
+    pub thinking: Option<bool>,
+    /// The most tokens that a reply thinks for.
+    pub thinking_budget: Option<usize>,
+    /// How embeddings are made. With [`Pooling::Rank`] the server reranks instead, and with none it
+    /// does neither.
+    pub pooling: Option<Pooling>,
+    /// Whether `GET /slots` answers.
+    pub lists_slots: bool,
+    /// Whether OpenAI's completions have `__verbose`, with the prompt, unless a request says otherwise.
+    pub verbose: bool,
     /// Whether to [warm the engine up](kvern::Engine::warm_up) before the first request.
     pub warm_up: bool,
 }
@@ -49,6 +64,12 @@ impl Default for ServerOptions {
             max_tokens: None,
             separate_reasoning: true,
             template_variables: Map::new(),
+            chat_template: None,
+            thinking: None,
+            thinking_budget: None,
+            pooling: None,
+            lists_slots: true,
+            verbose: false,
             warm_up: true,
         }
     }

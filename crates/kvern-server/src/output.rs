@@ -48,6 +48,12 @@ impl Output {
         self.text("\n\n")
     }
 
+    /// The same for an object whose `type` is also the event's name.
+    pub fn typed_event(&mut self, value: &Value) -> Result<()> {
+        self.text(&format!("event: {}\n", value["type"].as_str().unwrap_or_default()))?;
+        self.event(value)
+    }
+
     /// The lease lasts until the bytes have been sent.
     pub fn into_bytes(self) -> Bytes {
         Bytes::from_owner(self)

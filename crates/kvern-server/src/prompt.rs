@@ -7,6 +7,9 @@ use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::field::{Field, Kind};
 
+/// For a text that need not fit the context: one for each byte of the largest body.
+pub const MAX_COUNTED_TOKENS: usize = 16 << 20;
+
 /// How many tokens of a prompt to read before giving up. Clients trim a prompt by the length that
 /// the error gives, so one that is not far past the context is still counted exactly.
 pub fn max_tokens(app: &App) -> usize {
@@ -16,21 +19,21 @@ pub fn max_tokens(app: &App) -> usize {
 /// The error for a prompt in `field` that was not read to its end.
 pub fn too_long(app: &App, field: &str, cause: TooLong) -> ApiError {
     match cause {
-        TooLong::Tokens => ApiError::too_long(max_tokens(app) + 1, false, app.context),
+        TooLong::Tokens => app.too_long(max_tokens(app) + 1, false),
         other => ApiError::field(field, format!("cannot be tokenized: {other}")),
     }
 }
 
-/// An array is one prompt if it holds a token id, and otherwise a list of prompts.
-pub fn list<'a>(app: &App, field: &Field<'a>) -> Result<Vec<Field<'a>>> {
+/// An array is one prompt if it holds a token id, and otherwise a list of at most `most`.
+pub fn list<'a>(field: &Field<'a>, most: usize) -> Result<Vec<Field<'a>>> {
     let Ok(items) = field.items() else { return Ok(vec![field.clone()]) };
     let count = items.map(|item| (item.kind() != Kind::Number).then_some(1)).sum::<Option<usize>>();
     match count {
         None | Some(0) => Ok(vec![field.clone()]),
-        Some(count) => {
-            check_count(app, count)?;
-            Ok(field.items()?.collect())
+        Some(count) if count > most => {
+            Err(field.error(format!("asks for {count} texts, and one request may have {most}")))
         }
+        Some(_) => Ok(field.items()?.collect()),
     }
 }
 
@@ -78,6 +81,14 @@ pub fn tokens(
                 options = options.add_special(false);
             }
             Ok(tokens)
+        }
+        // llama-server's form for a prompt that may have images.
+        Kind::Object if field.object()?.get("prompt_string").is_some() => {
+            let object = field.object()?;
+            if let Some(images) = object.get("multimodal_data").filter(|it| it.json() != "[]") {
+                return Err(images.error("is not supported, since only text is: leave it out"));
+            }
+            encode(&object.require("prompt_string")?, options, limit)
         }
         _ => Err(field.expected("a string, or an array of strings and token ids")),
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvern::{Outcome, Stop, Summary};
+use kvern::{Outcome, Progress, Stop, Summary};
 use serde_json::{Value, json};
 
 /// How a request ended.
@@ -13,10 +13,8 @@ pub struct Ending {
 }
 
 impl Ending {
-    /// The generated tokens as llama-server counts them, with one that ends the text.
     pub fn predicted(&self) -> usize {
-        let Summary { generated_tokens, stop, .. } = self.outcome.summary;
-        generated_tokens + usize::from(stop == Some(Stop::End))
+        predicted(&self.outcome.summary)
     }
 
     pub fn stop_type(&self) -> &'static str {
@@ -31,23 +29,8 @@ impl Ending {
         if self.stop_type() == "limit" { "length" } else { "stop" }
     }
 
-    /// The first token comes from the prompt's logits, so the speed is that of the others.
     pub fn timings(&self) -> Value {
-        let Summary { prompt_tokens, reused_tokens, decode_steps, .. } = self.outcome.summary;
-        let prompt_n = prompt_tokens - reused_tokens;
-        let prompt_ms = milliseconds(self.outcome.summary.prompt_time);
-        let predicted_ms = milliseconds(self.outcome.summary.decode_time);
-        json!({
-            "cache_n": reused_tokens,
-            "prompt_n": prompt_n,
-            "prompt_ms": prompt_ms,
-            "prompt_per_token_ms": ratio(prompt_ms, prompt_n as f64),
-            "prompt_per_second": ratio(1e3 * prompt_n as f64, prompt_ms),
-            "predicted_n": self.predicted(),
-            "predicted_ms": predicted_ms,
-            "predicted_per_token_ms": ratio(predicted_ms, decode_steps as f64),
-            "predicted_per_second": ratio(1e3 * decode_steps as f64, predicted_ms),
-        })
+        timings(&self.outcome.summary)
     }
 
     pub fn cache(&self, context: usize) -> Value {
@@ -56,6 +39,48 @@ impl Ending {
         let tokens = (summary.prompt_tokens + summary.generated_tokens).min(context);
         json!({ "bytes": bytes, "f16_bytes": f16_bytes, "tokens": tokens, "context": context })
     }
+}
+
+/// The generated tokens as llama-server counts them, with one that ends the text.
+fn predicted(summary: &Summary) -> usize {
+    summary.generated_tokens + usize::from(summary.stop == Some(Stop::End))
+}
+
+/// The first token comes from the prompt's logits, so the speed is that of the others.
+pub fn timings(summary: &Summary) -> Value {
+    let Summary { prompt_tokens, reused_tokens, decode_steps, .. } = *summary;
+    let prompt_n = prompt_tokens - reused_tokens;
+    let prompt_ms = milliseconds(summary.prompt_time);
+    let predicted_ms = milliseconds(summary.decode_time);
+    json!({
+        "cache_n": reused_tokens,
+        "prompt_n": prompt_n,
+        "prompt_ms": prompt_ms,
+        "prompt_per_token_ms": ratio(prompt_ms, prompt_n as f64),
+        "prompt_per_second": ratio(1e3 * prompt_n as f64, prompt_ms),
+        "predicted_n": predicted(summary),
+        "predicted_ms": predicted_ms,
+        "predicted_per_token_ms": ratio(predicted_ms, decode_steps as f64),
+        "predicted_per_second": ratio(1e3 * decode_steps as f64, predicted_ms),
+    })
+}
+
+/// The same while the prompt is still being computed.
+pub fn timings_so_far(progress: &Progress) -> Value {
+    let mut summary = Summary::default();
+    summary.prompt_tokens = progress.done_tokens;
+    summary.reused_tokens = progress.reused_tokens;
+    summary.prompt_time = progress.time;
+    timings(&summary)
+}
+
+pub fn progress(progress: &Progress) -> Value {
+    json!({
+        "total": progress.prompt_tokens,
+        "cache": progress.reused_tokens,
+        "processed": progress.done_tokens,
+        "time_ms": progress.time.as_millis() as u64,
+    })
 }
 
 /// Sums over the requests that have ended.

@@ -8,7 +8,8 @@ use axum::body::{Body, Bytes};
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
-use kvern::Token;
+use kvern::{Progress, Summary, Token};
+use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::app::App;
@@ -42,6 +43,18 @@ pub trait Layout: Send + 'static {
         out: Option<&mut Output>,
     ) -> Result<()>;
     fn whole(&mut self, out: &mut Output) -> Result<()>;
+
+    /// These three come only where the route has asked for them, and the first two only in a stream.
+    fn progress(&mut self, _index: usize, _progress: Progress, _out: &mut Output) -> Result<()> {
+        Ok(())
+    }
+    fn timings(&mut self, _index: usize, _summary: Summary) {}
+    fn prompt_token(&mut self, _index: usize, _token: Token) {}
+
+    /// The event that ends a stream which has failed.
+    fn error_event(&mut self, error: &ApiError) -> String {
+        format!("data: {}\n\n", error.to_json())
+    }
 }
 
 /// Makes the engine's requests and a layout from a route's body.
@@ -59,6 +72,18 @@ pub async fn generate<L: Layout>(
     let is_stream = submission.is_stream;
     let job = Job::submit(&app, submission, record).await?;
     if is_stream { Ok(stream(app, job, layout)) } else { whole(&app, job, layout).await }
+}
+
+/// Answers a request that needs no more than the tokenizer, with a small response.
+pub async fn compute(
+    app: Arc<App>,
+    body: Body,
+    route: fn(&App, &Object<'_>) -> Result<Value>,
+) -> Result<Output> {
+    let shared = Arc::clone(&app);
+    let value = app.bodies.read(body, move |body| route(&shared, body)).await?;
+    let mut out = Output::new(app.memory.response());
+    out.value(&value).map(|()| out)
 }
 
 pub fn check_probabilities(count: usize) -> Result<()> {
@@ -87,6 +112,12 @@ async fn whole(app: &App, mut job: Job, mut layout: impl Layout) -> Result<Respo
                 }
                 layout.token(index, token, None)?;
             }
+            (index, Update::PromptToken(token)) => {
+                probabilities += 1 + token.alternatives.len();
+                check_probabilities(probabilities)?;
+                layout.prompt_token(index, token);
+            }
+            (_, Update::Progress(_) | Update::Timings(_)) => {}
             (index, Update::Done(ending)) => {
                 layout.end(index, *ending, job.unfinished == 0, None)?
             }
@@ -111,7 +142,7 @@ fn stream(app: Arc<App>, job: Job, layout: impl Layout) -> Response {
                 Ok(Ok(())) => (out.into_bytes(), job.unfinished > 0),
                 Ok(Err(error)) => {
                     job.record.failed(&error);
-                    (error_event(&out, &error), false)
+                    (end_with(&out, &layout.error_event(&error)), false)
                 }
                 Err(_) if out.as_ref().is_empty() => (Bytes::from_static(b":\n\n"), true),
                 Err(_) => (out.into_bytes(), true),
@@ -133,6 +164,9 @@ async fn write_events(job: &mut Job, layout: &mut impl Layout, out: &mut Output)
                 job.tokens_lease.shrink(token_bytes(&token));
                 layout.token(index, token, Some(out))?;
             }
+            (index, Update::PromptToken(token)) => layout.prompt_token(index, token),
+            (index, Update::Progress(progress)) => layout.progress(index, progress, out)?,
+            (index, Update::Timings(summary)) => layout.timings(index, *summary),
             (index, Update::Done(ending)) => {
                 layout.end(index, *ending, job.unfinished == 0, Some(out))?
             }
@@ -146,9 +180,9 @@ async fn write_events(job: &mut Job, layout: &mut impl Layout, out: &mut Output)
     }
 }
 
-/// The events in `out` that are whole, and then the error.
-fn error_event(out: &Output, error: &ApiError) -> Bytes {
+/// The events in `out` that are whole, and then a last one.
+fn end_with(out: &Output, event: &str) -> Bytes {
     let written = out.as_ref();
-    let end = written.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-    [&written[..end], format!("data: {}\n\n", error.to_json()).as_bytes()].concat().into()
+    let end = written.windows(2).rposition(|pair| pair == b"\n\n").map_or(0, |at| at + 2);
+    [&written[..end], event.as_bytes()].concat().into()
 }

@@ -77,7 +77,8 @@ impl Server {
             .enable_all()
             .max_blocking_threads(BLOCKING_THREADS)
             .build()?;
-        let model = ServedModel::new(files, model, tokenizer);
+        let model =
+            ServedModel::new(files, model, tokenizer, &options).map_err(io::Error::other)?;
         let is_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
         let max_queue = options.max_queue;
         let frontend = Arc::new(Frontend { options, is_loopback, app: OnceLock::new() });
@@ -168,7 +169,7 @@ fn start(
     let mut engine = load()?;
     if frontend.options.warm_up {
         engine.warm_up()?;
-        model.compiler.warm_up();
+        model.compilers.warm_up();
     }
     let status = SharedStatus::default();
     let app = App::new(frontend.options.clone(), model, &engine, commands, status.clone());

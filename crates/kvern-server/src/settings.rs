@@ -1,14 +1,16 @@
 //! The fields that every generating route takes: sampling, limits and stop strings.
 
-use kvern::{EncodeOptions, Request, Sampler, SamplerOptions};
-use serde_json::{Value, json};
+use std::time::Duration;
+
+use kvern::{Request, SamplerOptions};
+use serde_json::Value;
 
 use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::field::{Field, Kind, Object};
 use crate::grammar::Source;
 use crate::job::Submission;
-use crate::{prompt, respond};
+use crate::{prompt, respond, sampling};
 
 pub const MAX_ALTERNATIVES: usize = 100;
 /// The engine's thread looks for each stop string after each token.
@@ -16,37 +18,21 @@ const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 /// About what a text takes in the engine and in a layout, besides its prompt and settings.
 const TEXT_OVERHEAD_BYTES: usize = 2048;
-/// The samplers of llama-server that kvern has, in their fixed order.
-const SAMPLERS: [&str; 5] = ["penalties", "top_k", "top_p", "min_p", "temperature"];
 
 /// Options that cannot be honoured, with the values (as JSON) that turn them off. Clients often
 /// send all the options they know of.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("adaptive_target", &["-1"]),
     ("audio", &[]),
     ("best_of", &["1"]),
-    ("dry_multiplier", &["0"]),
     ("dynatemp_range", &["0"]),
-    ("echo", &["false"]),
     ("function_call", &[r#""none""#]),
     ("functions", &["[]"]),
-    ("grammar", &[r#""""#]),
     ("image_data", &["[]"]),
     ("lora", &["[]"]),
     ("min_keep", &["0", "1"]),
     ("mirostat", &["0"]),
     ("modalities", &[r#"["text"]"#]),
-    ("n_indent", &["0"]),
     ("post_sampling_probs", &["false"]),
-    ("return_progress", &["false"]),
-    ("suffix", &[r#""""#]),
-    ("t_max_predict_ms", &["0", "-1"]),
-    ("thinking_budget_tokens", &["-1"]),
-    ("timings_per_token", &["false"]),
-    ("top_n_sigma", &["-1", "0"]),
-    ("typ_p", &["1"]),
-    ("typical_p", &["1"]),
-    ("xtc_probability", &["0"]),
 ];
 
 pub struct Settings {
@@ -54,10 +40,16 @@ pub struct Settings {
     /// How many alternatives to give with each token's probability, if that is wanted.
     pub alternatives: Option<usize>,
     pub is_reply: bool,
+    pub reports_progress: bool,
+    pub wants_timings: bool,
+    /// Whether the prompt's tokens get probabilities too.
+    pub scores_prompt: bool,
     sampler: SamplerOptions,
     ignore_eos: bool,
     max_tokens: Option<usize>,
     stop: Vec<String>,
+    time_limit: Option<Duration>,
+    min_indent: usize,
     reuse: bool,
     slot: Option<usize>,
     /// How many texts each prompt gets.
@@ -67,13 +59,14 @@ pub struct Settings {
 impl Settings {
     pub fn read(app: &App, body: &Object<'_>) -> Result<Self> {
         refuse_unsupported(body)?;
-        let mut sampler = sampler(app, body)?;
-        let ignore_eos = body.flag("ignore_eos", !sampler.banned.is_empty())?;
-        sampler.banned = if ignore_eos { app.model.end_tokens.clone() } else { Vec::new() };
-        body.read("logit_bias", |field| add_biases(app, field, &mut sampler))?;
-        Sampler::new(sampler.clone())?;
+        let ignore_eos = body.flag("ignore_eos", !app.options.sampler.banned.is_empty())?;
+        let sampler = sampling::read(app, body, ignore_eos)?;
+        let stream = body.flag("stream", false)?;
+        let stop = body.any(&["stop", "stop_sequences"]);
+        let milliseconds = body.read("t_max_predict_ms", Field::integer)?.filter(|&time| time > 0);
 
-        let limit = body.any(&["n_predict", "max_completion_tokens", "max_tokens"]);
+        let limit =
+            body.any(&["n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"]);
         let choices = body.any(&["n_cmpl", "n"]).map(|field| field.within(1, app.capacity()));
         let slot = body.read("id_slot", |field| match field.count()? {
             Some(_) => field.within(0, app.slots - 1).map(Some),
@@ -81,17 +74,35 @@ impl Settings {
         })?;
         let alternatives = body.read("n_probs", |field| field.within(0, MAX_ALTERNATIVES))?;
         Ok(Self {
-            stream: body.flag("stream", false)?,
+            stream,
             alternatives: alternatives.filter(|&count| count > 0),
             is_reply: false,
+            reports_progress: body.flag("return_progress", false)? && stream,
+            wants_timings: body.flag("timings_per_token", false)? && stream,
+            scores_prompt: false,
             sampler,
             ignore_eos,
             max_tokens: limit.map_or(Ok(None), |field| field.count())?.or(app.options.max_tokens),
-            stop: body.read("stop", stop_strings)?.unwrap_or_default(),
+            stop: stop.as_ref().map(stop_strings).transpose()?.unwrap_or_default(),
+            time_limit: milliseconds.map(|time| Duration::from_millis(time as u64)),
+            min_indent: body.read("n_indent", Field::count)?.flatten().unwrap_or(0),
             reuse: body.flag("cache_prompt", true)?,
             slot: slot.flatten(),
             choices: choices.unwrap_or(Ok(1))?,
         })
+    }
+
+    /// For an API whose response has no place for more.
+    pub fn keep_to_one_plain_text(&self) -> Result<()> {
+        let name = match (self.choices, self.alternatives) {
+            (1, None) => return Ok(()),
+            (1, _) => "n_probs",
+            _ => "n",
+        };
+        Err(ApiError::field(
+            name,
+            "is not supported here: leave it out, or use /v1/chat/completions",
+        ))
     }
 
     /// A request for each choice of each prompt. A prompt is read only once there is room for
@@ -102,12 +113,12 @@ impl Settings {
         prompts: impl ExactSizeIterator<Item = Result<Vec<u32>>>,
         grammar: Option<Source>,
     ) -> Result<Submission> {
-        if grammar.is_some() && self.ignore_eos {
+        if grammar.as_ref().is_some_and(|source| source.rules.ends_the_text()) && self.ignore_eos {
             return Err(ApiError::field("ignore_eos", "cannot hold for a text that a schema ends"));
         }
         prompt::check_count(app, prompts.len().saturating_mul(self.choices))?;
         let [grammar_bytes, matcher_bytes] =
-            grammar.as_ref().map_or([0, 0], Source::compiled_bytes);
+            grammar.as_ref().map_or([0, 0], |source| source.rules.compiled_bytes());
         let lease = app.memory.request();
         lease.grow(grammar_bytes)?;
 
@@ -116,16 +127,27 @@ impl Settings {
         for prompt in prompts {
             let prompt = prompt?;
             if prompt.len() > app.context {
-                return Err(ApiError::too_long(prompt.len(), true, app.context));
+                return Err(app.too_long(prompt.len(), true));
             }
             let text_bytes = size_of_val(&prompt[..]) + self.bytes() + matcher_bytes;
             lease.grow(text_bytes.saturating_mul(self.choices))?;
-            let probabilities = self.certain_probabilities(app.context - prompt.len());
+            let mut probabilities = self.certain_probabilities(app.context - prompt.len());
+            if self.scores_prompt {
+                probabilities += prompt.len() * (1 + self.alternatives.unwrap_or(0));
+            }
             certain_probabilities += probabilities.saturating_mul(self.choices);
             respond::check_probabilities(certain_probabilities)?;
             requests.extend((0..self.choices).map(|choice| self.request(prompt.clone(), choice)));
         }
-        Ok(Submission { requests, grammar, is_stream: self.stream, lease })
+        let Self { stream: is_stream, wants_timings, .. } = *self;
+        Ok(Submission {
+            places: requests.len(),
+            requests,
+            grammar,
+            is_stream,
+            wants_timings,
+            lease,
+        })
     }
 
     fn request(&self, prompt: Vec<u32>, choice: usize) -> Request {
@@ -138,6 +160,10 @@ impl Settings {
         request.slot = self.slot;
         request.is_reply = self.is_reply;
         request.alternatives = self.alternatives;
+        request.time_limit = self.time_limit;
+        request.min_indent = self.min_indent;
+        request.reports_progress = self.reports_progress;
+        request.scores_prompt = self.scores_prompt;
         request
     }
 
@@ -159,37 +185,27 @@ impl Settings {
         }
     }
 
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_tokens
+    }
+
     pub fn choices(&self) -> usize {
         self.choices
     }
 
     /// As llama-server reports them.
     pub fn to_json(&self) -> Value {
-        let sampler = &self.sampler;
-        let signed = |count: Option<usize>| count.map_or(-1, |count| count as i64);
-        json!({
-            "seed": sampler.seed.unwrap_or(RANDOM_SEED),
-            "temperature": sampler.temperature,
-            "top_k": sampler.top_k,
-            "top_p": sampler.top_p,
-            "min_p": sampler.min_p,
-            "repeat_last_n": signed(Some(sampler.repeat_last_n)),
-            "repeat_penalty": sampler.repeat_penalty,
-            "presence_penalty": sampler.presence_penalty,
-            "frequency_penalty": sampler.frequency_penalty,
-            "samplers": SAMPLERS,
-            "stop": self.stop,
-            "n_predict": signed(self.max_tokens),
-            "max_tokens": signed(self.max_tokens),
-            "ignore_eos": self.ignore_eos,
-            "stream": self.stream,
-            "n_probs": self.alternatives.unwrap_or(0),
-        })
+        let limit = self.max_tokens.map_or(-1, |count| count as i64);
+        let mut settings = sampling::to_json(&self.sampler);
+        settings["stop"] = self.stop.clone().into();
+        settings["n_predict"] = limit.into();
+        settings["max_tokens"] = limit.into();
+        settings["ignore_eos"] = self.ignore_eos.into();
+        settings["stream"] = self.stream.into();
+        settings["n_probs"] = self.alternatives.unwrap_or(0).into();
+        settings
     }
 }
-
-/// How llama-server reports a seed of -1, which asks for a random one.
-const RANDOM_SEED: u64 = u32::MAX as u64;
 
 fn refuse_unsupported(body: &Object<'_>) -> Result<()> {
     for (name, neutral) in UNSUPPORTED {
@@ -208,109 +224,6 @@ fn normal_form(field: &Field<'_>) -> Option<String> {
     let json = Some(field.json()).filter(|json| json.len() <= 256)?;
     let value: Value = serde_json::from_str(json).ok()?;
     Some(value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string()))
-}
-
-fn sampler(app: &App, body: &Object<'_>) -> Result<SamplerOptions> {
-    let mut options = app.options.sampler.clone();
-    let any = (f32::MIN..=f32::MAX, "");
-    for (name, option, (range, words)) in [
-        ("temperature", &mut options.temperature, any.clone()),
-        ("top_p", &mut options.top_p, (0.0..=1.0, "from 0 to 1")),
-        ("min_p", &mut options.min_p, (0.0..=1.0, "from 0 to 1")),
-        ("repeat_penalty", &mut options.repeat_penalty, (f32::MIN_POSITIVE..=f32::MAX, "above 0")),
-        ("presence_penalty", &mut options.presence_penalty, any.clone()),
-        ("frequency_penalty", &mut options.frequency_penalty, any),
-    ] {
-        if let Some(field) = body.get(name) {
-            let number = Some(field.number()?).filter(|number| range.contains(number));
-            *option = number.ok_or_else(|| field.expected(words))?;
-        }
-    }
-    if let Some(count) = body.read("top_k", Field::count)? {
-        options.top_k = count.unwrap_or(0);
-    }
-    if let Some(count) = body.read("repeat_last_n", Field::count)? {
-        options.repeat_last_n = count.unwrap_or(usize::MAX);
-    }
-    if let Some(seed) = body.read("seed", Field::integer)? {
-        options.seed = Some(seed as u64).filter(|&seed| seed != u64::MAX && seed != RANDOM_SEED);
-    }
-    body.read("samplers", |field| keep_samplers(field, &mut options))?;
-    Ok(options)
-}
-
-/// Turns off the samplers that a list leaves out.
-fn keep_samplers(field: &Field<'_>, options: &mut SamplerOptions) -> Result<()> {
-    let mut kept = Vec::new();
-    let mut later = SAMPLERS.into_iter();
-    for item in field.items()? {
-        match &*item.text()? {
-            name if SAMPLERS.contains(&name) => {
-                let misplaced =
-                    || field.error(format!("must be in the order {}", SAMPLERS.join(", ")));
-                kept.push(later.find(|&next| next == name).ok_or_else(misplaced)?);
-            }
-            // These do nothing, since their options are refused.
-            "dry" | "top_n_sigma" | "typ_p" | "typical_p" | "xtc" => {}
-            _ => return Err(item.expected(&format!("one of {}", SAMPLERS.join(", ")))),
-        }
-    }
-    for name in SAMPLERS.into_iter().filter(|name| !kept.contains(name)) {
-        match name {
-            "penalties" => options.repeat_last_n = 0,
-            "top_k" => options.top_k = 0,
-            "top_p" => options.top_p = 1.0,
-            "min_p" => options.min_p = 0.0,
-            _ => options.temperature = 1.0,
-        }
-    }
-    Ok(())
-}
-
-/// OpenAI's object from ids to biases, or llama-server's pairs. A text stands for each of its
-/// tokens, and a bias of `false` bans.
-fn add_biases(app: &App, field: &Field<'_>, options: &mut SamplerOptions) -> Result<()> {
-    let model = &app.model;
-    // The engine's thread goes through the entries for each token.
-    let limit = model.vocab_size + model.end_tokens.len();
-    let too_many = || field.error("has more entries than the vocabulary");
-    let encode = |text: &str| {
-        let special = EncodeOptions::default().parse_special(true);
-        model.tokenizer.encode_within(text, special, limit).map_err(|_| too_many())
-    };
-    let mut add = |tokens: Vec<u32>, bias: &Field<'_>| {
-        if bias.is_false() {
-            options.banned.extend(tokens);
-        } else {
-            let bias = bias.number()?;
-            options.bias.extend(tokens.into_iter().map(|token| (token, bias)));
-        }
-        if options.bias.len() + options.banned.len() > limit {
-            return Err(too_many());
-        }
-        Ok(())
-    };
-    if field.kind() == Kind::Object {
-        for member in field.members()? {
-            let (key, bias) = member?;
-            match key.parse::<i64>().map(usize::try_from) {
-                Ok(Ok(id)) if id < model.vocab_size => add(vec![id as u32], &bias)?,
-                Ok(_) => return Err(bias.error("is outside the vocabulary")),
-                Err(_) => add(encode(&key)?, &bias)?,
-            }
-        }
-        return Ok(());
-    }
-    for pair in field.items()? {
-        let [token, bias] = &pair.items()?.take(3).collect::<Vec<_>>()[..] else {
-            return Err(pair.error("must be a token and its bias"));
-        };
-        match token.kind() {
-            Kind::String => add(encode(&token.text()?)?, bias)?,
-            _ => add(vec![prompt::token(app, token)?], bias)?,
-        }
-    }
-    Ok(())
 }
 
 fn stop_strings(field: &Field<'_>) -> Result<Vec<String>> {

@@ -6,7 +6,8 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use kvern::{Engine, Error, Event, Outcome, Request, RequestId, SlotInfo, Token, Usage};
+use kvern::{Engine, Error, Event, Outcome, Progress, Request, RequestId, SlotInfo, Summary};
+use kvern::{Token, Usage};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{ApiError, Result};
@@ -33,6 +34,7 @@ pub struct Updates {
     /// Bounds the channel. The worker adds each token's [`token_bytes`], and the receiver takes
     /// them off again.
     pub lease: Arc<Lease>,
+    pub wants_timings: bool,
 }
 
 type UpdateSender = mpsc::UnboundedSender<(usize, Update)>;
@@ -51,6 +53,10 @@ pub async fn deliver(mut steps: mpsc::UnboundedReceiver<Deliveries>) {
 }
 
 pub enum Update {
+    Progress(Progress),
+    PromptToken(Token),
+    /// Comes before a token.
+    Timings(Box<Summary>),
     Token(Token),
     Done(Box<Ending>),
     Failed(Box<ApiError>),
@@ -211,7 +217,12 @@ impl Worker {
         let clients_before = self.clients.len();
         let events = self.engine.step();
         let mut deliveries = Vec::with_capacity(events.len());
-        deliveries.extend(events.into_iter().filter_map(|(id, event)| self.delivery(id, event)));
+        for (id, event) in events {
+            if matches!(event, Event::Token(_)) {
+                deliveries.extend(self.timings(id));
+            }
+            deliveries.extend(self.delivery(id, event));
+        }
         // The status goes first, so that a client that has its answer finds it in `/metrics`.
         self.publish_status();
         if !deliveries.is_empty() {
@@ -220,18 +231,31 @@ impl Worker {
         self.clients.len() < clients_before
     }
 
+    /// The times so far, for a client that wants them with each token.
+    fn timings(&self, id: RequestId) -> Option<(UpdateSender, usize, Update)> {
+        let Client { updates, index } =
+            self.clients.get(&id).filter(|it| it.updates.wants_timings)?;
+        Some((updates.sender.clone(), *index, Update::Timings(self.engine.summary(id)?.into())))
+    }
+
     /// What an event means for its client. A client is forgotten with its last update.
     fn delivery(&mut self, id: RequestId, event: Event) -> Option<(UpdateSender, usize, Update)> {
         let Client { updates, index } = self.clients.get(&id)?;
+        let to_client = |update| Some((updates.sender.clone(), *index, update));
+        let kind =
+            if matches!(event, Event::Token(_)) { Update::Token } else { Update::PromptToken };
         let last_update = match event {
-            Event::Token(token) => match updates.lease.grow(token_bytes(&token)) {
-                Ok(()) => return Some((updates.sender.clone(), *index, Update::Token(token))),
-                Err(error) => {
-                    self.engine.cancel(id);
-                    self.totals.cancelled += 1;
-                    Update::Failed(error.into())
+            Event::Progress(progress) => return to_client(Update::Progress(progress)),
+            Event::Token(token) | Event::PromptToken(token) => {
+                match updates.lease.grow(token_bytes(&token)) {
+                    Ok(()) => return to_client(kind(token)),
+                    Err(error) => {
+                        self.engine.cancel(id);
+                        self.totals.cancelled += 1;
+                        Update::Failed(error.into())
+                    }
                 }
-            },
+            }
             Event::Done(outcome) => Update::Done(self.ending(outcome).into()),
             Event::Failed(error) => Update::Failed(ApiError::from(error).into()),
             _ => return None,

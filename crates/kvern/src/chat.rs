@@ -28,7 +28,8 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// Loads a GGUF file or a Hugging Face folder on the best device, with the default options.
+    /// Loads a GGUF file or a Hugging Face folder on the best device, with the default options
+    /// and the sampling that the model recommends.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let files = ModelFiles::open(path)?;
         let model = files.model()?;
@@ -39,7 +40,7 @@ impl Chat {
         })?;
         let device = Device::open(&DeviceChoice::Auto, None)?;
         let session = Session::new(&model, &device, &SessionOptions::default())?;
-        let sampler = Sampler::new(SamplerOptions::default())?;
+        let sampler = Sampler::new(SamplerOptions::recommended(&files)?)?;
         Ok(Self::new(Generator::new(session, tokenizer, sampler)?, template))
     }
 

@@ -63,8 +63,13 @@ impl Generator {
         self.start(Request { max_tokens, ..Request::new(prompt.to_vec()) })
     }
 
-    fn start(&mut self, request: Request) -> Result<Generation<'_>> {
+    /// The same with every choice of a request, such as stop strings and a constraint. The sampler is
+    /// the generator's, and only a text is given.
+    pub fn start(&mut self, mut request: Request) -> Result<Generation<'_>> {
         self.end_text();
+        request.reports_progress = false;
+        request.scores_prompt = false;
+        request.pooling = None;
         let id = self.engine.submit_with_sampler(request, self.sampler.clone())?;
         self.request = Some(id);
         let mut events = self.next_events();
@@ -82,7 +87,14 @@ impl Generator {
         };
         // The first token is counted once it is read.
         let summary = Summary { generated_tokens: 0, stop: None, ..so_far };
-        Ok(Generation { generator: self, events, text: String::new(), summary, transcript: None })
+        Ok(Generation {
+            generator: self,
+            events,
+            text: String::new(),
+            controls: Vec::new(),
+            summary,
+            transcript: None,
+        })
     }
 
     /// Steps until there is a token or the text ends. There is no event once it has.
@@ -113,6 +125,10 @@ pub enum Stop {
     ContextFull,
     /// It came to one of [`Request::stop`](crate::Request::stop).
     StopString,
+    /// It passed [`Request::time_limit`](crate::Request::time_limit).
+    TimeLimit,
+    /// It came to a line with less than [`Request::min_indent`](crate::Request::min_indent).
+    Dedent,
 }
 
 /// What a [`Generation`] has done so far.
@@ -143,6 +159,7 @@ pub struct Generation<'a> {
     events: VecDeque<Event>,
     /// What was read last.
     text: String,
+    controls: Vec<(usize, u32)>,
     summary: Summary,
     /// Gains the text as it is read.
     pub(crate) transcript: Option<&'a mut String>,
@@ -166,24 +183,31 @@ impl Generation<'_> {
                 self.generator.sampler.skip_draw();
                 self.summary.generated_tokens += 1;
                 self.text = token.text;
+                self.controls = token.controls;
             }
             Some(Event::Done(outcome)) => {
                 if outcome.summary.stop == Some(Stop::End) {
                     self.generator.sampler.skip_draw();
                 }
                 self.summary.stop = outcome.summary.stop;
-                if outcome.text.is_empty() {
+                if outcome.text.is_empty() && outcome.controls.is_empty() {
                     return Ok(None);
                 }
                 self.text = outcome.text;
+                self.controls = outcome.controls;
             }
             Some(Event::Failed(error)) => return Err(error),
-            None => return Err(Error::Invalid("this text has already failed".into())),
+            _ => return Err(Error::Invalid("this text has already failed".into())),
         }
         if let Some(transcript) = &mut self.transcript {
             transcript.push_str(&self.text);
         }
         Ok(Some(&self.text))
+    }
+
+    /// The control tokens among the text that was read last, as in [`Token::controls`](crate::Token).
+    pub fn controls(&self) -> &[(usize, u32)] {
+        &self.controls
     }
 
     /// The counts and times so far.

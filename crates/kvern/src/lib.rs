@@ -3,7 +3,8 @@
 //! [`Chat`] is the short way from a path to streamed text, and [`Engine`] serves many requests at
 //! once. Their parts give every choice: [`ModelFiles`] maps a model and [`Device`] opens what it
 //! runs on. A [`Session`] joins the two: it holds sequences of tokens in a paged cache, and
-//! computes their logits. A [`Generator`] turns a session into a stream of text.
+//! computes their logits. A [`Generator`] turns a session into a stream of text. The crate
+//! `kvern-chat` adds thinking, tools and schemas to that.
 //!
 //! ```
 //! use kvern::{Device, DeviceChoice, Generator, Message, ModelFiles};
@@ -68,6 +69,7 @@ mod logits;
 mod options;
 mod placement;
 mod plan;
+mod rerank;
 mod sampler;
 mod saved;
 mod scorer;
@@ -78,7 +80,7 @@ mod text_file;
 
 pub use kvern_formats::{self as formats, CacheType};
 pub use kvern_model::{
-    self as model, ChatTemplate, EncodeOptions, Message, Model, ModelFiles, RopeOptions,
+    self as model, ChatTemplate, EncodeOptions, Message, Model, ModelFiles, Pooling, RopeOptions,
     RopeScaling, Tokenizer,
 };
 pub use kvern_ops::{
@@ -88,7 +90,8 @@ pub use kvern_ops::{
 pub use chat::Chat;
 pub use device::{Device, DeviceChoice};
 pub use engine::{
-    Constraint, Engine, EngineOptions, Event, Outcome, Request, RequestId, SlotInfo, Token, Usage,
+    Constraint, Engine, EngineOptions, Event, Outcome, Progress, Request, RequestId, SlotInfo,
+    Token, Usage,
 };
 pub use error::{Error, Result};
 pub use fit::Shortage;
@@ -97,6 +100,7 @@ pub use layer_types::LayerTypes;
 pub use options::SessionOptions;
 pub use placement::Placement;
 pub use plan::{Plan, plan};
+pub use rerank::Reranker;
 pub use sampler::{Sampler, SamplerOptions};
 pub use saved::Saved;
 pub use scorer::{Comparison, Scorer, Scores};

@@ -38,7 +38,7 @@ pub struct SessionOptions {
     /// [`Self::step_outputs`] is as large. [`crate::Session::step_tokens`] says what was chosen.
     pub mixture_step_tokens: usize,
     /// The most tokens of one step that give logits. Each takes four bytes for each token of the
-    /// vocabulary.
+    /// vocabulary. An engine has at least one for each slot.
     pub step_outputs: usize,
     /// For a model with sliding windows or recurrent layers, how many earlier positions each
     /// sequence can go back to: the latest page boundary, and one near the end of each of the

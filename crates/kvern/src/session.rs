@@ -1,8 +1,10 @@
 //! Sequences of tokens over one pool of pages, and the steps that extend them.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use kvern_formats::Norm;
 use kvern_ops::{BufferId, TopK};
 
 use crate::cache::{Cache, Retention};
@@ -50,10 +52,15 @@ pub struct Session {
     cache: Cache,
     origin: Origin,
     placement: Placement,
-    /// How many of the program's ops change a cache, and how many give the logits. One more gives
-    /// their shortlists.
+    /// How many of the program's ops change a cache, and how many give the hidden states and the
+    /// logits. One more gives their shortlists.
     cache_ops: usize,
+    hidden_ops: usize,
     logit_ops: usize,
+    hidden_buffer: BufferId,
+    /// What the hidden states pass last, and the factor on the logits that its weights include.
+    output_norm: Norm,
+    logit_scale: f32,
     logits_buffer: BufferId,
     shortlists_buffer: BufferId,
     vocab_size: usize,
@@ -93,6 +100,10 @@ impl Session {
             origin: Origin::new(model, options),
             cache_ops: forward.cache_ops_end,
             logit_ops: forward.program.ops().len() - 1,
+            hidden_ops: forward.hidden_ops_end,
+            hidden_buffer: forward.hidden,
+            output_norm: model.output_norm.clone(),
+            logit_scale: model.logit_scale,
             logits_buffer: forward.logits,
             shortlists_buffer: forward.shortlists,
             vocab_size: model.vocab_size,
@@ -297,16 +308,21 @@ impl Session {
         self.context = context;
     }
 
-    /// Starts to compute the cache's step. A GPU may still be working when this returns.
-    pub(crate) fn submit(&mut self) -> Result<()> {
+    /// Starts to compute the cache's step, up to its outputs' hidden states or their logits. A GPU
+    /// may still be working when this returns.
+    pub(crate) fn submit(&mut self, wants_logits: bool) -> Result<()> {
         self.logits.clear();
-        let ops = if self.cache.outputs() == 0 { self.cache_ops } else { self.logit_ops + 1 };
+        let (ops, shortlists) = match self.cache.outputs() {
+            0 => (self.cache_ops, 0),
+            outputs if wants_logits => (self.logit_ops + 1, outputs),
+            _ => (self.hidden_ops, 0),
+        };
+        self.shortlists.resize(shortlists * self.shortlist_width(), 0.0);
         self.cache.compute(0..ops)
     }
 
     /// Waits for that step, and fetches a shortlist for each of its outputs. It commits nothing.
     pub(crate) fn collect(&mut self) -> Result<()> {
-        self.shortlists.resize(self.cache.outputs() * self.shortlist_width(), 0.0);
         let executor = self.cache.executor();
         if self.shortlists.is_empty() {
             return Ok(executor.finish()?);
@@ -326,6 +342,31 @@ impl Session {
             index,
             fetched: &mut self.logits,
         }
+    }
+
+    /// The last hidden states of some outputs of the collected step.
+    pub(crate) fn hidden_states(&mut self, rows: Range<usize>) -> Result<Vec<Vec<f32>>> {
+        let norm = &self.output_norm;
+        let width = norm.weight.len();
+        let mut values = vec![0.0_f32; rows.len() * width];
+        let bytes = bytemuck::cast_slice_mut(&mut values);
+        self.cache.executor().read_at(self.hidden_buffer, 4 * rows.start * width, bytes)?;
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(Error::NonFiniteLogits);
+        }
+        let finish = |state: &[f32]| {
+            let Some(norm) = norm.clone().unless_neutral() else { return state.to_vec() };
+            let mean_square =
+                state.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / width as f64;
+            let factor =
+                (mean_square + f64::from(norm.epsilon)).sqrt().recip() as f32 / self.logit_scale;
+            state
+                .iter()
+                .zip(norm.weight.iter())
+                .map(|(value, weight)| value * factor * weight)
+                .collect()
+        };
+        Ok(values.chunks_exact(width).map(finish).collect())
     }
 
     fn shortlist_width(&self) -> usize {

@@ -3,12 +3,15 @@
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
-use kvern::{EncodeOptions, Generation, Generator, Message};
+use anyhow::{Result, anyhow, bail, ensure};
+use kvern::{EncodeOptions, Generation, Generator, Message, Request, Summary};
+use kvern_chat::{Compiler, Rules};
 
-use crate::flags::{ModelFlags, PromptFlags, RopeFlags, SamplingFlags, SessionFlags};
-use crate::output::{note, print};
-use crate::start_up;
+use crate::flags::{
+    AnswerFlags, ChatFlags, ModelFlags, PromptFlags, RopeFlags, SamplingFlags, SessionFlags,
+};
+use crate::output::note;
+use crate::{start_up, streaming};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +35,10 @@ pub struct Args {
     #[arg(long, alias = "no-display-prompt", hide = true)]
     single_turn: bool,
     #[command(flatten)]
+    chat: ChatFlags,
+    #[command(flatten)]
+    answer: AnswerFlags,
+    #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
     session: SessionFlags,
@@ -46,42 +53,71 @@ pub fn execute(args: &Args) -> Result<()> {
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
     let files = args.model.open()?;
     let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
-    let template = if args.no_conversation { None } else { files.chat_template()? };
-    let prompt = if let Some(template) = &template {
-        let messages = Vec::from_iter(system.into_iter().chain([Message::new("user", text)]));
-        template.encode(&tokenizer, &messages, true)?
+    let format = if args.no_conversation { None } else { args.chat.format(&files, &tokenizer)? };
+    let mut chat = args.chat.request(&args.answer)?;
+    let prompt = if let Some(format) = &format {
+        chat.messages = Vec::from_iter(system.into_iter().chain([Message::new("user", text)]));
+        let tokens = format.prompt(&chat)?.tokens(usize::MAX);
+        tokens.map_err(|cause| anyhow!("the prompt cannot be tokenized: {cause}"))?
     } else {
         ensure!(system.is_none(), "the model has no chat template: put -sys's text in the prompt");
+        ensure!(
+            chat.tools.is_empty(),
+            "tools need a conversation: give --chat-template, and no -no-cnv"
+        );
         tokenizer.encode(&text, EncodeOptions::default().add_special(true).parse_special(true))
     };
     ensure!(!prompt.is_empty(), "the prompt is empty: give the model some text to continue");
 
-    let mut generator =
-        start_up::generator(&model, &tokenizer, &args.session, &args.sampling, &prompt)?;
-    if template.is_none() && !args.no_conversation {
+    let sampling = args.sampling.options(&files, &model, &tokenizer)?;
+    let mut generator = start_up::generator(&model, &tokenizer, &args.session, sampling, &prompt)?;
+    if format.is_none() && !args.no_conversation {
         note!("note: the model has no chat template, so it continues the prompt as it is");
     }
     if let Some(path) = &args.prompt_cache {
         restore(&mut generator, path, args.prompt_cache_ro)?;
     }
-    let mut generation = match template {
-        Some(_) => generator.reply(&prompt, args.sampling.n_predict.0)?,
-        None => generator.complete(&prompt, args.sampling.n_predict.0)?,
+    let (stop, max_tokens) = (args.answer.stop_strings(), args.sampling.n_predict.0);
+    let summary = if let Some(format) = &format {
+        let mut answer = format.answer(&mut generator, &chat, &stop, max_tokens)?;
+        args.before_text(answer.generation())?;
+        streaming::answer(&mut answer)?;
+        args.after_text(answer.generation())?
+    } else {
+        let mut request = Request::new(prompt);
+        request.stop = stop;
+        request.max_tokens = max_tokens;
+        if let Some(grammar) = &chat.grammar {
+            let guide = Compiler::new(&tokenizer).compile(&Rules::whole_text(grammar)?)?;
+            request.constraint = Some(Box::new(guide));
+        }
+        let mut generation = generator.start(request)?;
+        args.before_text(&mut generation)?;
+        streaming::text(&mut generation)?;
+        args.after_text(&mut generation)?
     };
-    // Before the answer, so that stopping that loses none of the prompt's work.
-    let written = args.prompt_cache.as_ref().filter(|_| !args.prompt_cache_ro);
-    if let Some(path) = written {
-        generation.save(path)?;
-    }
-    if io::stderr().is_terminal() {
-        note!("");
-    }
-    stream(&mut generation)?;
-    if let Some(path) = written.filter(|_| args.prompt_cache_all) {
-        generation.save(path)?;
-    }
-    start_up::log_summary(generation.summary(), generator.session());
+    start_up::log_summary(summary, generator.session());
     Ok(())
+}
+
+impl Args {
+    /// The cache is saved now, so that stopping the answer loses none of the prompt's work.
+    fn before_text(&self, generation: &mut Generation<'_>) -> Result<()> {
+        if let Some(path) = self.prompt_cache.as_ref().filter(|_| !self.prompt_cache_ro) {
+            generation.save(path)?;
+        }
+        if io::stderr().is_terminal() {
+            note!("");
+        }
+        Ok(())
+    }
+
+    fn after_text(&self, generation: &mut Generation<'_>) -> Result<Summary> {
+        if let Some(path) = self.prompt_cache.as_ref().filter(|_| self.prompt_cache_all) {
+            generation.save(path)?;
+        }
+        Ok(generation.summary())
+    }
 }
 
 /// A file that is missing or empty is yet to be written. Any other that cannot be used is an error,
@@ -98,14 +134,4 @@ fn restore(generator: &mut Generator, path: &Path, is_read_only: bool) -> Result
         note!("prompt cache: {} tokens restored", generator.restore(path)?.tokens);
     }
     Ok(())
-}
-
-/// Prints a text as it comes, and ends its last line.
-pub fn stream(generation: &mut Generation<'_>) -> Result<()> {
-    let mut last = None;
-    while let Some(text) = generation.next_text()? {
-        print(text)?;
-        last = text.chars().last().or(last);
-    }
-    if last == Some('\n') { Ok(()) } else { print("\n") }
 }

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
-use kvern::{Engine, EngineOptions};
+use kvern::{Engine, EngineOptions, ModelFiles, Pooling};
 use kvern_server::{Server, ServerOptions};
-use serde_json::{Map, Value};
 
-use crate::flags::{Count, ModelFlags, RopeFlags, SamplingFlags, SessionFlags};
+use crate::flags::{ChatFlags, Count, ModelFlags, RopeFlags, SamplingFlags, SessionFlags};
 use crate::output::note;
 use crate::start_up;
 
@@ -20,6 +19,8 @@ pub struct Args {
     model: ModelFlags,
     #[command(flatten)]
     server: ServerFlags,
+    #[command(flatten)]
+    chat: ChatFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
@@ -54,7 +55,7 @@ struct ServerFlags {
     /// A file with a key on each line
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
-    /// Let pages from these origins call the server; * is any page
+    /// Let pages from these origins call the server; * is any page, and localhost any on this machine
     #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
     cors_origins: Vec<String>,
     /// Answer to these domain names on a loopback address, as a proxy may pass them on
@@ -63,12 +64,20 @@ struct ServerFlags {
     /// The folder in which slots are saved
     #[arg(long, value_name = "DIR")]
     slot_save_path: Option<PathBuf>,
-    /// Whether thinking goes to reasoning_content, or with none stays in content
-    #[arg(long, value_name = "FORMAT", default_value = "auto")]
-    reasoning_format: ReasoningFormat,
-    /// Variables for the chat template, such as '{"enable_thinking": false}'
-    #[arg(long, value_name = "JSON", value_parser = json_object)]
-    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Answer /v1/embeddings and /embedding too
+    #[arg(long, alias = "embedding")]
+    embeddings: bool,
+    /// Which tokens make an embedding [default: the model's own, or last]
+    #[arg(long, value_name = "TYPE")]
+    pooling: Option<PoolingType>,
+    /// Answer /v1/rerank, with a model such as Qwen3-Reranker
+    #[arg(long, alias = "reranking")]
+    rerank: bool,
+    /// Do not list the slots at /slots
+    #[arg(long, overrides_with = "slots")]
+    no_slots: bool,
+    #[arg(long, hide = true, overrides_with = "no_slots")]
+    slots: bool,
     /// Serve no chat page
     #[arg(long, alias = "no-ui")]
     no_webui: bool,
@@ -82,8 +91,8 @@ struct ServerFlags {
 /// llama-server's flags for what kvern always does.
 #[derive(clap::Args)]
 struct AlwaysFlags {
-    #[arg(long = "jinja", hide = true)]
-    #[arg(aliases = ["metrics", "slots", "webui", "ui", "cache-prompt", "no-context-shift"])]
+    #[arg(long = "metrics", hide = true)]
+    #[arg(aliases = ["webui", "ui", "cache-prompt", "no-context-shift"])]
     _features: bool,
     #[arg(long = "cont-batching", hide = true)]
     _batching: bool,
@@ -92,23 +101,31 @@ struct AlwaysFlags {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum ReasoningFormat {
-    #[value(alias = "deepseek")]
-    Auto,
+enum PoolingType {
     None,
+    Mean,
+    Cls,
+    Last,
+    Rank,
 }
 
-fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
-    serde_json::from_str(text)
-}
+/// How many tokens of a step give hidden states, where every token's is wanted.
+const POOLED_STEP_TOKENS: usize = 256;
 
-pub fn execute(args: &Args) -> Result<()> {
+pub fn execute(args: &Args, verbose: bool) -> Result<()> {
     let flags = &args.server;
     let mut options = flags.options()?;
+    options.verbose = verbose;
+    options.chat_template = args.chat.template()?;
+    options.template_variables = args.chat.chat_template_kwargs.clone().unwrap_or_default();
+    options.thinking = args.chat.thinking();
+    options.thinking_budget = args.chat.reasoning_budget.0;
+    options.separate_reasoning = args.chat.separates_reasoning().unwrap_or(true);
     let files = args.model.open()?;
+    options.pooling = flags.pooling(&files)?;
     let model = args.rope.load(&files)?;
     let tokenizer = files.tokenizer()?;
-    options.sampler = args.sampling.options(&model, &tokenizer)?;
+    options.sampler = args.sampling.options(&files, &model, &tokenizer)?;
     options.max_tokens = args.sampling.n_predict.0;
     options.alias = flags.alias.clone().or_else(|| args.model.repository());
 
@@ -125,6 +142,9 @@ pub fn execute(args: &Args) -> Result<()> {
     engine_options.pool_tokens = Count(args.session.ctx_size).positive();
     let mut session_options = args.session.options(model.trained_context);
     session_options.context = None;
+    if matches!(options.pooling, Some(Pooling::None | Pooling::Mean | Pooling::First)) {
+        session_options.step_outputs = POOLED_STEP_TOKENS;
+    }
     let device = args.session.device()?;
     let load = {
         let model = model.clone();
@@ -182,9 +202,22 @@ impl ServerFlags {
         options.max_queue = self.max_queue;
         options.page = !self.no_webui;
         options.warm_up = !self.no_warmup;
-        options.separate_reasoning = self.reasoning_format == ReasoningFormat::Auto;
-        options.template_variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        options.lists_slots = !self.no_slots;
         Ok(options)
+    }
+
+    /// `None` if the server gives no embeddings and does not rerank.
+    fn pooling(&self, files: &ModelFiles) -> Result<Option<Pooling>> {
+        Ok(Some(match self.pooling {
+            _ if self.rerank => Pooling::Rank,
+            Some(PoolingType::None) => Pooling::None,
+            Some(PoolingType::Mean) => Pooling::Mean,
+            Some(PoolingType::Cls) => Pooling::First,
+            Some(PoolingType::Last) => Pooling::Last,
+            Some(PoolingType::Rank) => Pooling::Rank,
+            None if self.embeddings => files.pooling()?.unwrap_or(Pooling::Last),
+            None => return Ok(None),
+        }))
     }
 
     /// An empty key is most likely a variable that was not set, and must not open the server.

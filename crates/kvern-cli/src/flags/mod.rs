@@ -1,5 +1,6 @@
 //! The groups of flags that several commands share.
 
+mod chat;
 mod rope;
 mod sampling;
 
@@ -10,6 +11,7 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use kvern::{CachePlacement, CacheType, Device, DeviceChoice, ModelFiles, OpKind, SessionOptions};
 
+pub use self::chat::{AnswerFlags, ChatFlags};
 pub use self::rope::RopeFlags;
 pub use self::sampling::SamplingFlags;
 use crate::hub::{self, Repository};

@@ -29,7 +29,9 @@ fn a_bad_field_is_refused_by_name() {
         ("logit_bias", json!([[1]])),
         ("samplers", json!(["temperature", "top_k"])),
         ("mirostat", json!(2)),
-        ("grammar", json!("root ::= \"a\"")),
+        ("grammar", json!("root ::= missing")),
+        ("adaptive_target", json!(0.5)),
+        ("xtc_probability", json!(2)),
         ("json_schema", json!({ "type": "nothing" })),
         ("json_schema", json!({ "$ref": "#/nowhere" })),
         ("json_schema", json!({ "$ref": "#" })),
@@ -40,17 +42,17 @@ fn a_bad_field_is_refused_by_name() {
     }
 
     let message = |role, content| json!({ "role": role, "content": content });
-    let turns = ["system", "user", "system", "user"].map(|role| message(role, json!("a")));
     let tool = json!({ "type": "function", "function": { "name": "f" } });
-    let image = message("user", json!([{ "type": "image_url" }]));
+    let sound = message("user", json!([{ "type": "input_audio" }]));
     for (more, words) in [
         (json!({ "messages": [] }), "`messages`"),
         (json!({ "messages": ["a"] }), "`messages[0]` must be an object"),
         (json!({ "messages": [message("king", json!("a"))] }), "`messages[0].role`"),
         (json!({ "messages": [message("user", json!(1))] }), "`messages[0].content`"),
-        (json!({ "messages": [image] }), "`messages[0].content[0].type`"),
-        (json!({ "messages": turns }), "A system message must come first."),
-        (json!({ "tools": [tool] }), "`tools` needs a chat template"),
+        (json!({ "messages": [sound] }), "`messages[0].content[0].type`"),
+        (json!({ "tools": [{ "type": "custom" }] }), "/v1/responses takes custom tools"),
+        (json!({ "continue_final_message": true }), "`messages` cannot be answered"),
+        (json!({ "grammar": "root ::= a", "json_schema": {} }), "conflicts with `json_schema`"),
         (json!({ "tool_choice": "required" }), "`tool_choice`"),
         (json!({ "tool_choice": tool }), "`tool_choice.function.name`"),
         (json!({ "response_format": { "type": "yaml" } }), "`response_format.type`"),

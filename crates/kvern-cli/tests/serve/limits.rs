@@ -52,7 +52,7 @@ fn a_huge_known_field_is_refused_by_its_limit() {
     let values = "limit of 100000 JSON values";
     for (route, name, json, words) in [
         ("/completion", "prompt", list("9"), "at least 2049 tokens"),
-        ("/completion", "prompt", list("[9]"), "slots and queue hold 260"),
+        ("/completion", "prompt", list("[9]"), "one request may have 260"),
         ("/completion", "logit_bias", list("[9,1]"), "more entries than the vocabulary"),
         ("/completion", "stop", list(r#""a""#), "up to 256 strings"),
         ("/completion", "samplers", list(r#""top_k""#), "in the order"),

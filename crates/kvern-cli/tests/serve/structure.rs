@@ -85,9 +85,9 @@ fn a_call_that_is_required_is_made_in_each_style() {
 
         let result = json!({ "role": "tool", "tool_call_id": "!", "content": "20" });
         let days = &serde_json::from_str::<Value>(arguments).unwrap()["days"];
-        for (choice, count) in [("auto", 2), ("none", 0)] {
+        for choice in ["auto", "none"] {
             let next = with(&body, json!({ "messages": [message, result], "tool_choice": choice }));
-            assert_eq!(server.ask("/apply-template", &next)["prompt"], format!("{count} {days}!"));
+            assert_eq!(server.ask("/apply-template", &next)["prompt"], format!("2 {days}!"));
         }
     }
 }

@@ -8,6 +8,15 @@ use std::collections::HashSet;
 
 use crate::Tokenizer;
 
+/// Where the name of a control token starts in a text, other than at one of its sorted `markers`.
+pub(super) fn quoted_names(
+    tokenizer: &Tokenizer,
+    text: &str,
+    markers: &[usize],
+) -> impl Iterator<Item = usize> {
+    tokenizer.control_starts(text).filter(|start| markers.binary_search(start).is_err())
+}
+
 pub(super) struct Guard {
     marker: char,
 }
@@ -20,10 +29,10 @@ impl Guard {
         private_use.find(|c| !taken.contains(c)).map(|marker| Self { marker })
     }
 
-    pub fn mark(&self, tokenizer: &Tokenizer, text: &str) -> String {
+    pub fn mark(&self, tokenizer: &Tokenizer, text: &str, markers: &[usize]) -> String {
         let mut marked = String::with_capacity(text.len());
         let mut copied = 0;
-        for start in tokenizer.control_starts(text) {
+        for start in quoted_names(tokenizer, text, markers) {
             let after_first_char = text.ceil_char_boundary(start + 1);
             marked.push_str(&text[copied..after_first_char]);
             marked.push(self.marker);

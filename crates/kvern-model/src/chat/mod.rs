@@ -3,6 +3,7 @@
 mod dialect;
 mod guard;
 mod json;
+mod rendered;
 mod sandbox;
 mod tojson;
 
@@ -14,6 +15,7 @@ use minijinja::{Environment, Value};
 use serde_json::{Map, Value as Json};
 
 use self::guard::Guard;
+pub use self::rendered::RenderedChat;
 use crate::error::{Error, ErrorKind, Result};
 use crate::tokenizer::{Limits, Tokenizer, TooLong};
 
@@ -31,12 +33,15 @@ pub struct Message {
     /// What else a template may read, under transformers' names: `tool_calls` (whose `arguments`
     /// are objects), `tool_call_id`, `name` and `reasoning_content`.
     pub fields: Map<String, Json>,
+    /// The places in `content`, in order, where a control token's name is that token, and not text.
+    #[doc(hidden)]
+    pub markers: Vec<usize>,
 }
 
 impl Message {
     /// A message from `role`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), fields: Map::new() }
+        Self { role: role.into(), content: content.into(), fields: Map::new(), markers: Vec::new() }
     }
 }
 
@@ -95,25 +100,26 @@ impl ChatTemplate {
     /// If the template raises an exception, as many do on an unexpected order of roles, the error
     /// is [`ErrorKind::ChatRefused`] and gives the template's reason.
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        self.render_with(messages, add_generation_prompt, &mut |text| text.into())
+        self.render_with(messages, add_generation_prompt, &mut |text, _| text.into())
     }
 
-    /// Every text that the caller supplied reaches the template through `convert`.
+    /// Every text that the caller supplied reaches the template through `convert`, with its
+    /// [`Message::markers`].
     fn render_with(
         &self,
         messages: &[Message],
         add_generation_prompt: bool,
-        convert: &mut dyn FnMut(&str) -> Value,
+        convert: &mut dyn FnMut(&str, &[usize]) -> Value,
     ) -> Result<String> {
         // transformers defines both, and some templates compare them with `none`.
         let mut context = vec![("tools".into(), ().into()), ("documents".into(), ().into())];
-        context.extend(json::pairs(&self.variables, convert));
+        context.extend(json::pairs(&self.variables, &mut |text| convert(text, &[])));
         let messages = messages.iter().map(|message| {
             let mut pairs = vec![
-                ("role".into(), convert(&message.role)),
-                ("content".into(), convert(&message.content)),
+                ("role".into(), convert(&message.role, &[])),
+                ("content".into(), convert(&message.content, &message.markers)),
             ];
-            pairs.extend(json::pairs(&message.fields, convert));
+            pairs.extend(json::pairs(&message.fields, &mut |text| convert(text, &[])));
             Value::from_pairs(pairs)
         });
         context.push(("messages".into(), messages.collect()));
@@ -143,7 +149,8 @@ impl ChatTemplate {
         messages: &[Message],
         add_generation_prompt: bool,
     ) -> Result<Vec<u32>> {
-        let (text, quoted) = self.render_guarded(tokenizer, messages, add_generation_prompt)?;
+        let RenderedChat { text, quoted } =
+            self.lay_out(tokenizer, messages, add_generation_prompt)?;
         Ok(tokenizer.encode_chat(&text, &quoted, Limits::NONE).expect("there is no limit to pass"))
     }
 
@@ -156,35 +163,36 @@ impl ChatTemplate {
         add_generation_prompt: bool,
         max_tokens: usize,
     ) -> Result<Result<Vec<u32>, TooLong>> {
-        let (text, quoted) = self.render_guarded(tokenizer, messages, add_generation_prompt)?;
-        Ok(tokenizer.encode_chat(&text, &quoted, Limits::new(max_tokens)))
+        let rendered = self.lay_out(tokenizer, messages, add_generation_prompt)?;
+        Ok(rendered.encode_within(tokenizer, max_tokens))
     }
 
-    /// The text, and the positions in it of the control tokens' names that are only quoted.
-    fn render_guarded(
+    /// The first half of [`Self::encode`].
+    #[doc(hidden)]
+    pub fn lay_out(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
         add_generation_prompt: bool,
-    ) -> Result<(String, Vec<usize>)> {
+    ) -> Result<RenderedChat> {
         let mut quotes = false;
-        let text = self.render_with(messages, add_generation_prompt, &mut |text| {
-            quotes = quotes || tokenizer.control_starts(text).next().is_some();
+        let text = self.render_with(messages, add_generation_prompt, &mut |text, markers| {
+            quotes = quotes || guard::quoted_names(tokenizer, text, markers).next().is_some();
             text.into()
         })?;
         if !quotes {
-            return Ok((text, Vec::new()));
+            return Ok(RenderedChat { text, quoted: Vec::new() });
         }
 
         let untraceable = || {
             self.refusal("a message quotes a control token, and the template rewrites that text")
         };
         let guard = Guard::absent_from(&text).ok_or_else(untraceable)?;
-        let marked = self.render_with(messages, add_generation_prompt, &mut |text| {
-            guard.mark(tokenizer, text).into()
+        let marked = self.render_with(messages, add_generation_prompt, &mut |text, markers| {
+            guard.mark(tokenizer, text, markers).into()
         })?;
         let quoted = guard.locate(&marked, &text).ok_or_else(untraceable)?;
-        Ok((text, quoted))
+        Ok(RenderedChat { text, quoted })
     }
 
     fn refusal(&self, reason: &str) -> Error {

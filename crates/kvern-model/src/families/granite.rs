@@ -99,5 +99,6 @@ fn assemble(mut loader: Loader, rotation: &Rotation, scales: &Scales) -> Result<
     model.embedding_scale = embedding_scale as f32;
     let weights = model.output_norm.weight.iter().map(|&weight| f64::from(weight) / scales.logits);
     model.output_norm.weight = weights.map(|weight| weight as f32).collect();
+    model.logit_scale = scales.logits.recip() as f32;
     Ok(model)
 }

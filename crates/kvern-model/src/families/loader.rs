@@ -33,6 +33,7 @@ pub(super) const PRE_FEED_FORWARD_NORM: Name = ["ffn_norm", "pre_feedforward_lay
 pub(super) const POST_FEED_FORWARD_NORM: Name = ["post_ffw_norm", "post_feedforward_layernorm"];
 const EMBEDDING: Name = ["token_embd", "model.embed_tokens"];
 const OUTPUT: Name = ["output", "lm_head"];
+const CLASSIFIER: Name = ["cls.output", "score"];
 
 /// What a family adds to Llama's attention.
 #[derive(Clone, Copy, Default)]
@@ -98,6 +99,12 @@ impl Loader {
         // A model that also sees images keeps its text part under one of these.
         tensors.rename("model.language_model.", "model.")?;
         tensors.rename("language_model.", "")?;
+        // An embedding model or a classifier is saved without the output of a language model.
+        let is_bare = tensors.contains("embed_tokens.weight");
+        if is_bare {
+            tensors.rename("", "model.")?;
+        }
+        tied_output |= is_bare || tensors.contains("score.weight");
         // A tied matrix may be saved under either of its names, or both. Where the two differ,
         // transformers does not tie them, whatever the setting says.
         let names @ [embedding, output] = ["model.embed_tokens.weight", "lm_head.weight"];
@@ -164,6 +171,7 @@ impl Loader {
         } else {
             self.matrix(OUTPUT, vocab_size, width)?
         };
+        let classifier = self.classifier()?;
         self.tensors.finish(architecture)?;
         Ok(Model {
             name: self.name,
@@ -181,7 +189,21 @@ impl Loader {
             tied_output: self.tied_output,
             logit_cap: None,
             output_gate: None,
+            logit_scale: 1.0,
+            classifier,
         })
+    }
+
+    fn classifier(&mut self) -> Result<Option<Matrix>> {
+        if !self.contains(CLASSIFIER, ".weight") {
+            return Ok(None);
+        }
+        let labels = self.tensors.rows(&self.full_name(CLASSIFIER, ".weight"))?;
+        if labels > 2 {
+            let what = format!("a classifier with {labels} labels");
+            return Err(Error::unsupported(self.tensors.path(), what, "a reranker, with 1 or 2"));
+        }
+        self.matrix(CLASSIFIER, labels, self.shape.width).map(Some)
     }
 
     /// The first of two things for GGUF, and the second for safetensors.

@@ -97,6 +97,7 @@ fn assemble(loader: Loader, design: &Design) -> Result<Model> {
     })?;
     model.embedding_norm = Some(Norm::new(vec![1.0; model.width], epsilon));
     model.output_norm = scaled(&model.output_norm, design.logit_scale);
+    model.logit_scale = design.logit_scale as f32;
     model.logit_cap = design.logit_cap.map(|cap| cap as f32);
     Ok(model)
 }

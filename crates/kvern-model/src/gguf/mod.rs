@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use self::header::Part;
 pub(crate) use self::metadata::{Metadata, Section};
-pub(crate) use self::text::{chat_template, tokenizer};
+pub(crate) use self::text::{chat_template, compile_template, named_template, tokenizer};
 use crate::disk;
 use crate::error::{Error, ErrorKind, Result, one_line};
 use crate::settings::Settings;

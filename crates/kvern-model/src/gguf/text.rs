@@ -5,7 +5,7 @@ use super::pre_tokenizers::{PRE_TOKENIZERS, PreTokenizer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Settings;
 use crate::tokenizer::{Definition, Merges, Pattern, Prepend, Spelling, Step, Token, TokenKind};
-use crate::{ChatTemplate, Tokenizer};
+use crate::{ChatTemplate, InfillTokens, Tokenizer};
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
@@ -30,7 +30,19 @@ pub(crate) fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
     };
 
     let eos = special_id(metadata, "eos")?;
+    definition.eos = eos;
     definition.bos = special_id(metadata, "bos")?;
+    // Older files have other keys for the first three.
+    let infill_id =
+        |role, old| Ok::<_, Error>(special_id(metadata, role)?.or(special_id(metadata, old)?));
+    definition.infill = InfillTokens {
+        prefix: infill_id("fim_pre", "prefix")?,
+        suffix: infill_id("fim_suf", "suffix")?,
+        middle: infill_id("fim_mid", "middle")?,
+        padding: special_id(metadata, "fim_pad")?,
+        repository: special_id(metadata, "fim_rep")?,
+        file: special_id(metadata, "fim_sep")?,
+    };
     definition.unknown = special_id(metadata, "unknown")?;
     definition.ends = [eos, special_id(metadata, "eot")?, special_id(metadata, "eom")?]
         .into_iter()
@@ -51,16 +63,22 @@ pub(crate) fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
 }
 
 pub(crate) fn chat_template(metadata: &Metadata) -> Result<Option<ChatTemplate>> {
-    let Some(source) = metadata.text("tokenizer.chat_template")? else {
-        return Ok(None);
-    };
+    let source = metadata.text("tokenizer.chat_template")?;
+    source.map(|source| compile_template(metadata, source)).transpose()
+}
+
+pub(crate) fn named_template(metadata: &Metadata, name: &str) -> Result<Option<String>> {
+    Ok(metadata.text(&format!("tokenizer.chat_template.{name}"))?.map(str::to_owned))
+}
+
+pub(crate) fn compile_template(metadata: &Metadata, source: &str) -> Result<ChatTemplate> {
     let spell = |role| -> Result<Option<String>> {
         let id = special_id(metadata, role)?;
         let token =
             metadata.strings(TOKENS)?.zip(id).and_then(|(mut tokens, id)| tokens.nth(id as usize));
         Ok(token.map(|token| String::from_utf8_lossy(token).into_owned()))
     };
-    ChatTemplate::new(metadata.path(), source, spell("bos")?, spell("eos")?).map(Some)
+    ChatTemplate::new(metadata.path(), source, spell("bos")?, spell("eos")?)
 }
 
 /// The id of the token with this role. SentencePiece has fixed defaults.

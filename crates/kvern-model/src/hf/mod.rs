@@ -9,7 +9,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub(crate) use self::json::Json;
-pub(crate) use self::template::chat_template;
+pub(crate) use self::template::{chat_template, compile_template, named_template};
 pub(crate) use self::text::tokenizer;
 use crate::disk;
 use crate::error::{Error, ErrorKind, Result};
@@ -62,7 +62,7 @@ impl Folder {
         weights::read(self)
     }
 
-    fn json(&self, name: &str) -> Result<Option<Json>> {
+    pub fn json(&self, name: &str) -> Result<Option<Json>> {
         Json::read(&self.path.join(name))
     }
 }

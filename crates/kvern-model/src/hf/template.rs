@@ -13,10 +13,7 @@ use crate::{ChatTemplate, disk};
 const KEY: &str = "chat_template";
 
 pub(crate) fn chat_template(folder: &Folder) -> Result<Option<ChatTemplate>> {
-    let compile = |path: &Path, source: &str| {
-        let token = |role| special_token(folder, role);
-        ChatTemplate::new(path, source, token("bos_token")?, token("eos_token")?).map(Some)
-    };
+    let compile = |path: &Path, source: &str| compile_template(folder, path, source).map(Some);
     let path = folder.path.join("chat_template.jinja");
     if let Some(source) = disk::read_text(&path)? {
         return compile(&path, &source);
@@ -32,15 +29,39 @@ pub(crate) fn chat_template(folder: &Folder) -> Result<Option<ChatTemplate>> {
     Ok(None)
 }
 
+/// One of the model's other templates, such as `tool_use`.
+pub(crate) fn named_template(folder: &Folder, name: &str) -> Result<Option<String>> {
+    let path = folder.path.join("additional_chat_templates").join(format!("{name}.jinja"));
+    match (disk::read_text(&path)?, folder.json(TOKENIZER_CONFIG)?) {
+        (None, Some(config)) if config.value(KEY).is_some_and(Value::is_array) => {
+            listed(&config, name)
+        }
+        (source, _) => Ok(source),
+    }
+}
+
+/// `path` is where the source came from.
+pub(crate) fn compile_template(folder: &Folder, path: &Path, source: &str) -> Result<ChatTemplate> {
+    let token = |role| special_token(folder, role);
+    ChatTemplate::new(path, source, token("bos_token")?, token("eos_token")?)
+}
+
+fn listed(config: &Json, name: &str) -> Result<Option<String>> {
+    for entry in config.required_objects(KEY)? {
+        if entry.required_text("name")? == name {
+            return Ok(Some(entry.required_text("template")?.to_owned()));
+        }
+    }
+    Ok(None)
+}
+
 /// The only template, or the default one of a list.
 fn default_source(config: &Json) -> Result<Option<String>> {
     if !config.value(KEY).is_some_and(Value::is_array) {
         return Ok(config.text(KEY)?.map(str::to_owned));
     }
-    for entry in config.required_objects(KEY)? {
-        if entry.required_text("name")? == "default" {
-            return Ok(Some(entry.required_text("template")?.to_owned()));
-        }
+    if let Some(source) = listed(config, "default")? {
+        return Ok(Some(source));
     }
     let cause = "chat_template lists several templates, and none is named \"default\"";
     let advice = "save the one you want as chat_template.jinja";

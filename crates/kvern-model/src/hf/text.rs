@@ -220,6 +220,7 @@ fn read_special_tokens(folder: &Folder, definition: &mut Definition) -> Result<(
         Ok::<_, Error>(special_token(folder, key)?.and_then(|spelling| definition.find(&spelling)))
     };
     let (mut bos, eos) = (find("bos_token")?, find("eos_token")?);
+    definition.eos = eos;
     definition.ends.extend(eos);
     for name in ["generation_config.json", "config.json"] {
         if let Some(config) = folder.json(name)? {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Spelling, Step};
+use super::{InfillTokens, Spelling, Step};
 
 pub(crate) struct Definition<'a> {
     /// By id.
@@ -17,6 +17,8 @@ pub(crate) struct Definition<'a> {
     pub byte_fallback: bool,
     pub unknown: Option<u32>,
     pub bos: Option<u32>,
+    pub eos: Option<u32>,
+    pub infill: InfillTokens,
     /// Go before and after a text when special tokens are added.
     pub prefix: Vec<u32>,
     pub suffix: Vec<u32>,
@@ -76,6 +78,8 @@ impl<'a> Definition<'a> {
             byte_fallback: false,
             unknown: None,
             bos: None,
+            eos: None,
+            infill: InfillTokens::default(),
             prefix: Vec::new(),
             suffix: Vec::new(),
             ends: Vec::new(),

@@ -8,6 +8,7 @@ mod added;
 mod bpe;
 mod definition;
 mod ends;
+mod infill;
 mod limits;
 mod pattern;
 mod spelling;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use self::added::Matcher;
 use self::bpe::{Bpe, Scratch};
 pub(crate) use self::definition::{Definition, Edges, Merges, Token, TokenKind};
+pub use self::infill::InfillTokens;
 pub(crate) use self::limits::Limits;
 pub use self::limits::TooLong;
 pub(crate) use self::pattern::{GPT2_PATTERN, Pattern};
@@ -74,6 +76,8 @@ struct Inner {
     offsets: Vec<usize>,
     kinds: Vec<TokenKind>,
     bos: Option<u32>,
+    eos: Option<u32>,
+    infill: InfillTokens,
     prefix: Vec<u32>,
     suffix: Vec<u32>,
     ends: Vec<u32>,
@@ -92,6 +96,7 @@ impl Tokenizer {
             }
         }
         ends::mark(&mut definition);
+        infill::mark(&mut definition);
 
         let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
         for token in &definition.tokens {
@@ -121,6 +126,8 @@ impl Tokenizer {
             offsets,
             kinds: definition.tokens.iter().map(|token| token.kind).collect(),
             bos: definition.bos,
+            eos: definition.eos.or(definition.ends.first().copied()),
+            infill: definition.infill,
             prefix: definition.prefix,
             suffix: definition.suffix,
             ends: definition.ends,
@@ -137,6 +144,23 @@ impl Tokenizer {
     /// The token that begins a text, if the vocabulary has one. See also [`Self::adds_bos`].
     pub fn bos(&self) -> Option<u32> {
         self.inner.bos
+    }
+
+    /// The token that the files say ends a text. [Others](Self::is_end_of_generation) may too.
+    pub fn eos(&self) -> Option<u32> {
+        self.inner.eos
+    }
+
+    #[doc(hidden)]
+    pub fn infill_tokens(&self) -> InfillTokens {
+        self.inner.infill
+    }
+
+    /// The control token or added token with this name.
+    #[doc(hidden)]
+    pub fn special_token(&self, name: &str) -> Option<u32> {
+        let (id, range) = self.inner.added_and_control.next(name, 0, &[])?;
+        (range.len() == name.len()).then_some(id)
     }
 
     /// Whether the model expects [`Self::bos`] at the start, so that `add_special` adds it.

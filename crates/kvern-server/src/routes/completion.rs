@@ -6,22 +6,21 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::body::Body;
 use axum::response::Response;
-use kvern::{Stop, Token};
+use kvern::{Progress, Stop, Summary, Token};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::app::{App, Ready};
 use crate::error::Result;
 use crate::field::{Field, Kind, Object};
-use crate::grammar::{self, Source};
 use crate::job::Submission;
 use crate::log::Record;
 use crate::output::Output;
-use crate::prompt;
-use crate::report::Ending;
+use crate::report::{self, Ending};
 use crate::respond::{self, Layout};
 use crate::settings::Settings;
 use crate::tokens::{Probabilities, Spelled};
+use crate::{grammar, prompt};
 
 /// Limits on `response_fields`, well above what a response has.
 const MAX_NAMES: usize = 100;
@@ -34,29 +33,13 @@ pub async fn post(
 ) -> Result<Response> {
     respond::generate(app, record, body, |app, body| {
         let settings = Settings::read(app, body)?;
-        let response_fields = body.read("response_fields", response_fields)?.unwrap_or_default();
-        let return_tokens = body.flag("return_tokens", false)? || settings.stream;
-        let submission = submission(app, body, &settings)?;
-        let mut texts = Vec::new();
-        // The choices of a prompt share one copy of it.
-        for choices in submission.requests.chunks(settings.choices()) {
-            let prompt: Arc<[u32]> = choices[0].prompt[..].into();
-            submission.lease.grow(size_of_val(&*prompt))?;
-            texts.extend(choices.iter().map(|_| Text::new(app, Arc::clone(&prompt))));
-        }
-        let app = Arc::clone(app);
-        Ok((submission, Completion { app, settings, return_tokens, response_fields, texts }))
+        let prompts = prompt::list(&body.require("prompt")?, app.capacity())?;
+        let prompts = prompts.iter().map(|field| prompt::read(app, field));
+        let submission = settings.submission(app, prompts, grammar::for_whole_text(body)?)?;
+        let layout = Completion::new(app, body, settings, &submission)?;
+        Ok((submission, layout))
     })
     .await
-}
-
-/// The requests of a body that has a `prompt`.
-pub fn submission(app: &App, body: &Object<'_>, settings: &Settings) -> Result<Submission> {
-    let prompts = prompt::list(app, &body.require("prompt")?)?;
-    let grammar = grammar::requested_json(body)?
-        .map(|(field, rule)| Source::new(field, format!("start: {rule}\n")));
-    let prompts = prompts.iter().map(|field| prompt::read(app, field));
-    settings.submission(app, prompts, grammar.transpose()?)
 }
 
 fn response_fields(field: &Field<'_>) -> Result<BTreeSet<String>> {
@@ -71,7 +54,7 @@ fn response_fields(field: &Field<'_>) -> Result<BTreeSet<String>> {
     field.items()?.enumerate().map(name).collect()
 }
 
-struct Completion {
+pub struct Completion {
     app: Arc<App>,
     settings: Settings,
     return_tokens: bool,
@@ -85,7 +68,8 @@ struct Text {
     generated: usize,
     has_new_line: bool,
     ending: Option<Ending>,
-    // These three hold what has not been streamed yet.
+    // These hold what has not been streamed yet.
+    timings: Option<Value>,
     content: String,
     tokens: Vec<u32>,
     probabilities: Probabilities,
@@ -101,6 +85,10 @@ struct Chunk {
     tokens_evaluated: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     completion_probabilities: Option<Probabilities>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Value>,
 }
 
 /// A whole response, or the last event of a stream.
@@ -117,7 +105,6 @@ struct LastChunk<'a> {
     stop_type: &'static str,
     stopping_word: &'a str,
     tokens_cached: usize,
-    timings: Value,
     cache: Value,
 }
 
@@ -128,6 +115,7 @@ impl Text {
             generated: 0,
             has_new_line: false,
             ending: None,
+            timings: None,
             content: String::new(),
             tokens: Vec::new(),
             probabilities: Probabilities::new(&app.model.tokenizer),
@@ -149,11 +137,31 @@ impl Text {
             tokens_predicted: self.generated,
             tokens_evaluated: self.prompt.len(),
             completion_probabilities: self.probabilities.take(),
+            prompt_progress: None,
+            timings: self.timings.take(),
         }
     }
 }
 
 impl Completion {
+    pub fn new(
+        app: &Arc<App>,
+        body: &Object<'_>,
+        settings: Settings,
+        submission: &Submission,
+    ) -> Result<Self> {
+        let response_fields = body.read("response_fields", response_fields)?.unwrap_or_default();
+        let return_tokens = body.flag("return_tokens", false)? || settings.stream;
+        let mut texts = Vec::new();
+        // The choices of a prompt share one copy of it.
+        for choices in submission.requests.chunks(settings.choices()) {
+            let prompt: Arc<[u32]> = choices[0].prompt[..].into();
+            submission.lease.grow(size_of_val(&*prompt))?;
+            texts.extend(choices.iter().map(|_| Text::new(app, Arc::clone(&prompt))));
+        }
+        Ok(Self { app: Arc::clone(app), settings, return_tokens, response_fields, texts })
+    }
+
     fn write_last_chunk(&mut self, index: usize, ending: &Ending, out: &mut Output) -> Result<()> {
         let text = &mut self.texts[index];
         let outcome = &ending.outcome;
@@ -161,6 +169,7 @@ impl Completion {
             chunk: Chunk {
                 stop: true,
                 tokens_predicted: ending.predicted(),
+                timings: Some(ending.timings()),
                 ..text.take_chunk(index)
             },
             id_slot: outcome.slot,
@@ -172,7 +181,6 @@ impl Completion {
             stop_type: ending.stop_type(),
             stopping_word: outcome.stop_string.as_deref().unwrap_or_default(),
             tokens_cached: outcome.summary.prompt_tokens + outcome.summary.decode_steps,
-            timings: ending.timings(),
             cache: ending.cache(self.app.context),
         };
         if self.response_fields.is_empty() {
@@ -206,6 +214,18 @@ fn select(response: &Object<'_>, paths: &BTreeSet<String>, out: &mut Output) -> 
 }
 
 impl Layout for Completion {
+    fn progress(&mut self, index: usize, progress: Progress, out: &mut Output) -> Result<()> {
+        out.event(&Chunk {
+            prompt_progress: Some(report::progress(&progress)),
+            timings: self.settings.wants_timings.then(|| report::timings_so_far(&progress)),
+            ..self.texts[index].take_chunk(index)
+        })
+    }
+
+    fn timings(&mut self, index: usize, summary: Summary) {
+        self.texts[index].timings = Some(report::timings(&summary));
+    }
+
     fn token(&mut self, index: usize, token: Token, out: Option<&mut Output>) -> Result<()> {
         let text = &mut self.texts[index];
         text.generated += 1;

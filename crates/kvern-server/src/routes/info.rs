@@ -4,7 +4,6 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use crate::app::{App, Ready};
-use crate::chat::CallStyle;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::output;
@@ -23,24 +22,25 @@ pub async fn health(Ready(app): Ready) -> Result<Response> {
 pub async fn props(Ready(app): Ready) -> Result<Response> {
     let defaults = Settings::read(&app, &Field::root(b"{}")?.object()?)?.to_json();
     let name = |id: Option<u32>| Spelled(&app.model.tokenizer, id.as_slice()).to_string();
-    let style = app.model.template.as_ref().and_then(CallStyle::of);
+    let format = app.model.format.as_ref().ok();
     Ok(output::json(&json!({
         "default_generation_settings": { "params": defaults, "n_ctx": app.context },
         "total_slots": app.slots,
         "model_alias": app.name(),
         "model_path": app.model.path,
         "modalities": { "vision": false, "audio": false },
-        "endpoint_slots": true,
+        "endpoint_slots": app.options.lists_slots,
         "endpoint_props": false,
         "endpoint_metrics": true,
-        "chat_template": app.model.template.as_ref().map_or("", |template| template.source()),
+        "chat_template": format.map_or("", |format| format.template().source()),
         "chat_template_caps": {
-            "supports_tools": style.is_some(),
-            "supports_tool_calls": style.is_some(),
-            "supports_parallel_tool_calls": style.is_some_and(|style| style != CallStyle::Llama),
+            "supports_tools": format.is_some(),
+            "supports_tool_calls": format.is_some(),
+            "supports_parallel_tool_calls": format.is_some(),
+            "supports_system_role": format.is_some(),
         },
         "bos_token": name(app.model.tokenizer.bos()),
-        "eos_token": name(app.model.end_tokens.first().copied()),
+        "eos_token": name(app.model.tokenizer.eos()),
         "build_info": BUILD,
         "is_sleeping": false,
     })))

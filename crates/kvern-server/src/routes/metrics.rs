@@ -18,6 +18,11 @@ pub async fn get(Ready(app): Ready) -> Response {
     let decode_speed = ratio(totals.decode_steps as f64, decode_time);
     let counters = [
         ("llamacpp:prompt_tokens_total", evaluated, "Prompt tokens computed"),
+        (
+            "llamacpp:prompt_tokens_cached_total",
+            totals.reused_tokens as f64,
+            "Prompt tokens reused",
+        ),
         ("llamacpp:prompt_seconds_total", prompt_time, "Time spent on prompts"),
         ("llamacpp:tokens_predicted_total", predicted, "Tokens generated"),
         ("llamacpp:tokens_predicted_seconds_total", decode_time, "Time spent generating"),
@@ -43,5 +48,6 @@ pub async fn get(Ready(app): Ready) -> Response {
             text += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n{name} {value}\n");
         }
     }
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+    let started = [("process-start-time-unix", app.started.to_string())];
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], started, text).into_response()
 }

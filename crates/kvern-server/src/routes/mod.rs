@@ -1,11 +1,17 @@
 //! Which path does what.
 
+mod blocks;
 mod chat;
 mod completion;
+mod embeddings;
+mod infill;
 mod info;
+mod messages;
 mod metrics;
 mod openai;
 mod page;
+mod rerank;
+mod responses;
 mod slots;
 mod text;
 mod text_completion;
@@ -18,7 +24,7 @@ use axum::{Router, middleware};
 
 use crate::app::Frontend;
 use crate::error::ApiError;
-use crate::{access, log};
+use crate::{access, error, log};
 
 pub fn router(frontend: Arc<Frontend>) -> Router {
     let routes = [
@@ -36,6 +42,18 @@ pub fn router(frontend: Arc<Frontend>) -> Router {
         (&["/completion", "/completions"], post(completion::post)),
         (&["/v1/completions"], post(text_completion::post)),
         (&["/chat/completions", "/v1/chat/completions"], post(chat::post)),
+        (
+            &["/chat/completions/input_tokens", "/v1/chat/completions/input_tokens"],
+            post(text::count_tokens),
+        ),
+        (&["/v1/messages"], post(messages::post)),
+        (&["/v1/messages/count_tokens"], post(messages::count_tokens)),
+        (&["/responses", "/v1/responses"], post(responses::post)),
+        (&["/responses/input_tokens", "/v1/responses/input_tokens"], post(responses::count_tokens)),
+        (&["/infill"], post(infill::post)),
+        (&["/embedding", "/embeddings"], post(embeddings::native)),
+        (&["/v1/embeddings"], post(embeddings::openai)),
+        (&["/rerank", "/reranking", "/v1/rerank", "/v1/reranking"], post(rerank::post)),
     ];
     let mut router = Router::new();
     for (paths, route) in routes {
@@ -50,6 +68,7 @@ pub fn router(frontend: Arc<Frontend>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
         })
         .layer(middleware::from_fn_with_state(Arc::clone(&frontend), access::guard))
+        .layer(middleware::from_fn(error::reshape))
         .layer(middleware::from_fn(log::record))
         .with_state(frontend)
 }

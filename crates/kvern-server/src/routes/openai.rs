@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvern::Token;
+use kvern::{Progress, Summary, Token};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -11,11 +11,12 @@ use super::info::BUILD;
 use crate::app::{App, random_id, unix_time};
 use crate::error::Result;
 use crate::field::{Field, Object};
+use crate::job::Submission;
 use crate::output::Output;
-use crate::report::Ending;
+use crate::report::{self, Ending};
 use crate::respond::Layout;
 use crate::settings::Settings;
-use crate::tokens::Probabilities;
+use crate::tokens::{Probabilities, Spelled};
 
 /// One text as it is generated.
 pub trait Choice: Send + 'static {
@@ -26,17 +27,19 @@ pub trait Choice: Send + 'static {
     /// The members of an entry of `choices` that are particular to the route.
     type Members: Serialize;
 
-    fn push(&mut self, app: &App, token: &Token);
+    fn push(&mut self, token: &Token);
     /// Takes the text that was still held back, and gives the `finish_reason`.
     fn finish(&mut self, ending: &Ending) -> &'static str;
     /// Takes what has come since the last call. `probabilities` are those of its tokens.
-    fn take(&mut self, is_stream: bool, probabilities: Option<Probabilities>) -> Self::Members;
+    fn take(&mut self, probabilities: Option<Probabilities>) -> Self::Members;
     fn has_unsent(&self) -> bool;
 }
 
 struct Text<C> {
     choice: C,
     probabilities: Probabilities,
+    /// The times up to its last token, until they are sent.
+    timings: Option<Summary>,
     finish_reason: Option<&'static str>,
 }
 
@@ -51,6 +54,8 @@ pub struct Envelope<C> {
     prompt_tokens: usize,
     cached_tokens: usize,
     completion_tokens: usize,
+    /// llama-server's `__verbose`, for the last chunk.
+    verbose: Option<Value>,
     /// How the last text ended, once all of them have.
     last_ending: Option<Ending>,
 }
@@ -64,7 +69,7 @@ struct Chunk<'a, M> {
     model: &'a str,
     system_fingerprint: &'static str,
     choices: Vec<Entry<M>>,
-    /// The reports that only the last chunk has.
+    /// Times and counts, which the last chunk has, and others where they are asked for.
     #[serde(flatten)]
     reports: Option<Value>,
 }
@@ -82,14 +87,22 @@ impl<C: Choice> Envelope<C> {
         app: &Arc<App>,
         body: &Object<'_>,
         settings: &Settings,
+        submission: &Submission,
         choices: impl Iterator<Item = C>,
     ) -> Result<Self> {
         body.read("model", Field::text)?;
         let wants_usage =
             body.read("stream_options", |field| field.object()?.flag("include_usage", false))?;
+        let mut verbose = None;
+        if body.flag("verbose", app.options.verbose)? {
+            let prompt = Spelled(&app.model.tokenizer, &submission.requests[0].prompt).to_string();
+            submission.lease.grow(prompt.len())?;
+            verbose = Some(json!({ "prompt": prompt, "generation_settings": settings.to_json() }));
+        }
         let text = |choice| Text {
             choice,
             probabilities: Probabilities::new(&app.model.tokenizer),
+            timings: None,
             finish_reason: None,
         };
         Ok(Self {
@@ -103,15 +116,19 @@ impl<C: Choice> Envelope<C> {
             prompt_tokens: 0,
             cached_tokens: 0,
             completion_tokens: 0,
+            verbose,
             last_ending: None,
         })
     }
 
     /// Takes what the texts at `indices` have gathered since the last call.
     fn take_chunk(&mut self, indices: Range<usize>, is_last: bool) -> Chunk<'_, C::Members> {
+        let mut timings = None;
         let entry = |index: usize| {
             let text = &mut self.texts[index];
-            let members = text.choice.take(self.is_stream, text.probabilities.take());
+            timings =
+                text.timings.take().map(|summary| json!({ "timings": report::timings(&summary) }));
+            let members = text.choice.take(text.probabilities.take());
             Entry { members, index, finish_reason: text.finish_reason }
         };
         let choices = indices.map(entry).collect();
@@ -122,13 +139,21 @@ impl<C: Choice> Envelope<C> {
             model: self.app.name(),
             system_fingerprint: BUILD,
             choices,
-            reports: self.last_ending.as_ref().filter(|_| is_last).map(|last| self.reports(last)),
+            reports: self
+                .last_ending
+                .as_ref()
+                .filter(|_| is_last)
+                .map(|last| self.reports(last))
+                .or(timings),
         }
     }
 
     fn reports(&self, ending: &Ending) -> Value {
         let mut reports =
             json!({ "timings": ending.timings(), "cache": ending.cache(self.app.context) });
+        if let Some(verbose) = &self.verbose {
+            reports["__verbose"] = verbose.clone();
+        }
         if self.wants_usage {
             reports["usage"] = json!({
                 "prompt_tokens": self.prompt_tokens,
@@ -152,11 +177,26 @@ impl<C: Choice> Envelope<C> {
 }
 
 impl<C: Choice> Layout for Envelope<C> {
+    fn progress(&mut self, index: usize, progress: Progress, out: &mut Output) -> Result<()> {
+        let reports = Some(json!({ "prompt_progress": report::progress(&progress) }));
+        out.event(&Chunk { reports, ..self.take_chunk(index..index + 1, false) })
+    }
+
+    fn timings(&mut self, index: usize, summary: Summary) {
+        self.texts[index].timings = Some(summary);
+    }
+
+    fn prompt_token(&mut self, index: usize, token: Token) {
+        self.texts[index].probabilities.push(token);
+    }
+
     fn token(&mut self, index: usize, token: Token, mut out: Option<&mut Output>) -> Result<()> {
         // The first chunk of a chat gives only the role.
+        let timings = self.texts[index].timings.take();
         self.stream_unsent(index, out.as_deref_mut())?;
         let text = &mut self.texts[index];
-        text.choice.push(&self.app, &token);
+        text.timings = timings;
+        text.choice.push(&token);
         text.probabilities.push(token);
         self.stream_unsent(index, out)
     }

@@ -22,6 +22,10 @@ type Parameters = Query<HashMap<String, String>>;
 const MAX_NAME_BYTES: usize = 200;
 
 pub async fn list(Ready(app): Ready, query: Parameters) -> Result<Response> {
+    if !app.options.lists_slots {
+        let message = "this server does not list its slots: start it without --no-slots";
+        return Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, message));
+    }
     let slots = app.status.get().slots;
     if query.get("fail_on_no_slot").is_some_and(|value| value != "0" && value != "false")
         && slots.iter().all(|slot| slot.request.is_some())
@@ -37,7 +41,11 @@ pub async fn list(Ready(app): Ready, query: Parameters) -> Result<Response> {
             "speculative": false,
             "is_processing": is_busy,
             "n_past": slot.tokens,
-            "next_token": [{ "has_next_token": is_busy, "n_decoded": slot.generated_tokens }],
+            "next_token": [{
+                "has_next_token": is_busy,
+                "n_remain": slot.remaining_tokens.map_or(-1, |count| count as i64),
+                "n_decoded": slot.generated_tokens,
+            }],
         })
     });
     Ok(output::json(&slots.collect::<Value>()))

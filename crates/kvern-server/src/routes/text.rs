@@ -1,4 +1,5 @@
-//! The routes that do not generate: `/tokenize`, `/detokenize` and `/apply-template`.
+//! The routes that do not generate: `/tokenize`, `/detokenize`, `/apply-template`, and the count of
+//! a chat's tokens.
 
 use std::sync::Arc;
 
@@ -6,17 +7,16 @@ use axum::body::Body;
 use kvern::EncodeOptions;
 use kvern::model::TooLong;
 use serde::Serialize;
+use serde_json::json;
 
+use super::chat;
 use crate::app::{App, Ready};
-use crate::chat::Conversation;
 use crate::error::Result;
 use crate::field::Object;
 use crate::output::{Array, Output};
-use crate::prompt;
+use crate::prompt::{self, MAX_COUNTED_TOKENS as MAX_TOKENS};
+use crate::respond;
 use crate::tokens::Spelled;
-
-/// One for each byte of the largest body.
-const MAX_TOKENS: usize = 16 << 20;
 
 #[derive(Serialize)]
 struct Entry<'a> {
@@ -66,12 +66,21 @@ pub async fn detokenize(Ready(app): Ready, body: Body) -> Result<Output> {
 
 pub async fn apply_template(Ready(app): Ready, body: Body) -> Result<Output> {
     answer(app, body, |app, body| {
-        let text = Conversation::read(app, body)?.render()?;
+        let prompt = chat::request::read(app, body)?.prompt(app)?;
+        let text = prompt.text();
         // `/completion` adds the BOS, and would otherwise get two.
         let tokenizer = &app.model.tokenizer;
         let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
         let prompt = text.strip_prefix(&Spelled(tokenizer, bos.as_slice()).to_string());
-        object(app, "prompt", &prompt.unwrap_or(&text))
+        object(app, "prompt", &prompt.unwrap_or(text))
+    })
+    .await
+}
+
+pub async fn count_tokens(Ready(app): Ready, body: Body) -> Result<Output> {
+    respond::compute(app, body, |app, body| {
+        let count = chat::request::read(app, body)?.count_tokens(app)?;
+        Ok(json!({ "object": "response.input_tokens", "input_tokens": count }))
     })
     .await
 }

@@ -9,16 +9,16 @@ use kvern::Token;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
-use super::completion;
+use super::infill;
 use super::openai::{Choice, Envelope};
 use crate::app::{App, Ready};
 use crate::error::Result;
 use crate::log::Record;
 use crate::output::Array;
 use crate::report::Ending;
-use crate::respond;
 use crate::settings::{MAX_ALTERNATIVES, Settings};
-use crate::tokens::{Candidate, Probabilities};
+use crate::tokens::{Candidate, Probabilities, Spelled};
+use crate::{grammar, prompt, respond};
 
 pub async fn post(
     Ready(app): Ready,
@@ -30,9 +30,26 @@ pub async fn post(
         if let Some(field) = body.get("logprobs").filter(|field| !field.is_false()) {
             settings.alternatives = Some(field.within(0, MAX_ALTERNATIVES)?);
         }
-        let submission = completion::submission(app, body, &settings)?;
-        let texts = submission.requests.iter().map(|_| Text::default());
-        let layout = Envelope::new(app, body, &settings, texts)?;
+        let echoes = body.flag("echo", false)?;
+        settings.scores_prompt = echoes && settings.alternatives.is_some();
+        let suffix = body.get("suffix").filter(|field| field.json() != r#""""#);
+        if let Some(field) = suffix.as_ref().filter(|_| echoes) {
+            return Err(field.error("cannot be used with `echo`: leave one out"));
+        }
+
+        let prompts = prompt::list(&body.require("prompt")?, app.capacity())?;
+        let prompts = prompts.iter().map(|field| match &suffix {
+            Some(suffix) => infill::between(app, &settings, field, suffix),
+            None => prompt::read(app, field),
+        });
+        let submission = settings.submission(app, prompts, grammar::for_whole_text(body)?)?;
+        let mut texts = Vec::new();
+        for request in &submission.requests {
+            let text = if echoes { Text::echoing(app, &request.prompt) } else { Text::default() };
+            submission.lease.grow(text.unsent.len())?;
+            texts.push(text);
+        }
+        let layout = Envelope::new(app, body, &settings, &submission, texts.into_iter())?;
         Ok((submission, layout))
     })
     .await
@@ -43,6 +60,22 @@ struct Text {
     unsent: String,
     /// The characters of the tokens so far.
     offset: usize,
+    /// The first token of a prompt that is echoed, which has no probability, until it is sent.
+    first_token: Option<String>,
+}
+
+impl Text {
+    /// A BOS that the server has added is no part of the text.
+    fn echoing(app: &App, prompt: &[u32]) -> Self {
+        let tokenizer = &app.model.tokenizer;
+        let has_bos = tokenizer.adds_bos() && prompt.first() == tokenizer.bos().as_ref();
+        let first_token = Spelled(tokenizer, &prompt[..1]).to_string();
+        Self {
+            unsent: Spelled(tokenizer, &prompt[has_bos.into()..]).to_string(),
+            offset: if has_bos { 0 } else { first_token.chars().count() },
+            first_token: Some(first_token),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -57,7 +90,7 @@ impl Choice for Text {
     const CHUNK_OBJECT: &'static str = "text_completion";
     type Members = Members;
 
-    fn push(&mut self, _: &App, token: &Token) {
+    fn push(&mut self, token: &Token) {
         self.unsent += &token.text;
     }
 
@@ -66,14 +99,15 @@ impl Choice for Text {
         ending.finish_reason()
     }
 
-    fn take(&mut self, _: bool, probabilities: Option<Probabilities>) -> Members {
+    fn take(&mut self, probabilities: Option<Probabilities>) -> Members {
         let logprobs = probabilities.map(|probabilities| {
-            let mut text_offset = Vec::new();
+            let first_token = self.first_token.take();
+            let mut text_offset = Vec::from_iter(first_token.as_ref().map(|_| 0));
             for (chosen, _) in probabilities.rows() {
                 text_offset.push(self.offset);
                 self.offset += chosen.token.chars().count();
             }
-            Logprobs { probabilities, text_offset }
+            Logprobs { first_token, probabilities, text_offset }
         });
         Members { text: std::mem::take(&mut self.unsent), logprobs }
     }
@@ -85,6 +119,7 @@ impl Choice for Text {
 
 /// Serializes as OpenAI's columns, with llama-server's rows in `content`.
 struct Logprobs {
+    first_token: Option<String>,
     probabilities: Probabilities,
     text_offset: Vec<usize>,
 }
@@ -93,9 +128,13 @@ impl Serialize for Logprobs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let rows = || self.probabilities.rows();
         let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry("tokens", &Array(rows().map(|(chosen, _)| chosen.token)))?;
-        map.serialize_entry("token_logprobs", &Array(rows().map(|(chosen, _)| chosen.logprob)))?;
-        map.serialize_entry("top_logprobs", &Array(rows().map(|(_, others)| ByText(others))))?;
+        let first = || self.first_token.iter();
+        let tokens = first().map(Into::into).chain(rows().map(|(chosen, _)| chosen.token));
+        let own = first().map(|_| None).chain(rows().map(|(chosen, _)| Some(chosen.logprob)));
+        let others = first().map(|_| None).chain(rows().map(|(_, others)| Some(ByText(others))));
+        map.serialize_entry("tokens", &Array(tokens))?;
+        map.serialize_entry("token_logprobs", &Array(own))?;
+        map.serialize_entry("top_logprobs", &Array(others))?;
         map.serialize_entry("text_offset", &self.text_offset)?;
         map.serialize_entry("content", &self.probabilities)?;
         map.end()

@@ -1,6 +1,8 @@
 //! Many requests at once, over one pool of pages.
 
 mod job;
+mod lines;
+mod prompt_outputs;
 mod request;
 mod scheduler;
 mod sizes;
@@ -14,7 +16,7 @@ use kvern_formats::{CacheLayout, PAGE_TOKENS};
 use kvern_ops::CacheShape;
 
 use self::job::Job;
-pub use self::request::{Constraint, Event, Outcome, Request, RequestId, Token};
+pub use self::request::{Constraint, Event, Outcome, Progress, Request, RequestId, Token};
 use self::scheduler::{Chunk, Scheduler, StepLimits, Task};
 use self::sizes::Sizes;
 pub use self::slots::SlotInfo;
@@ -125,16 +127,21 @@ impl Engine {
         let placement = session.placement().clone();
         let is_on_gpu = placement.gpu_layers == placement.layers;
         let tokens = session.step_tokens();
+        let outputs = sizes.session.step_outputs.min(tokens);
         // A CPU is as fast on one page of a prompt as on several, and a GPU ends a usual step sooner.
         let limits = match is_on_gpu {
             true => StepLimits {
                 tokens,
+                outputs,
                 for_each_prompt: sizes.session.step_tokens,
                 for_all_prompts: tokens,
             },
-            false => {
-                StepLimits { tokens, for_each_prompt: PAGE_TOKENS, for_all_prompts: PAGE_TOKENS }
-            }
+            false => StepLimits {
+                tokens,
+                outputs,
+                for_each_prompt: PAGE_TOKENS,
+                for_all_prompts: PAGE_TOKENS,
+            },
         };
         let mut engine = Self::with_session(session, tokenizer, options.slots, limits)?;
         engine.pool_pages = sizes.pool_tokens.div_ceil(PAGE_TOKENS);
@@ -150,7 +157,8 @@ impl Engine {
     /// nothing ahead of the caller.
     pub(crate) fn with_one_slot(session: Session, tokenizer: Tokenizer) -> Result<Self> {
         let tokens = session.step_tokens();
-        let limits = StepLimits { tokens, for_each_prompt: tokens, for_all_prompts: tokens };
+        let limits =
+            StepLimits { tokens, outputs: 1, for_each_prompt: tokens, for_all_prompts: tokens };
         Ok(Self { fetches_logits: true, ..Self::with_session(session, tokenizer, 1, limits)? })
     }
 
@@ -212,7 +220,7 @@ impl Engine {
         cache.begin_step();
         let pushed = cache.push(empty, &[0], 1, None);
         let outcome =
-            pushed.and_then(|()| self.session.submit()).and_then(|()| self.session.collect());
+            pushed.and_then(|()| self.session.submit(true)).and_then(|()| self.session.collect());
         self.session.cache_mut().rewind(empty, 0);
         outcome
     }
@@ -255,7 +263,8 @@ impl Engine {
         let id = RequestId(self.requests);
         self.requests += 1;
         let mut task = Task::new(id, request.prompt, job);
-        task.reuse = request.reuse;
+        task.wants_every_output = task.job.prompt_outputs.needs_every_token();
+        task.reuse = request.reuse && !task.wants_every_output;
         task.wanted_slot = request.slot;
         self.scheduler.enqueue(task);
         Ok(id)
@@ -279,7 +288,7 @@ impl Engine {
     }
 
     /// The counts so far of a request that is running.
-    pub(crate) fn summary(&self, id: RequestId) -> Option<Summary> {
+    pub fn summary(&self, id: RequestId) -> Option<Summary> {
         self.scheduler.slot_of(id).map(|slot| self.scheduler.task(slot).job.summary)
     }
 

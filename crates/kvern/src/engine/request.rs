@@ -1,8 +1,9 @@
 //! What an engine is asked for, and what it answers.
 
 use std::fmt;
+use std::time::Duration;
 
-use crate::{Error, SamplerOptions, Summary};
+use crate::{Error, Pooling, SamplerOptions, Summary};
 
 /// Names a request of an [`Engine`](crate::Engine). Later requests have greater ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +23,17 @@ pub trait Constraint: Send {
 
     /// Takes the token that was chosen, unless it ended the text.
     fn accept(&mut self, token: u32) -> Result<(), String>;
+
+    /// Whether any token may come next. The logits then stay on the device.
+    fn is_free(&self) -> bool {
+        false
+    }
+
+    /// Whether this token may come next, if that can be told more quickly than for all of them.
+    /// Where enough of the likeliest may, the other logits stay on the device.
+    fn allows(&mut self, _token: u32) -> Result<Option<bool>, String> {
+        Ok(None)
+    }
 }
 
 /// A prompt, and how to continue it.
@@ -34,6 +46,7 @@ pub struct Request {
     /// How they are chosen.
     pub sampler: SamplerOptions,
     /// The text ends before the first of these that it comes to: at most 256, of 1,024 bytes each.
+    /// One may have the whole name of a control token in it.
     pub stop: Vec<String>,
     /// Whether to use what the cache has of the prompt.
     pub reuse: bool,
@@ -45,6 +58,18 @@ pub struct Request {
     pub alternatives: Option<usize>,
     /// A grammar that the text must follow.
     pub constraint: Option<Box<dyn Constraint>>,
+    /// Once it has been generated for so long, the text ends with its line.
+    pub time_limit: Option<Duration>,
+    /// The text ends before a line, other than its first, that has fewer spaces and tabs at its start.
+    pub min_indent: usize,
+    /// Asks for [`Event::Progress`].
+    pub reports_progress: bool,
+    /// Asks for [`Event::PromptToken`]. Nothing is reused, and each step takes only as much of the
+    /// prompt as it has outputs to spare: see [`SessionOptions::step_outputs`](crate::SessionOptions).
+    pub scores_prompt: bool,
+    /// Asks for the prompt's [embedding](Outcome::embedding) in place of a text. One that needs
+    /// more than the last token costs what [`Self::scores_prompt`] does.
+    pub pooling: Option<Pooling>,
 }
 
 impl Request {
@@ -60,6 +85,11 @@ impl Request {
             is_reply: false,
             alternatives: None,
             constraint: None,
+            time_limit: None,
+            min_indent: 0,
+            reports_progress: false,
+            scores_prompt: false,
+            pooling: None,
         }
     }
 }
@@ -83,6 +113,24 @@ pub enum Event {
     Done(Outcome),
     /// The request cannot go on. The others can.
     Failed(Error),
+    /// The request has started, or a step has computed more of its prompt.
+    Progress(Progress),
+    /// The next of the prompt's tokens, from its second on, with its probabilities and no text.
+    PromptToken(Token),
+}
+
+/// How far a prompt has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Its length.
+    pub prompt_tokens: usize,
+    /// How many of its tokens were in the cache already.
+    pub reused_tokens: usize,
+    /// How many are now.
+    pub done_tokens: usize,
+    /// The time that the others took.
+    pub time: Duration,
 }
 
 /// One generated token.
@@ -93,6 +141,8 @@ pub struct Token {
     pub id: u32,
     /// The text that is now certain. Part of a character or of a stop string is held back.
     pub text: String,
+    /// The control tokens among that text, which have none of their own: where each is, and its id.
+    pub controls: Vec<(usize, u32)>,
     /// With [`Request::alternatives`], the natural logarithm of the model's own probability for
     /// it, before any constraint or sampling.
     pub log_probability: Option<f32>,
@@ -108,6 +158,10 @@ pub struct Outcome {
     pub summary: Summary,
     /// The text that was still held back.
     pub text: String,
+    /// As [`Token::controls`].
+    pub controls: Vec<(usize, u32)>,
+    /// With [`Request::pooling`], the last hidden state, after the output's norm.
+    pub embedding: Vec<f32>,
     /// Which of [`Request::stop`] ended it.
     pub stop_string: Option<String>,
     /// The slot that holds its sequence, until another request takes that.

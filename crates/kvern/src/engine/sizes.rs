@@ -32,7 +32,7 @@ impl Sizes {
         let mut session = session_options.clone();
         // Each request that is decoding needs a token of every step.
         session.step_tokens = session.step_tokens.max(slots);
-        session.step_outputs = slots;
+        session.step_outputs = session.step_outputs.max(slots);
         session.context = pool_tokens.or(session.context);
         let pool_tokens = match (pool_tokens, longest_context(model, device, &session, slots)?) {
             (Some(given), _) => given,

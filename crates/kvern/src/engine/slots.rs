@@ -18,6 +18,8 @@ pub struct SlotInfo {
     pub tokens: usize,
     /// How many tokens the running request has generated.
     pub generated_tokens: usize,
+    /// How many more it may, if it has a limit.
+    pub remaining_tokens: Option<usize>,
 }
 
 impl Engine {
@@ -28,6 +30,7 @@ impl Engine {
             tokens: self.session.cache().tokens(slot.sequence).len(),
             generated_tokens:
                 slot.task.as_ref().map_or(0, |task| task.job.summary.generated_tokens),
+            remaining_tokens: slot.task.as_ref().and_then(|task| task.job.remaining_tokens()),
         }))
     }
 

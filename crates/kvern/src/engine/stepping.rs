@@ -4,7 +4,7 @@
 
 use super::scheduler::Chunk;
 use super::{Engine, Event, RequestId};
-use crate::{Error, Result, ops};
+use crate::{Error, Result, Stop, ops};
 
 impl Engine {
     /// Makes one pass through the model, and returns what came of it. That is nothing while there
@@ -18,7 +18,8 @@ impl Engine {
         }
         self.settle();
         // When a request has ended, the caller gets its chance at the idle slot before others do.
-        let has_ended = self.events.iter().any(|(_, event)| !matches!(event, Event::Token(_)));
+        let has_ended =
+            self.events.iter().any(|(_, event)| matches!(event, Event::Done(_) | Event::Failed(_)));
         if self.runs_ahead && !has_ended {
             self.launch();
         }
@@ -33,6 +34,11 @@ impl Engine {
         }
         if chunks.is_empty() {
             return;
+        }
+        for chunk in &chunks {
+            let task = self.scheduler.task_mut(chunk.slot);
+            let progress = task.job.record_launch(chunk.positions.start);
+            self.events.extend(progress.map(|progress| (task.id, Event::Progress(progress))));
         }
         match self.submit_chunks(&chunks) {
             Ok(()) => self.in_flight = chunks,
@@ -53,7 +59,9 @@ impl Engine {
 
     fn submit_chunks(&mut self, chunks: &[Chunk]) -> Result<()> {
         self.scheduler.push_step(self.session.cache_mut(), chunks)?;
-        self.session.submit()
+        let is_embedding =
+            |chunk: &Chunk| self.scheduler.task(chunk.slot).job.prompt_outputs.is_embedding();
+        self.session.submit(!chunks.iter().all(|chunk| chunk.outputs == 0 || is_embedding(chunk)))
     }
 
     fn collect_chunks(&mut self, chunks: &[Chunk]) -> Result<()> {
@@ -62,7 +70,7 @@ impl Engine {
         let mut row = 0;
         for chunk in chunks {
             self.take_result(chunk, row);
-            row += usize::from(chunk.has_output);
+            row += chunk.outputs;
         }
         Ok(())
     }
@@ -80,15 +88,33 @@ impl Engine {
         }
     }
 
-    /// Samples after a committed chunk, if it has an output, which is then the step's `row`-th.
-    fn take_result(&mut self, chunk: &Chunk, row: usize) {
+    /// Takes the outputs of a committed chunk, which are the step's from `first_row` on, and samples
+    /// if it has reached its request's last token.
+    fn take_result(&mut self, chunk: &Chunk, first_row: usize) {
         let context = self.session.context();
         let task = self.scheduler.task_mut(chunk.slot);
         let id = task.id;
         let elapsed = task.started.map(|started| started.elapsed()).unwrap_or_default();
         task.job.record_step(chunk.positions.len(), elapsed);
-        if chunk.has_output {
-            let mut row = self.session.row(row);
+        self.events
+            .extend(task.job.progress(chunk.positions.end).map(|it| (id, Event::Progress(it))));
+        if task.job.summary.generated_tokens == 0 && chunk.outputs > 0 {
+            let positions = chunk.positions.end - chunk.outputs..chunk.positions.end;
+            match task.job.prompt_outputs.take(
+                &mut self.session,
+                &task.tokens,
+                positions,
+                first_row,
+            ) {
+                Ok(events) => self.events.extend(events.into_iter().map(|event| (id, event))),
+                Err(error) => return self.abort(chunk.slot, error),
+            }
+        }
+        task.wants_every_output &= !chunk.has_output;
+        if chunk.has_output && task.job.prompt_outputs.is_embedding() {
+            task.job.summary.stop = Some(Stop::MaxTokens);
+        } else if chunk.has_output {
+            let mut row = self.session.row(first_row + chunk.outputs - 1);
             if !row.shortlist.is_finite() {
                 return self.abort(chunk.slot, Error::NonFiniteLogits);
             }

@@ -40,7 +40,6 @@ impl Builder {
     }
 
     pub(super) fn logits(&mut self, model: &Model, stream: BufferId) -> Result<BufferId> {
-        let stream = self.enter(model.output_gate.as_ref(), stream)?.input;
         let mut norm = model.output_norm.clone();
         if let Some(cap) = model.logit_cap {
             // The division by the cap goes into the norm's weights.

@@ -25,6 +25,10 @@ use crate::{Error, Result, SessionOptions};
 /// A model's program, with the landmarks that the engine needs in it.
 pub(crate) struct Forward {
     pub program: Program,
+    /// `[outputs, width]`: the last hidden states, before the output's norm.
+    pub hidden: BufferId,
+    /// How many ops give them.
+    pub hidden_ops_end: usize,
     /// `[outputs, vocabulary]`
     pub logits: BufferId,
     /// Each output's likeliest tokens, from the program's last op, which only an engine runs.
@@ -49,8 +53,10 @@ impl Forward {
         options.check_layer_types(model)?;
         let limits = Limits::new(step_tokens, step_outputs.min(step_tokens));
         let plain = Self::build(model, options, Builder::with_own_buffers(limits))?;
-        let assignment =
-            liveness::assign_buffers(&plain.program, &[plain.logits, plain.shortlists]);
+        let assignment = liveness::assign_buffers(
+            &plain.program,
+            &[plain.hidden, plain.logits, plain.shortlists],
+        );
         Self::build(model, options, Builder::with_shared_buffers(limits, assignment)?)
     }
 
@@ -90,7 +96,9 @@ impl Forward {
         }
 
         layer_starts.push(builder.program.ops().len());
-        let logits = builder.logits(model, stream)?;
+        let hidden = builder.enter(model.output_gate.as_ref(), stream)?.input;
+        let hidden_ops_end = builder.program.ops().len();
+        let logits = builder.logits(model, hidden)?;
         let count = shortlist_len(model.vocab_size);
         let shortlists =
             builder.emit(TopK::output_width(count), |output| TopK::new(logits, count, output))?;
@@ -98,7 +106,16 @@ impl Forward {
         let changes_cache = |op: &Op| op.cache().is_some() && !matches!(op, Op::Attend(_));
         let cache_ops_end =
             program.ops().iter().rposition(changes_cache).map_or(0, |index| index + 1);
-        Ok(Self { program, logits, shortlists, layer_starts, layer_caches, cache_ops_end })
+        Ok(Self {
+            program,
+            hidden,
+            hidden_ops_end,
+            logits,
+            shortlists,
+            layer_starts,
+            layer_caches,
+            cache_ops_end,
+        })
     }
 }
 

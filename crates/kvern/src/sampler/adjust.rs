@@ -1,11 +1,19 @@
-//! The biases, the penalties and the bans, in that order.
+//! The biases, the penalties, the bans and top-n-sigma, in that order.
 
 use kvern_ops::Candidate;
 
 use super::SamplerOptions;
+use super::dry::Repetitions;
 
 /// Beyond so many biases and bans, it is quicker to index a whole row than to search a shortlist.
 const MOST_SEARCHES: usize = 1024;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Scratch {
+    /// The tokens that count as recent, in ascending order.
+    recent: Vec<u32>,
+    pub repetitions: Repetitions,
+}
 
 impl SamplerOptions {
     fn has_penalty(&self) -> bool {
@@ -13,7 +21,11 @@ impl SamplerOptions {
     }
 
     pub(super) fn adjusts_logits(&self) -> bool {
-        self.has_penalty() || !self.bias.is_empty() || !self.banned.is_empty()
+        self.has_penalty()
+            || !self.bias.is_empty()
+            || !self.banned.is_empty()
+            || self.dry_multiplier > 0.0
+            || self.top_n_sigma > 0.0
     }
 
     fn penalties_only_lower(&self) -> bool {
@@ -49,7 +61,7 @@ pub(super) fn whole_row<'a>(
     logits: &'a [f32],
     history: &[u32],
     adjusted: &'a mut Vec<f32>,
-    recent: &mut Vec<u32>,
+    Scratch { recent, repetitions }: &mut Scratch,
 ) -> &'a [f32] {
     if !options.adjusts_logits() {
         return logits;
@@ -68,12 +80,32 @@ pub(super) fn whole_row<'a>(
             }
         }
     }
+    for (token, penalty) in repetitions.penalties(options) {
+        if let Some(logit) = adjusted.get_mut(token as usize) {
+            change(logit, |logit| logit - penalty);
+        }
+    }
     for &token in &options.banned {
         if let Some(logit) = adjusted.get_mut(token as usize) {
             *logit = f32::NEG_INFINITY;
         }
     }
+    if options.top_n_sigma > 0.0 {
+        keep_within_deviations(adjusted, options.top_n_sigma);
+    }
     adjusted
+}
+
+fn keep_within_deviations(logits: &mut [f32], deviations: f32) {
+    let possible =
+        || logits.iter().filter(|logit| logit.is_finite()).map(|&logit| f64::from(logit));
+    let count = possible().count() as f64;
+    let mean = possible().sum::<f64>() / count;
+    let variance = possible().map(|logit| (logit - mean).powi(2)).sum::<f64>() / count;
+    let floor = possible().fold(f64::MIN, f64::max) - f64::from(deviations) * variance.sqrt();
+    for logit in logits.iter_mut().filter(|logit| f64::from(**logit) < floor) {
+        *logit = f32::NEG_INFINITY;
+    }
 }
 
 /// The same for some of the tokens. False if one of the others might rise, or there is much to do.
@@ -81,10 +113,10 @@ pub(super) fn some_tokens(
     options: &SamplerOptions,
     candidates: &mut [Candidate],
     history: &[u32],
-    recent: &mut Vec<u32>,
+    Scratch { recent, repetitions }: &mut Scratch,
 ) -> bool {
-    if options.bias.len() + options.banned.len() > MOST_SEARCHES || !options.penalties_only_lower()
-    {
+    let searches = options.bias.len() + options.banned.len() + repetitions.len();
+    if searches > MOST_SEARCHES || !options.penalties_only_lower() || options.top_n_sigma > 0.0 {
         return false;
     }
     for &(token, bias) in &options.bias {
@@ -102,6 +134,11 @@ pub(super) fn some_tokens(
             if count > 0 {
                 change(logit, |logit| options.penalised(logit, count));
             }
+        }
+    }
+    for (token, penalty) in repetitions.penalties(options) {
+        if let Some(candidate) = candidates.iter_mut().find(|candidate| candidate.token == token) {
+            change(&mut candidate.logit, |logit| logit - penalty);
         }
     }
     for &token in &options.banned {

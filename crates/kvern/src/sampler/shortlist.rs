@@ -7,19 +7,25 @@ use crate::logits::Shortlist;
 
 impl Sampler {
     /// The token that [`Self::sample`] would choose. `None`, with no draw made, if it could be one
-    /// that is not on the shortlist, or depends on such tokens' adjusted logits.
+    /// that is not on the shortlist, or depends on such tokens' adjusted logits. `ruled_out` are
+    /// those on it that a constraint forbids, if there is one.
     pub(crate) fn sample_shortlist(
         &mut self,
         shortlist: Shortlist<'_>,
         history: &[u32],
+        ruled_out: Option<&[u32]>,
     ) -> Option<u32> {
-        let Self { options, random, recent, candidates, .. } = self;
+        let Self { options, random, tokenizer, scratch, candidates, .. } = self;
         candidates.clear();
         candidates.extend(shortlist.candidates());
         // Every other token ranks after this one, and its adjustments can only lower it.
         let boundary = *candidates.last()?;
+        if let Some(tokens) = ruled_out {
+            candidates.retain(|candidate| !tokens.contains(&candidate.token));
+        }
         if options.adjusts_logits() {
-            if !adjust::some_tokens(options, candidates, history, recent) {
+            scratch.repetitions.find(options, history, tokenizer.as_ref());
+            if !adjust::some_tokens(options, candidates, history, scratch) {
                 return None;
             }
             candidates.retain(|candidate| candidate.by_rank(&boundary).is_le());
@@ -36,10 +42,11 @@ impl Sampler {
                 return None;
             }
             candidates.truncate(count);
-            Cutoffs::new(options, best, vocab_size, || total_odds(best, candidates))
+            Cutoffs::among(options, candidates, vocab_size)
         } else {
             // The device's sum is over the logits as they came.
-            if options.top_p < 1.0 && options.adjusts_logits() {
+            let is_adjusted = options.adjusts_logits() || ruled_out.is_some();
+            if options.top_p < 1.0 && is_adjusted || options.typical_p < 1.0 {
                 return None;
             }
             let cutoffs =
@@ -50,7 +57,7 @@ impl Sampler {
             candidates.sort_unstable_by_key(|candidate| candidate.token);
             cutoffs
         };
-        Some(cutoffs.draw(candidates, options.temperature, random))
+        Some(cutoffs.draw(candidates, options, tokenizer.as_ref(), random))
     }
 }
 
@@ -83,8 +90,11 @@ mod tests {
             let logit = |token| (16.0 * random.f32()).round() / 4.0 - token as f32 / 16.0 + 8.0;
             let logits = Vec::from_iter((0..VOCABULARY).map(logit));
             let values = shortlist_of(&logits);
-            let found = short
-                .sample_shortlist(Shortlist { values: &values, vocab_size: VOCABULARY }, &history);
+            let found = short.sample_shortlist(
+                Shortlist { values: &values, vocab_size: VOCABULARY },
+                &history,
+                None,
+            );
             count += usize::from(found.is_some());
             let found = found.unwrap_or_else(|| short.sample(&logits, &history).unwrap());
             assert_eq!(found, whole.sample(&logits, &history).unwrap());
@@ -107,11 +117,15 @@ mod tests {
             200
         );
         assert_eq!(sufficient(|it| (it.repeat_penalty, it.frequency_penalty) = (1.3, 0.5)), 200);
+        assert_eq!(sufficient(|it| (it.dry_multiplier, it.dry_allowed_length) = (0.8, 1)), 200);
+        assert_eq!(sufficient(|it| (it.typical_p, it.xtc_probability) = (0.5, 0.5)), 200);
     }
 
     #[test]
     fn the_whole_row_is_asked_for_where_other_tokens_can_matter() {
         assert_eq!(sufficient(|it| it.top_k = 129), 0);
+        assert_eq!(sufficient(|it| it.top_n_sigma = 1.0), 0);
+        assert_eq!(sufficient(|it| (it.top_k, it.typical_p) = (0, 0.5)), 0);
         assert_eq!(sufficient(|it| (it.top_k, it.top_p, it.min_p) = (0, 1.0, 0.0)), 0);
         assert_eq!(sufficient(|it| it.bias = vec![(900, 60.0)]), 0);
         assert_eq!(sufficient(|it| it.presence_penalty = -1.0), 0);

@@ -16,6 +16,8 @@ pub(in crate::engine) struct Chunk {
     pub positions: Range<usize>,
     /// Whether it reaches the request's last token, whose logits give the next.
     pub has_output: bool,
+    /// How many of its last tokens give outputs.
+    pub outputs: usize,
     /// A position that it passes, at which to pin a checkpoint.
     anchor: Option<usize>,
 }
@@ -29,7 +31,9 @@ impl<Job> Scheduler<Job> {
     fn chunk(&self, slot: usize, positions: Range<usize>) -> Chunk {
         let task = self.task(slot);
         let anchor = task.anchors.first().copied().filter(|&anchor| anchor < positions.end);
-        Chunk { slot, has_output: positions.end == task.tokens.len(), positions, anchor }
+        let has_output = positions.end == task.tokens.len();
+        let outputs = if task.wants_every_output { positions.len() } else { has_output.into() };
+        Chunk { slot, has_output, outputs, positions, anchor }
     }
 
     /// Lets each prompt skip the pages that other requests have computed since it started.
@@ -74,12 +78,17 @@ impl<Job> Scheduler<Job> {
         if self.steps.is_multiple_of(2) {
             prefilling.sort_by_key(|&slot| uncomputed(slot).len());
         }
+        // Each request has an output of its own.
+        let mut spare_outputs =
+            self.limits.outputs.saturating_sub(decoding.len() + prefilling.len());
         for slot in prefilling {
             let Range { start, end } = uncomputed(slot);
             let anchors = &self.task(slot).anchors;
             // A step passes one anchor at most.
             let stop = anchors.get(1).copied().unwrap_or(end);
-            let count = cache.retention().chunk(start..stop, anchors.first().copied(), room);
+            let most =
+                if self.task(slot).wants_every_output { room.min(1 + spare_outputs) } else { room };
+            let count = cache.retention().chunk(start..stop, anchors.first().copied(), most);
             let prompt_chunks = &chunks[decoding.len()..];
             // Whole pages are the fastest, so the last few places of a step are left empty.
             let would_split_page =
@@ -87,7 +96,9 @@ impl<Job> Scheduler<Job> {
             let is_provided =
                 || prompt_chunks.iter().any(|other| self.will_provide(other, slot, start));
             if count > 0 && !would_split_page && !is_provided() {
-                chunks.push(self.chunk(slot, start..start + count));
+                let chunk = self.chunk(slot, start..start + count);
+                spare_outputs -= chunk.outputs.saturating_sub(1);
+                chunks.push(chunk);
                 room -= count;
             }
         }
@@ -112,7 +123,7 @@ impl<Job> Scheduler<Job> {
         chunks.iter().try_for_each(|chunk| {
             let tokens = &self.task(chunk.slot).tokens[chunk.positions.clone()];
             let sequence = self.slots[chunk.slot].sequence;
-            cache.push(sequence, tokens, chunk.has_output.into(), chunk.anchor)
+            cache.push(sequence, tokens, chunk.outputs, chunk.anchor)
         })
     }
 

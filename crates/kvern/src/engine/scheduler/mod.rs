@@ -23,6 +23,8 @@ pub(super) struct Task<Job> {
     pub tokens: Vec<u32>,
     /// Whether to use what the cache has of the prompt.
     pub reuse: bool,
+    /// Whether each token gives an output, and not only the last.
+    pub wants_every_output: bool,
     /// The slot to wait for, where that is not the scheduler's choice.
     pub wanted_slot: Option<usize>,
     /// When it first had a slot.
@@ -38,6 +40,7 @@ impl<Job> Task<Job> {
             id,
             tokens: prompt,
             reuse: true,
+            wants_every_output: false,
             wanted_slot: None,
             started: None,
             anchors: Vec::new(),
@@ -58,6 +61,8 @@ pub(super) struct Slot<Job> {
 pub(super) struct StepLimits {
     /// Over all requests.
     pub tokens: usize,
+    /// Of those, how many give outputs. It is at least one for each slot.
+    pub outputs: usize,
     /// While others wait for their next token: of prompts, for each one that is being prefilled,
     pub for_each_prompt: usize,
     /// and for all of them together.

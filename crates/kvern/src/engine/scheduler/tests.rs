@@ -71,7 +71,8 @@ impl Executor for Counting {
     }
 }
 
-const LIMITS: StepLimits = StepLimits { tokens: 2048, for_each_prompt: 512, for_all_prompts: 2048 };
+const LIMITS: StepLimits =
+    StepLimits { tokens: 2048, outputs: 256, for_each_prompt: 512, for_all_prompts: 2048 };
 const POOL_PAGES: usize = 1000;
 /// The size of a page of the one layer.
 const PAGE_BYTES: u64 = 128 * 2 * 32 * 2;
