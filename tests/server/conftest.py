@@ -1,5 +1,10 @@
+import sys
+from pathlib import Path
+
 import pytest
 
+# For the parrot.
+sys.path.append(str(Path(__file__).resolve().parents[2] / "scripts"))
 pytest.register_assert_rewrite("harness")
 
 from harness import SMOL, TINY, serve

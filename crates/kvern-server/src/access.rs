@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
@@ -23,11 +24,16 @@ pub async fn guard(State(server): State<Arc<Frontend>>, request: Request, next: 
             given => is_origin(given.trim_end_matches('/')),
         })
     });
-    let mut response = if allowed_origin.is_some() && request.method() == Method::OPTIONS {
-        preflight(headers)
+    let is_options = request.method() == Method::OPTIONS;
+    let is_preflight = is_options && headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD);
+    let mut response = if allowed_origin.is_some() && is_options {
+        // llama-server answers a browser's preflight with 200, whatever the answer.
+        preflight(if is_preflight { StatusCode::OK } else { StatusCode::NO_CONTENT }, headers)
     } else {
         match check(&server, request.uri().path(), headers, allowed_origin.is_some()) {
             Ok(()) => next.run(request).await,
+            // The browser takes the missing headers for a no, and the log has the cause.
+            Err(error) if is_preflight => (Extension(error.cause()), ()).into_response(),
             Err(error) => error.into_response(),
         }
     };
@@ -47,12 +53,12 @@ fn is_on_this_machine(origin: &str) -> bool {
     })
 }
 
-fn preflight(asked: &HeaderMap) -> Response {
+fn preflight(status: StatusCode, asked: &HeaderMap) -> Response {
     let allowed = [
         (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
         (header::ACCESS_CONTROL_MAX_AGE, "600"),
     ];
-    let mut response = (StatusCode::NO_CONTENT, allowed).into_response();
+    let mut response = (status, allowed).into_response();
     if let Some(names) = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
     }

@@ -126,6 +126,8 @@ async fn serve(mut stream: TcpStream, router: Router, mut stop: watch::Receiver<
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(CLIENT_TIMEOUT);
         builder.max_buf_size(BUFFER_BYTES);
+        // As llama-server writes them, for the clients that mind.
+        builder.title_case_headers(true);
         let mut connection =
             pin!(builder.serve_connection(socket, TowerToHyperService::new(router)));
         let outcome = tokio::select! {

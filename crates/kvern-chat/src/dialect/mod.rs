@@ -21,9 +21,10 @@ pub(crate) struct Dialect {
     pub calls: &'static CallSyntax,
     pub thinking: &'static ThinkingSyntax,
     pub patterns: Patterns,
-    /// Whether the template writes white space around thinking, and before a call. Where it does
+    /// Whether the template writes white space around thinking, after it, and before a call. Where it does
     /// not, the model's own is kept, so that the turn renders back to the same tokens.
     pub pads_thinking: bool,
+    pub pads_answer: bool,
     pub pads_calls: bool,
 }
 
@@ -54,7 +55,7 @@ impl Dialect {
                 Arguments::Literal(_) => None,
             },
         };
-        Self { calls, thinking, patterns, pads_thinking: true, pads_calls: true }
+        Self { calls, thinking, patterns, pads_thinking: true, pads_answer: true, pads_calls: true }
     }
 
     /// Whether this dialect reads a control token of this name.

@@ -48,7 +48,7 @@ impl ReplyParser {
             if thinking.channels.is_some() {
                 return Some(State::Header);
             }
-            self.skips_space = self.trims_thinking();
+            self.skips_space = self.separate_reasoning && self.dialect.pads_answer;
             return Some(State::Answer);
         }
         if let Some(opener) = found {

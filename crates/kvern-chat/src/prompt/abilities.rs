@@ -39,6 +39,8 @@ pub(super) struct Abilities {
     pub user_after_results: bool,
     /// The field of a message from which it takes the thinking.
     pub reasoning_field: Option<&'static str>,
+    /// Whether it has no such field, but leaves thinking in the text as it is.
+    pub inline_thinking: bool,
     /// Whether it writes white space between the thinking and its markers.
     pub pads_thinking: bool,
     /// And between a text and a call.
@@ -114,6 +116,9 @@ impl Abilities {
         let reasoning_field = reasoning.as_ref().map(|(field, _)| *field);
         let with_text = prober.render(&round_trip(1, TEXT, reasoning_field));
         let after_text = with_text.as_ref().and_then(|text| Some(text.split_once(TEXT)?.1));
+        let inline = [thinking.open, THOUGHT, thinking.close].concat();
+        let with_inline =
+            prober.render(&[user(), Message::new("assistant", inline.clone() + TEXT), user()]);
         let no_thinking = prober.render_with(&[user()], json!({ "enable_thinking": false }));
         let after_thinking = no_thinking.as_ref().and_then(|text| text.rsplit_once(thinking.close));
 
@@ -129,6 +134,8 @@ impl Abilities {
             results: prober.keeps(&plain, USER, &[RESULT]),
             user_after_results: prober.render(&[plain, vec![user()]].concat()).is_some(),
             reasoning_field,
+            inline_thinking: reasoning.is_none()
+                && with_inline.is_some_and(|text| text.contains(&inline)),
             pads_thinking: reasoning.map_or(!thinking.padding.is_empty(), |(_, after)| {
                 after.starts_with(char::is_whitespace)
             }),

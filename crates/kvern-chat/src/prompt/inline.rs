@@ -25,7 +25,8 @@ impl Layout {
         let thinking = self.dialect.thinking;
         let text = std::mem::take(&mut turn.content);
         push_marker(turn, thinking.open);
-        turn.content.extend([thinking.padding, reasoning, thinking.padding]);
+        let padding = if self.dialect.pads_thinking { thinking.padding } else { "" };
+        turn.content.extend([padding, reasoning, padding]);
         push_marker(turn, thinking.close);
         turn.content.extend([self.after_thinking(), &text]);
     }

@@ -99,7 +99,9 @@ impl Layout {
         let thinking = ThinkingSyntax::of(template.source());
         let abilities = Abilities::of(&template, thinking.unwrap_or(&THINK));
         let mut dialect = Dialect::new(calls.unwrap_or(&GENERIC), thinking.unwrap_or(&THINK));
-        dialect.pads_thinking = abilities.pads_thinking;
+        dialect.pads_thinking =
+            abilities.pads_thinking && !(thinking.is_some() && abilities.inline_thinking);
+        dialect.pads_answer = abilities.pads_thinking;
         dialect.pads_calls = calls.is_none() || abilities.pads_calls;
         Self {
             template,

@@ -107,3 +107,17 @@ fn a_name_that_no_template_has_is_refused_with_the_list() {
     let error = kvern_chat::ChatFormat::with_template(&MODEL.0, &MODEL.1, "chatlm").unwrap_err();
     assert!(error.to_string().contains("chatml, command-r"), "{error}");
 }
+
+#[test]
+fn thinking_renders_back_as_it_was_written_where_the_template_has_no_field_for_it() {
+    let format = format(&format!("{STRICT}{{# </think> #}}"));
+    for written in ["<think>Hm.</think>\n\nYes.", "<think>\nHm.\n</think>\n\nYes."] {
+        let mut request = asking([]);
+        let first = format.prompt(&request).unwrap();
+        let reply = parse(&first, written);
+        assert_eq!(reply.content, "Yes.");
+        request.messages.extend([reply.into_message(), Message::new("user", "And?")]);
+        let second = format.prompt(&request).unwrap();
+        assert_eq!(second.text(), format!("{}{written}<user>And?<assistant>", first.text()));
+    }
+}

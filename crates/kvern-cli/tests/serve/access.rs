@@ -75,3 +75,23 @@ fn the_page_may_run_only_its_own_script() {
     assert!(!page.body.contains("/*SCRIPT*/") && !page.body.contains("/*STYLE*/"));
     Server::tiny("--no-webui").send("GET /", &[], "").refuses(404, "--no-webui");
 }
+
+#[test]
+fn localhost_invites_every_page_of_this_machine_and_no_other() {
+    let server = Server::tiny("--cors-origins localhost");
+    for (origin, is_invited) in [
+        ("http://localhost:3000", true),
+        ("https://127.0.0.1", true),
+        ("http://[::1]:1", true),
+        ("http://localhost.example.org", false),
+        ("null", false),
+    ] {
+        let headers = [&*format!("Origin: {origin}"), "Access-Control-Request-Method: POST"];
+        let preflight = server.send("OPTIONS /tokenize", &headers, "");
+        assert_eq!(
+            (preflight.status, preflight.head.contains("access-control")),
+            (200, is_invited)
+        );
+        assert_eq!(server.send("POST /tokenize", &headers[..1], TEXT).status == 200, is_invited);
+    }
+}

@@ -16,6 +16,7 @@ pub async fn get(Ready(app): Ready) -> Response {
     let decode_time = totals.decode_time.as_secs_f64();
     let prompt_speed = ratio(evaluated, prompt_time);
     let decode_speed = ratio(totals.decode_steps as f64, decode_time);
+    let busy_slots = ratio(totals.decode_steps as f64, usage.steps as f64);
     let counters = [
         ("llamacpp:prompt_tokens_total", evaluated, "Prompt tokens computed"),
         (
@@ -38,6 +39,11 @@ pub async fn get(Ready(app): Ready) -> Response {
         ("llamacpp:predicted_tokens_seconds", decode_speed, "A request's mean decode speed"),
         ("llamacpp:requests_processing", usage.running as f64, "Requests in a slot"),
         ("llamacpp:requests_deferred", usage.waiting as f64, "Requests in the queue"),
+        (
+            "llamacpp:n_busy_slots_per_decode",
+            busy_slots,
+            "The mean of the requests that decode in a pass",
+        ),
         ("kvern:pool_tokens", usage.pool_tokens as f64, "Tokens that the pool has room for"),
         ("kvern:pool_held_tokens", usage.held_tokens as f64, "Tokens that the pool holds"),
         ("kvern:cache_bytes", status.cache_bytes as f64, "Memory that the cache has taken"),

@@ -11,6 +11,7 @@ mod logits;
 mod memory;
 mod placement;
 mod prefix_cache;
+mod prompt_outputs;
 mod requests;
 mod sampler;
 mod saved_state;

@@ -118,3 +118,49 @@ fn impossible_requests_are_errors() {
     assert!(sampler(|options| options.banned = vec![0]).unwrap().sample(&[1.0], &[]).is_err());
     assert!(sampler(|_| {}).unwrap().sample(&[], &[]).is_err());
 }
+
+#[test]
+fn typical_sampling_and_xtc_may_drop_the_likeliest_token() {
+    // The mean surprise is 1.39, and the tokens' own are 2.30, 0.92, 3.00, 1.20 and 1.90.
+    assert_draws(|options| options.typical_p = 0.2, [0.0, 0.0, 0.0, 0.3, 0.0]);
+    assert_draws(|options| options.typical_p = 0.8, [0.0, 0.4, 0.0, 0.3, 0.15]);
+    assert_draws(
+        |it| (it.xtc_probability, it.xtc_threshold) = (1.0, 0.12),
+        [0.1, 0.0, 0.05, 0.0, 0.15],
+    );
+    assert_draws(|it| (it.xtc_probability, it.xtc_threshold) = (1.0, 0.35), PROBABILITIES);
+    let halves = [0.1 + 0.1 / 0.6, 0.4, 0.05 + 0.05 / 0.6, 0.3 + 0.3 / 0.6, 0.15 + 0.15 / 0.6];
+    assert_draws(|it| (it.xtc_probability, it.xtc_threshold) = (0.5, 0.2), halves);
+    assert_draws(|it| (it.typical_p, it.temperature) = (0.2, 0.0), [0.0, 0.0, 0.0, 1.0, 0.0]);
+}
+
+#[test]
+fn top_n_sigma_keeps_what_lies_within_so_many_deviations() {
+    // The logits' standard deviation is 0.748, and they lie 1.39, 0, 2.08, 0.29 and 0.98 below the best.
+    assert_draws(|options| options.top_n_sigma = 1.0, [0.0, 0.4, 0.0, 0.3, 0.0]);
+    assert_draws(|options| options.top_n_sigma = 2.0, [0.1, 0.4, 0.0, 0.3, 0.15]);
+}
+
+#[test]
+fn dry_lowers_each_token_by_the_longest_repetition_that_it_would_extend() {
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..2000 {
+        let history = Vec::from_iter((0..random.usize(..40)).map(|_| random.u32(..3)));
+        let logits = [(); 3].map(|()| 4.0 * random.f32());
+        let recent = &history[history.len().saturating_sub(24)..];
+        let penalised = |token: u32| {
+            let extends = |length: &usize| {
+                let longer = [&recent[recent.len() - length..], &[token]].concat();
+                recent.windows(length + 1).any(|earlier| earlier == longer)
+            };
+            let longest = (2..recent.len()).rfind(extends);
+            logits[token as usize]
+                - longest.map_or(0.0, |length| 0.8 * 1.75_f32.powi(length as i32 - 2))
+        };
+        let expected = (0..3).max_by(|&a, &b| penalised(a).total_cmp(&penalised(b)));
+        let mut dry =
+            sampler(|it| (it.temperature, it.dry_multiplier, it.dry_last_n) = (0.0, 0.8, 24))
+                .unwrap();
+        assert_eq!(dry.sample(&logits, &history).ok(), expected, "{history:?}");
+    }
+}
