@@ -35,6 +35,7 @@ PATIENCE = 600
 CODEX_CONFIG = f"""
 model = "local"
 model_provider = "kvern"
+model_context_window = 131072
 check_for_update_on_startup = false
 [analytics]
 enabled = false
@@ -80,6 +81,7 @@ AGENTS = {
     "claude": Agent(
         ["claude", "--model", "local", "--allowedTools", "Bash(cat:*)", "-p"],
         {"ANTHROPIC_BASE_URL": URL, "ANTHROPIC_API_KEY": "dummy"}
+        | {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072"}
         | switched_on("DISABLE_", "TELEMETRY AUTOUPDATER ERROR_REPORTING")
         | switched_on("CLAUDE_CODE_DISABLE_", "NONESSENTIAL_TRAFFIC"),
         {},

@@ -10,7 +10,9 @@ from parrot import write_parrot
 
 ARGUMENTS = {"port": 'Le "Conquet", Finistère'}
 CALL = json.dumps({"name": "sea__tide", "arguments": ARGUMENTS}, ensure_ascii=False)
-FIRST = f"<think>\nLook it up.\n</think>\n\nOne moment.\n<tool_call>\n{CALL}\n</tool_call>"
+FIRST = (
+    f"<think>\nLook it up.\n</think>\n\nOne moment.\n<tool_call>\n{CALL}\n</tool_call>"
+)
 SECOND = "High water is at six."
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 QUESTION = {"role": "user", "content": "When is the tide?"}
@@ -129,7 +131,9 @@ def test_a_custom_tools_input_is_held_to_its_grammar(gpt):
     grammar = {"type": "grammar", "syntax": "lark", "definition": lark}
     tools = [{"type": "custom", "name": "sea__tide", "format": grammar}]
     events = list(
-        gpt.responses.create(model="x", input="Go.", tools=tools, parallel_tool_calls=False, stream=True)
+        gpt.responses.create(
+            model="x", input="Go.", tools=tools, parallel_tool_calls=False, stream=True
+        )
     )
     call = events[-1].response.output[-1]
     assert call.type == "custom_tool_call"
@@ -164,7 +168,9 @@ def test_a_tool_that_a_search_finds_leaves_the_start_of_the_prompt_alone(claude)
     turns += [{"role": "user", "content": [result]}, QUESTION]
 
     def count(messages, tools):
-        counted = claude.messages.count_tokens(model="x", messages=messages, tools=tools)
+        counted = claude.messages.count_tokens(
+            model="x", messages=messages, tools=tools
+        )
         return counted.input_tokens
 
     assert count([QUESTION], [tide, search]) == count([QUESTION], [search])

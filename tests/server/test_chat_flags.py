@@ -49,7 +49,9 @@ def test_a_stop_string_keeps_a_control_token_in_its_place(parrot):
 
 
 def test_a_template_named_for_tools_is_used_for_them(parrot):
-    named = {"tokenizer.chat_template.tool_use": "{# <tool_call> arguments #}{{ tools }}"}
+    named = {
+        "tokenizer.chat_template.tool_use": "{# <tool_call> arguments #}{{ tools }}"
+    }
     model = parrot("Hello there", **{"tokenizer.chat_template": PLAIN}, **named)
     with serve("-m", model) as server:
         assert server.call("/apply-template", messages=USER)["prompt"] == "Go on."

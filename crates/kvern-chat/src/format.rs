@@ -17,16 +17,6 @@ pub struct ChatFormat {
     compiler: Compiler,
 }
 
-/// What a template does by itself, without kvern's help.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[doc(hidden)]
-pub struct Support {
-    pub has_own_calls: bool,
-    pub has_system_role: bool,
-    pub thinks: bool,
-}
-
 impl ChatFormat {
     /// The model's own format, or ChatML if it has none.
     pub fn of(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self> {
@@ -83,10 +73,5 @@ impl ChatFormat {
     /// The template for requests without tools.
     pub fn template(&self) -> &ChatTemplate {
         &self.usual.template
-    }
-
-    #[doc(hidden)]
-    pub fn support(&self) -> Support {
-        self.with_tools.support()
     }
 }

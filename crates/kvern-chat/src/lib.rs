@@ -35,8 +35,6 @@ mod tools;
 pub use crate::answer::Answer;
 pub use crate::error::{Error, Result};
 pub use crate::format::ChatFormat;
-#[doc(hidden)]
-pub use crate::format::Support;
 pub use crate::grammar::{Compiler, Rules};
 pub use crate::guide::Guide;
 pub use crate::parser::ReplyParser;

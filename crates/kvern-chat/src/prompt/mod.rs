@@ -15,9 +15,7 @@ use self::messages::{CALLS, take_reasoning};
 use crate::dialect::{CallSyntax, Dialect, GENERIC, THINK, ThinkingSyntax};
 use crate::parser::Start;
 use crate::tools::Callable;
-use crate::{
-    ChatRequest, Error, Grammar, NextTurn, ReplyParser, Result, Support, Tool, ToolChoice,
-};
+use crate::{ChatRequest, Error, Grammar, NextTurn, ReplyParser, Result, Tool, ToolChoice};
 
 /// One template, and what is known of it.
 #[derive(Debug)]
@@ -111,11 +109,6 @@ impl Layout {
             has_own_calls: calls.is_some(),
             thinks: thinking.is_some(),
         }
-    }
-
-    pub fn support(&self) -> Support {
-        let Self { has_own_calls, thinks, .. } = *self;
-        Support { has_own_calls, has_system_role: self.abilities.system, thinks }
     }
 
     /// Whether the system message has to tell the model of its tools.

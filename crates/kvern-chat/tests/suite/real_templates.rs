@@ -118,7 +118,9 @@ fn what_a_template_writes_for_a_call_is_read_and_allowed() {
         let Some((_, keeps_prefix)) = OURS.iter().find(|(ours, _)| *ours == name) else { continue };
         let mut request = question();
         let first = format.prompt(&request).unwrap();
-        let reasoning = if format.support().thinks { "Hm." } else { "" };
+        let signs = ["</think>", "<channel|>", "[THINK]", "<|channel|>analysis", "to=self"];
+        let thinks = signs.iter().any(|sign| format.template().source().contains(sign));
+        let reasoning = if thinks { "Hm." } else { "" };
         request.messages.extend([turn(reasoning, "", &["Call"]), Message::new("tool", "Result")]);
         let second = format.prompt(&request).unwrap();
         let Some(rest) = second.text().strip_prefix(first.text()) else {
