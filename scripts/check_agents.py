@@ -162,7 +162,7 @@ def check(name: str, kvern: Path, clients: Path, folder: Path) -> bool:
     first = f"<think>\nI should look.\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
     model = write_parrot(folder / "parrot.gguf", first, ANSWER)
     log = folder / "log"
-    command = [kvern, "serve", "-m", model, "--device", "cpu", "--temp", "0"]
+    command = [str(kvern), "serve", "-m", str(model), "--device", "cpu", "--temp", "0"]
     with log.open("w") as file, subprocess.Popen(command, stderr=file) as server:
         try:
             wait_until(lambda: "listening" in log.read_text())

@@ -85,7 +85,7 @@ def write_parrot(
     for dimension, (token, following) in enumerate(steps):
         embedding[token] = np.eye(WIDTH)[dimension]
         output[following, dimension] = 3
-    weights = {"token_embd": embedding, "output": output}
+    weights: dict[str, np.ndarray] = {"token_embd": embedding, "output": output}
     for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]:
         weights[name] = np.ones(WIDTH, np.float32)
     for name in ["attn_q", "attn_k", "attn_v", "attn_output"]:
