@@ -1,7 +1,6 @@
 // A stand-in for NVIDIA's driver library, with the calls that kvern makes. Work is done before a
 // call returns, by the kernel sources compiled for the CPU. `run` lists the settings.
 #include <dlfcn.h>
-#include <sys/mman.h>
 
 #include <chrono>
 #include <cstdio>
@@ -11,6 +10,7 @@
 #include <sstream>
 #include <vector>
 
+#include "guarded.hpp"
 #include "launch.hpp"
 
 namespace {
@@ -24,28 +24,11 @@ enum Status {
     LAUNCH_FAILED = 719
 };
 enum Attribute { MULTIPROCESSORS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97, HOST_REGISTER = 99 };
-constexpr size_t PAGE = 4096;
 
 long setting(const char* name, long usual) {
     const char* text = getenv(name);
     return text ? atol(text) : usual;
 }
-
-// Memory that ends where a page that cannot be touched begins.
-struct Guarded {
-    size_t bytes, mapped_bytes;
-    unsigned char *mapping, *start;
-
-    Guarded(size_t bytes) : bytes(bytes), mapped_bytes((bytes + 3 * PAGE - 1) / PAGE * PAGE) {
-        mapping = (unsigned char*)mmap(nullptr, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        mprotect(mapping + PAGE, mapped_bytes - 2 * PAGE, PROT_READ | PROT_WRITE);
-        start = mapping + mapped_bytes - PAGE - (bytes + 15) / 16 * 16;
-        memset(start, 0xff, bytes);
-    }
-
-    Guarded(const Guarded&) = delete;
-    ~Guarded() { munmap(mapping, mapped_bytes); }
-};
 
 struct Card {
     int capability;

@@ -1,5 +1,7 @@
 // The CPU's version of `kernels/instructions.cuh`, which says what each function does.
 #pragma once
+#include <deque>
+
 #include "builtins.hpp"
 
 #define DEVICE inline
@@ -8,7 +10,7 @@
     static void name(const Parameters& p);                                                                     \
     extern "C" __attribute__((visibility("default"))) const char* run_kernel(const emulator::Launch& launch) { \
         if (launch.parameter_bytes != sizeof(Parameters)) return "its parameters have another size";           \
-        return emulator::run_grid(launch, [](const void* p) { name(*(const Parameters*)p); });                 \
+        return emulator::run_grid(launch, [](const void* p) { run_thread(name, *(const Parameters*)p); });                 \
     }                                                                                                          \
     static void name(const Parameters& p)
 
@@ -27,11 +29,34 @@ __attribute__((noinline)) static u32 look_up(const char* name) {
     return found == emulator::current->constants->end() ? 0 : found->second;
 }
 
-static inline emulator::Fibre& this_fibre() { return emulator::fibres[threadIdx.x]; }
+struct Copy {
+    void* to;
+    const void* from;
+};
+
+struct ThreadState {
+    bool has_waited_for_inputs;
+    // Copies land only when they are waited for, so a missing wait shows too.
+    std::deque<std::vector<Copy>> copy_groups;
+    std::vector<Copy> open_copies;
+};
+
+static inline ThreadState& this_thread() {
+    static ThreadState states[emulator::MAX_THREADS];
+    return states[threadIdx.x];
+}
+
+template <class Kernel, class Given> static void run_thread(Kernel kernel, const Given& parameters) {
+    ThreadState& state = this_thread();
+    state.has_waited_for_inputs = false, state.copy_groups.clear(), state.open_copies.clear();
+    kernel(parameters);
+    if (!state.has_waited_for_inputs) emulator::failure = "a thread ended without wait_for_inputs";
+}
+
 static inline u8* shared_memory() { return emulator::current->shared; }
 static inline u32 shared_address(const void* pointer) { return (const u8*)pointer - shared_memory(); }
 static inline const void* at_shared_address(u32 address) { return shared_memory() + address; }
-static inline void wait_for_inputs() { this_fibre().has_waited_for_inputs = true; }
+static inline void wait_for_inputs() { this_thread().has_waited_for_inputs = true; }
 inline void start_next_kernel() {}
 static inline void barrier_wait(u32 barrier, u32 threads) { emulator::meet(barrier, threads, true); }
 static inline void barrier_arrive(u32 barrier, u32 threads) { emulator::meet(barrier, threads, false); }
@@ -93,17 +118,17 @@ static inline void prefetch_range(const void* from, u32 bytes) {
 
 static inline void start_copy_16(void* to, const void* from) {
     memset(to, 0xff, 16);
-    this_fibre().open_copies.push_back({to, from});
+    this_thread().open_copies.push_back({to, from});
 }
 
 static inline void end_copy_group() {
-    this_fibre().copy_groups.push_back(this_fibre().open_copies);
-    this_fibre().open_copies.clear();
+    this_thread().copy_groups.push_back(this_thread().open_copies);
+    this_thread().open_copies.clear();
 }
 
 template <int PENDING> static void wait_for_copies() {
-    for (auto& groups = this_fibre().copy_groups; groups.size() > PENDING; groups.pop_front()) {
-        for (const emulator::Copy& copy : groups.front()) *(uint4*)copy.to = *(const uint4*)copy.from;
+    for (auto& groups = this_thread().copy_groups; groups.size() > PENDING; groups.pop_front()) {
+        for (const Copy& copy : groups.front()) *(uint4*)copy.to = *(const uint4*)copy.from;
     }
 }
 

@@ -6,10 +6,12 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 
 enum Storage {
     Mapped(Mmap),
+    /// With no file behind it, so its pages cannot be given back.
+    Anonymous(Mmap),
     Owned(Vec<u8>),
 }
 
@@ -29,6 +31,15 @@ impl SharedBytes {
         Ok(Self { range: 0..mapping.len(), storage: Arc::new(Storage::Mapped(mapping)) })
     }
 
+    /// A copy that backends take for a mapped file, so that tests reach what they do with one.
+    #[doc(hidden)]
+    pub fn mapped_copy(bytes: &[u8]) -> io::Result<Self> {
+        let mut mapping = MmapMut::map_anon(bytes.len())?;
+        mapping.copy_from_slice(bytes);
+        let storage = Arc::new(Storage::Anonymous(mapping.make_read_only()?));
+        Ok(Self { range: 0..bytes.len(), storage })
+    }
+
     /// A part of this view, or `None` when `range` does not lie inside it.
     pub fn slice(&self, range: Range<usize>) -> Option<Self> {
         self.get(range.clone())?;
@@ -42,7 +53,7 @@ impl SharedBytes {
     /// and this view's offset in it. `None` for bytes that are not mapped.
     pub fn mapping(&self) -> Option<(&[u8], usize)> {
         match &*self.storage {
-            Storage::Mapped(mapping) => Some((mapping, self.range.start)),
+            Storage::Mapped(mapping) | Storage::Anonymous(mapping) => Some((mapping, self.range.start)),
             Storage::Owned(_) => None,
         }
     }
@@ -81,7 +92,7 @@ impl Deref for SharedBytes {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &*self.storage {
-            Storage::Mapped(mapping) => &mapping[self.range.clone()],
+            Storage::Mapped(mapping) | Storage::Anonymous(mapping) => &mapping[self.range.clone()],
             Storage::Owned(bytes) => &bytes[self.range.clone()],
         }
     }

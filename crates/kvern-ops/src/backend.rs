@@ -1,6 +1,7 @@
 //! What a device offers. Backends know ops and buffers, never a model.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::{Batch, BufferId, CacheId, CacheRange, Capacity, Op, Program, Region, Result};
 
@@ -47,6 +48,23 @@ impl DeviceInfo {
     }
 }
 
+/// What compiles and runs a device's kernels.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(hidden)]
+pub struct Driver {
+    /// Its name and version.
+    pub description: String,
+    /// Whether kvern's tests have run on this sort of device with this driver.
+    pub is_proven: bool,
+}
+
+impl Driver {
+    pub fn new(description: String, is_proven: bool) -> Self {
+        Self { description, is_proven }
+    }
+}
+
 /// The bytes that an executor holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
@@ -88,6 +106,18 @@ pub trait Backend: Send + Sync {
     /// Makes a program ready to run. Executors of one backend share any matrix that they have in
     /// common, so a second program over the same model costs no second copy of it.
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>>;
+
+    /// A session checks the kernels of one that is not proven, before it uses them.
+    #[doc(hidden)]
+    fn driver(&self) -> Driver {
+        Driver::new("none".into(), true)
+    }
+
+    /// The same device, with kernels that ask less of its driver, if it has such.
+    #[doc(hidden)]
+    fn with_plainest_kernels(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
 }
 
 /// A loaded program, with its buffers and caches. Calls take effect in the order they are made.

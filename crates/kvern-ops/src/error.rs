@@ -16,6 +16,10 @@ pub enum Error {
     /// The device or its driver failed.
     #[error("{0}")]
     Device(String),
+    /// The system stopped the device's work, as iOS does for an app in the background. Nothing was
+    /// changed, and the same call may succeed later.
+    #[error("{0}")]
+    Interrupted(String),
 }
 
 /// The result of anything in this crate.

@@ -21,7 +21,7 @@ mod routing;
 mod shape;
 pub mod support;
 
-pub use backend::{Backend, DeviceInfo, DeviceKind, Executor, MemoryUse};
+pub use backend::{Backend, DeviceInfo, DeviceKind, Driver, Executor, MemoryUse};
 pub use batch::{Batch, Recurrence, Segment, Span};
 pub use error::{Error, Result};
 pub use feature::Feature;

@@ -3,7 +3,7 @@
 use half::f16;
 use kvern_formats::{Matrix, Norm, SharedBytes, WeightType, nvfp4_scale};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// The root mean square of `FP4_LEVELS`.
 const FP4_SPREAD: f32 = 5.85;
@@ -109,14 +109,37 @@ impl Random {
         bytes
     }
 
-    /// A matrix with the spread of [`Self::weights`]. One in `NVFP4` has a second scale, and its
-    /// blocks' scales make up for that.
+    /// A matrix with the spread of [`Self::weights`], which is mapped as a model's are.
     pub fn matrix(&mut self, ty: WeightType, rows: usize, cols: usize) -> Result<Matrix> {
-        if ty != WeightType::Nvfp4 {
-            return Ok(Matrix::new(ty, rows, cols, self.weights(ty, rows, cols).into())?);
+        Ok(self.matrices(ty, 1, [rows, cols], 0)?.remove(0))
+    }
+
+    /// Several in one mapping, each after `gap` other bytes. One in `NVFP4` has a second scale, and
+    /// its blocks' scales make up for that.
+    pub fn matrices(
+        &mut self,
+        ty: WeightType,
+        count: usize,
+        [rows, cols]: [usize; 2],
+        gap: usize,
+    ) -> Result<Vec<Matrix>> {
+        let (mut file, mut places) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            let scale = (ty == WeightType::Nvfp4).then(|| (-1.0 - 10.0 * self.0.f32()).exp2());
+            let spread = (cols as f32).sqrt().recip() / scale.unwrap_or(1.0);
+            let start = file.len() + gap;
+            file.resize(start, 0xff);
+            file.extend(self.blocks(ty, rows * cols, spread));
+            places.push((start..file.len(), scale));
         }
-        let scale = (-1.0 - 10.0 * self.0.f32()).exp2();
-        let bytes = self.blocks(ty, rows * cols, (cols as f32).sqrt().recip() / scale);
-        Ok(Matrix::new(ty, rows, cols, SharedBytes::from(bytes))?.with_scale(scale)?)
+        // Another tensor would follow.
+        file.extend([0xff; 256]);
+        let file = SharedBytes::mapped_copy(&file)
+            .map_err(|error| Error::OutOfMemory(format!("a case's weights: {error}")))?;
+        let matrices = places.into_iter().map(|(place, scale)| {
+            let matrix = Matrix::new(ty, rows, cols, file.slice(place).expect("it was written"))?;
+            Ok(if let Some(scale) = scale { matrix.with_scale(scale)? } else { matrix })
+        });
+        matrices.collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use kvern_ops::{DeviceInfo, DeviceKind};
 
-use crate::import;
+use crate::native;
 
 /// Every adapter with its description, best first.
 pub(crate) fn enumerate() -> Vec<(wgpu::Adapter, DeviceInfo)> {
@@ -13,8 +13,7 @@ pub(crate) fn enumerate() -> Vec<(wgpu::Adapter, DeviceInfo)> {
     ];
     let mut found = Vec::new();
     for (api, prefix) in apis {
-        let Some(instance) = instance(api) else { continue };
-        let mut adapters = pollster::block_on(instance.enumerate_adapters(api));
+        let mut adapters = of_api(api);
         adapters.sort_by_key(rank);
         for (index, adapter) in adapters.into_iter().enumerate() {
             let facts = adapter.get_info();
@@ -24,13 +23,22 @@ pub(crate) fn enumerate() -> Vec<(wgpu::Adapter, DeviceInfo)> {
                 _ => DeviceKind::DiscreteGpu,
             };
             let mut info = DeviceInfo::new(format!("{prefix}{index}"), facts.name, kind);
-            info.memory_bytes = import::memory_bytes(&adapter);
-            info.shares_host_memory = import::is_offered(&adapter);
+            info.memory_bytes = native::memory_bytes(&adapter);
+            info.shares_host_memory = native::is_offered(&adapter);
             found.push((adapter, info));
         }
     }
     found.sort_by_key(|(adapter, _)| rank(adapter));
     found
+}
+
+fn of_api(api: wgpu::Backends) -> Vec<wgpu::Adapter> {
+    #[cfg(all(not(target_vendor = "apple"), feature = "metal-emulator"))]
+    if let Some(emulated) = crate::emulator::adapter() {
+        return Vec::from_iter((api == wgpu::Backends::METAL).then_some(emulated));
+    }
+    let adapters = instance(api).map(|instance| pollster::block_on(instance.enumerate_adapters(api)));
+    adapters.unwrap_or_default()
 }
 
 /// `None` for an API that this platform lacks.
@@ -39,7 +47,7 @@ fn instance(api: wgpu::Backends) -> Option<wgpu::Instance> {
     let flags = wgpu::InstanceFlags::empty().with_env();
     #[cfg(not(target_vendor = "apple"))]
     if api == wgpu::Backends::VULKAN {
-        return import::vulkan::headless_instance(flags);
+        return native::vulkan::headless_instance(flags);
     }
     let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
     (wgpu::Instance::enabled_backend_features().contains(api))

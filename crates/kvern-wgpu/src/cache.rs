@@ -8,7 +8,7 @@ use kvern_ops::{
 };
 
 use crate::gpu::{Gpu, mebibytes};
-use crate::import::{self, HostPages};
+use crate::native::{self, HostPages};
 
 pub(crate) struct GpuCache {
     pub spec: CacheSpec,
@@ -62,12 +62,10 @@ impl GpuCache {
             }
             let grown = gpu.allocate("one layer's cache", bytes)?;
             if let Some(old) = held {
-                gpu.attempt("growing the cache", || {
-                    let mut encoder = gpu.device.create_command_encoder(&Default::default());
+                let copy = |encoder: &mut wgpu::CommandEncoder| {
                     encoder.copy_buffer_to_buffer(old, 0, &grown, 0, old.size());
-                    gpu.queue.submit([encoder.finish()]);
-                    gpu.wait()
-                })?;
+                };
+                gpu.copy("growing the cache", copy, || gpu.wait())?;
             }
             *held = Some(grown);
         }
@@ -93,7 +91,7 @@ impl GpuCache {
             let pages = HostPages { start, len, owner: Box::new(Arc::clone(memory)) };
             // SAFETY: a host buffer is whole pages, which the clone keeps mapped, and the lock
             // keeps the CPU away while the device works.
-            let buffer = unsafe { import::import(&gpu.device, pages) }.map_err(|reason| {
+            let buffer = unsafe { native::import(&gpu.device, pages) }.map_err(|reason| {
                 let (name, size) = (&gpu.info.name, mebibytes(len as u64));
                 Error::OutOfMemory(format!(
                     "{name} could not import {size} of host memory: {reason}"

@@ -1,58 +1,34 @@
-//! An open device: its traits, its failures, and what all its executors share.
+//! An open device: its failures, and what all its executors share.
 
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use kvern_formats::householder_both_ways;
-use kvern_ops::{DeviceInfo, DeviceKind, Error, Result};
+use kvern_ops::{DeviceInfo, Error, Result};
 use wgpu::Features;
 
-use crate::fragments::Fragments;
+use crate::fragments::Offer;
 use crate::kernel::{Kernel, PARAMETER_WORDS};
 use crate::shader::Shader;
+use crate::traits::Traits;
 use crate::weights::Stacks;
-use crate::{adapter, import};
-
-/// What the choice and the shape of kernels depend on.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Traits {
-    /// The largest buffer that a kernel can bind.
-    pub binding_bytes: u64,
-    /// The most threads that a kernel with many registers may have in a workgroup.
-    pub wide_threads: usize,
-    /// Whether kernels may compute in f16.
-    pub has_f16: bool,
-    pub fragments: Option<Fragments>,
-    pub is_software: bool,
-}
-
-impl Traits {
-    /// Checks that a kernel can bind this much.
-    pub fn check_binding(&self, what: impl Display, bytes: u64) -> Result<()> {
-        if bytes > self.binding_bytes {
-            return Err(Error::OutOfMemory(format!(
-                "{what} would take {}, and this GPU binds at most {} at once",
-                mebibytes(bytes),
-                mebibytes(self.binding_bytes)
-            )));
-        }
-        Ok(())
-    }
-}
+use crate::{adapter, native};
 
 pub(crate) fn mebibytes(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
-pub(crate) const TIMESTAMPS: Features =
-    Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
-
 /// Refuses an adapter that the kernels cannot run on, naming all that it lacks.
 fn check_adapter(adapter: &wgpu::Adapter, info: &DeviceInfo) -> Result<()> {
     let (features, limits) = (adapter.features(), adapter.limits());
+    let subgroups = match adapter.get_info().backend {
+        wgpu::Backend::Dx12 => "subgroup operations, for which dxcompiler.dll must be on the PATH",
+        wgpu::Backend::Metal => "subgroup operations, which Apple's chips have from the A14 and M1 on",
+        _ => "subgroup operations",
+    };
     let needs = [
-        (features.contains(Features::SUBGROUP), "subgroup operations"),
+        (features.contains(Features::SUBGROUP), subgroups),
         (adapter.get_info().subgroup_min_size >= 4, "subgroups of at least 4"),
         (limits.max_immediate_size >= 4 * PARAMETER_WORDS as u32, "128 bytes of immediates"),
         (limits.max_compute_workgroup_storage_size >= 32 << 10, "32 KiB of workgroup memory"),
@@ -73,12 +49,14 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub(crate) struct Gpu {
     pub info: DeviceInfo,
+    pub facts: wgpu::AdapterInfo,
     pub traits: Traits,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub stacks: Stacks,
     kernels: Mutex<HashMap<Shader, Arc<Kernel>>>,
     householder: OnceLock<wgpu::Buffer>,
+    mark: OnceLock<wgpu::Buffer>,
     /// Why the device can no longer be used.
     failure: Arc<OnceLock<String>>,
 }
@@ -97,37 +75,25 @@ impl Gpu {
         let (adapter, info) = found.swap_remove(index);
         check_adapter(&adapter, &info)?;
 
-        let (limits, fragments) = (adapter.limits(), Fragments::of(&adapter));
-        let traits = Traits {
-            // Kernels hold byte addresses in 32 bits, and look a little past the one they want.
-            binding_bytes: (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size))
-                .min(0xffff_0000)
-                & !0xffff,
-            // Metal's limit shrinks with a kernel's registers, which wgpu cannot foresee.
-            wide_threads: match adapter.get_info().backend {
-                wgpu::Backend::Metal => 256,
-                _ => limits
-                    .max_compute_invocations_per_workgroup
-                    .min(limits.max_compute_workgroup_size_x) as usize,
-            },
-            has_f16: adapter.features().contains(Features::SHADER_F16),
-            fragments,
-            is_software: info.kind == DeviceKind::SoftwareGpu,
-        };
+        let facts = adapter.get_info();
+        let traits = Traits::of(&adapter, info.shares_host_memory);
+        let offer = Offer::of(&adapter);
+        let mut required_features = Features::SUBGROUP | Features::IMMEDIATES;
+        required_features |= adapter.features() & (Features::TIMESTAMP_QUERY | Features::SHADER_F16);
+        required_features.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, offer.is_some());
+        required_features.set(Features::MAPPABLE_PRIMARY_BUFFERS, traits.hides_lost_work);
+        required_features.set(Features::PASSTHROUGH_SHADERS, facts.backend == wgpu::Backend::Metal);
         let wanted = wgpu::DeviceDescriptor {
             label: Some("kvern"),
-            required_features: Features::SUBGROUP
-                | Features::IMMEDIATES
-                | fragments.map_or(Features::empty(), |_| Fragments::FEATURES)
-                | adapter.features() & (TIMESTAMPS | Features::SHADER_F16),
-            required_limits: limits,
+            required_features,
+            required_limits: adapter.limits(),
             // SAFETY: the only experimental feature asked for is cooperative matrices, in a shape
             // that the adapter lists, and kernels use them in uniform control flow.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (device, queue) = import::open(&adapter, &wanted)
+        let (device, queue) = native::open(&adapter, &wanted)
             .map_err(|error| Error::Device(format!("{} did not open: {error}", info.name)))?;
 
         // Without these handlers wgpu would panic.
@@ -139,16 +105,20 @@ impl Gpu {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| error.to_string());
         }));
-        Ok(Self {
+        let mut gpu = Self {
             info,
+            facts,
             traits,
             device,
             queue,
             stacks: Stacks::default(),
             kernels: Mutex::default(),
             householder: OnceLock::new(),
+            mark: OnceLock::new(),
             failure,
-        })
+        };
+        gpu.traits.fragments = offer.map(|offer| offer.fragments(&gpu)).transpose()?.flatten();
+        Ok(gpu)
     }
 
     /// Runs calls to wgpu, and turns whatever it reports about them into an error.
@@ -172,6 +142,15 @@ impl Gpu {
         };
         let reason = reason.split_whitespace().collect::<Vec<_>>().join(" ");
         Err(Error::Device(format!("{name} failed while {action}: {reason}")))
+    }
+
+    /// The error for a submission that did not run.
+    pub fn interruption(&self) -> Error {
+        Error::Interrupted(format!(
+            "the system stopped {} in the middle of its work, as it does when an app is in the \
+             background, when memory is short or when the display needs the GPU",
+            self.info.name
+        ))
     }
 
     /// Waits for everything that has been submitted.
@@ -201,6 +180,15 @@ impl Gpu {
         let kernel = Arc::new(Kernel::compile(self, label, shader)?);
         lock(&self.kernels).insert(shader.clone(), Arc::clone(&kernel));
         Ok(kernel)
+    }
+
+    /// A vector that is not zero, for copies to mark their receipts with.
+    pub fn mark(&self) -> Result<&wgpu::Buffer> {
+        if let Some(buffer) = self.mark.get() {
+            return Ok(buffer);
+        }
+        let buffer = self.staging(&[1; 16])?;
+        Ok(self.mark.get_or_init(|| buffer))
     }
 
     /// TurboQuant's matrix by columns, and then by rows.

@@ -9,8 +9,8 @@ use crate::shader::{Shader, Slot};
 pub(crate) const PARAMETER_WORDS: usize = 32;
 
 pub(crate) struct Kernel {
-    pub pipeline: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
+    pipeline: wgpu::ComputePipeline,
+    layout: wgpu::BindGroupLayout,
     /// The storage buffers, by binding number.
     pub slots: Vec<Slot>,
 }
@@ -33,19 +33,13 @@ impl Kernel {
             .collect();
 
         let (device, action) = (&gpu.device, format_args!("compiling {label}"));
-        let label = Some(label);
         gpu.attempt(action, || {
-            let source = wgpu::ShaderSource::Wgsl(source.into());
             // SAFETY: every loop ends and no divisor is zero. Indices stay inside their buffers,
             // because `Program` checked the shapes, `Batch::check` checks every token, page and
             // slot before a step, and no kernel takes an index from the contents of a cache.
             // The experts that a router chooses exist whatever its logits are.
-            let module = unsafe {
-                device.create_shader_module_trusted(
-                    wgpu::ShaderModuleDescriptor { label, source },
-                    wgpu::ShaderRuntimeChecks::unchecked(),
-                )
-            };
+            let (module, entry_point) = unsafe { module(device, label, source, shader.threads()) }?;
+            let label = Some(label);
             let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
                 label,
                 entries: &entries,
@@ -59,7 +53,7 @@ impl Kernel {
                 label,
                 layout: Some(&pipeline_layout),
                 module: &module,
-                entry_point: Some("main"),
+                entry_point: Some(entry_point),
                 compilation_options: wgpu::PipelineCompilationOptions {
                     constants: &[],
                     // Kernels write their workgroup memory before they read it.
@@ -70,4 +64,73 @@ impl Kernel {
             Ok(Self { pipeline, layout, slots })
         })
     }
+
+    /// `buffers` are one for each slot.
+    pub fn bind<'a>(
+        &self,
+        gpu: &Gpu,
+        label: &str,
+        buffers: impl IntoIterator<Item = &'a wgpu::Buffer>,
+    ) -> wgpu::BindGroup {
+        let entries = (0..).zip(buffers).map(|(binding, buffer)| wgpu::BindGroupEntry {
+            binding,
+            resource: buffer.as_entire_binding(),
+        });
+        gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: Some(label),
+            layout: &self.layout,
+            entries: &Vec::from_iter(entries),
+        })
+    }
+
+    pub fn dispatch(
+        &self,
+        pass: &mut wgpu::ComputePass<'_>,
+        buffers: &wgpu::BindGroup,
+        params: &[u8],
+        [x, y, z]: [u32; 3],
+    ) {
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, buffers, &[]);
+        pass.set_immediates(0, params);
+        pass.dispatch_workgroups(x, y, z);
+    }
+}
+
+/// A module with no checks at run time, and the name of its kernel.
+///
+/// # Safety
+///
+/// The kernel must end, divide by no zero, and keep inside its buffers.
+#[cfg_attr(not(any(target_vendor = "apple", feature = "metal-emulator")), expect(unused_variables))]
+unsafe fn module(
+    device: &wgpu::Device,
+    label: &str,
+    wgsl: String,
+    threads: usize,
+) -> Result<(wgpu::ShaderModule, &'static str)> {
+    let label = Some(label);
+    #[cfg(any(target_vendor = "apple", feature = "metal-emulator"))]
+    if device.features().contains(wgpu::Features::PASSTHROUGH_SHADERS) {
+        use crate::msl::{ENTRY_POINT, translate};
+        let source = translate(&wgsl).map_err(kvern_ops::Error::Device)?;
+        let entry_point = wgpu::PassthroughShaderEntryPoint {
+            name: ENTRY_POINT.into(),
+            workgroup_size: (threads as u32, 1, 1),
+        };
+        let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
+            label,
+            entry_points: vec![entry_point].into(),
+            msl: Some(source.into()),
+            ..Default::default()
+        };
+        // SAFETY: naga has validated the kernel, its slots are those that wgpu gives our layout, and
+        // the caller vouches for the rest.
+        return Ok((unsafe { device.create_shader_module_passthrough(descriptor) }, ENTRY_POINT));
+    }
+    let source = wgpu::ShaderSource::Wgsl(wgsl.into());
+    let (descriptor, checks) =
+        (wgpu::ShaderModuleDescriptor { label, source }, wgpu::ShaderRuntimeChecks::unchecked());
+    // SAFETY: the caller vouches for what the checks would enforce.
+    Ok((unsafe { device.create_shader_module_trusted(descriptor, checks) }, "main"))
 }

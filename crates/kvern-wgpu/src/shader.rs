@@ -68,6 +68,10 @@ impl Shader {
         Self { threads, ..self }
     }
 
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
     /// Declares a constant, given as WGSL. Its name is put in upper case.
     pub fn constant(mut self, name: impl Display, value: impl Display) -> Self {
         let _ = writeln!(self.header, "const {} = {value};", name.to_string().to_uppercase());
@@ -173,7 +177,7 @@ impl Shader {
         let Self { directives, threads, header, .. } = self;
         let mut source = format!("{directives}const THREADS = {threads}u;\n{header}");
         self.unroll(&lines, for_speed, &mut source);
-        (source, slots)
+        (without_array_aliases(source), slots)
     }
 
     fn unroll(&self, mut lines: &[String], for_speed: bool, source: &mut String) {
@@ -210,4 +214,28 @@ impl Shader {
         let declared = self.header.lines().find_map(|line| line.strip_prefix(&declaration));
         Some((counter, declared.unwrap_or(bound).trim_end_matches(['u', ';']).parse().ok()?))
     }
+}
+
+/// Writes out each alias of an array. naga would make it a type of its own, and the MSL or HLSL that
+/// mixes it with an equal array does not compile.
+fn without_array_aliases(mut source: String) -> String {
+    fn declaration(line: &str) -> Option<[&str; 3]> {
+        let (name, rest) = line.strip_prefix("alias ")?.split_once(" = ")?;
+        let (ty, _) = rest.split_once(';')?;
+        ty.starts_with("array<").then_some([line, name, ty])
+    }
+    let is_in_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+    while let Some([line, name, ty]) = source.lines().find_map(declaration) {
+        let rest = source.replacen(line, "", 1);
+        let (mut written, mut end) = (String::new(), 0);
+        for (start, _) in rest.match_indices(name) {
+            let after = start + name.len();
+            if !rest[..start].ends_with(is_in_name) && !rest[after..].starts_with(is_in_name) {
+                written.extend([&rest[end..start], ty]);
+                end = after;
+            }
+        }
+        source = written + &rest[end..];
+    }
+    source
 }

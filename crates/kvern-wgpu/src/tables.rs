@@ -1,6 +1,6 @@
 //! A batch as kernels read it: one array of words, and where each table lies in it.
 
-use kvern_formats::Rope;
+use kvern_formats::{PAGE_TOKENS, Rope};
 use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record, used_rows};
 use kvern_ops::{Batch, Op, PagePool, Program, Rows, Segment};
 
@@ -27,6 +27,8 @@ pub(crate) struct List {
     pub longest: usize,
     /// The most full pages before a segment's own.
     pub deepest: usize,
+    /// The positions up to the end of each token's segment, summed over the tokens.
+    pub visible: u64,
 }
 
 impl List {
@@ -102,6 +104,16 @@ impl Tables {
         }
     }
 
+    /// Each segment of a list, as a list of its own.
+    pub fn segments(&self, list: List) -> impl Iterator<Item = List> {
+        (0..list.segments).map(move |index| {
+            let start = list.skip(index).start;
+            let [len, position] = [1, 2].map(|field| self.words[start + field] as usize);
+            let (deepest, visible) = (position / PAGE_TOKENS, len as u64 * (position + len) as u64);
+            List { start, segments: 1, tokens: len, longest: len, deepest, visible }
+        })
+    }
+
     /// How many rows of a buffer the batch uses.
     pub fn rows(&self, rows: Rows) -> usize {
         used_rows(rows, self.tokens, self.outputs.len)
@@ -133,6 +145,7 @@ impl Tables {
             list.tokens += len;
             list.longest = list.longest.max(len);
             list.deepest = list.deepest.max(segment.page_index());
+            list.visible += len as u64 * (position + len) as u64;
         }
         list
     }

@@ -202,9 +202,8 @@ impl Scenario {
             let up = random.matrix(up_type, experts * hidden, width)?;
             [gate, up].map(|stacked| stack(&stacked, 0, hidden, hidden))
         };
-        // Each of these has memory of its own.
-        let down = (0..experts).map(|_| random.matrix(down_type, width, hidden));
-        let down = MatrixStack::new(down.collect::<Result<Vec<_>, _>>()?)?;
+        // Each of these is a tensor of its own.
+        let down = MatrixStack::new(random.matrices(down_type, experts, [width, hidden], 32)?)?;
         let mut mixture = Mixture::new(self.router(random)?, [gate?, up?, down]);
 
         let mut shared = |[gate, up, down]: [WeightType; 3], hidden, router| -> Check<_> {

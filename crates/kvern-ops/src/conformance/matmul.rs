@@ -1,6 +1,6 @@
 //! Cases for the ops over weights, and for gathering rows.
 
-use kvern_formats::{Activation, Matrix, SharedBytes, WeightType};
+use kvern_formats::{Activation, WeightType};
 
 use super::check::{compare, plain_batch};
 use super::{Case, Check};
@@ -85,7 +85,7 @@ pub fn cases() -> Vec<Case> {
                 products.extend(forms.map(|form| (tokens, 100, 512, form)));
             }
             products.extend([1, 40].map(|tokens| (tokens, 67, 256, Form::Sliced)));
-            products.extend([1, 2, 8, 9, 64].map(|tokens| (tokens, 128, 512, Form::Fused)));
+            products.extend([1, 2, 8, 9, 16, 64].map(|tokens| (tokens, 128, 512, Form::Fused)));
             products.extend([1, 40].map(|tokens| (tokens, 48, 512, Form::Large)));
             products.extend([1, 40].map(|tokens| (tokens, 48, 256, Form::Unaligned)));
             products.extend([1, 40].map(|tokens| (tokens, 96, 256, Form::GatedMixed)));
@@ -136,11 +136,8 @@ fn product(backend: &dyn Backend, Product { ty, tokens, rows, cols, form }: Prod
     let mut inputs =
         vec![(input, random.normal(used * cols, if form == Form::Large { 1e5 } else { 3.0 }))];
 
-    let mut matrix = random.matrix(ty, rows, cols)?;
-    if form == Form::Unaligned {
-        let shifted = SharedBytes::from([&[0], &matrix.data()[..]].concat());
-        matrix = Matrix::new(ty, rows, cols, shifted.slice(1..shifted.len()).unwrap_or(shifted))?;
-    }
+    let gap = usize::from(form == Form::Unaligned);
+    let matrix = random.matrices(ty, 1, [rows, cols], gap)?.remove(0);
     let mut bound = if ty.dense().is_some() { DENSE_ERROR } else { QUANTISED_ERROR };
     let op: Op = match form {
         Form::Gated | Form::GatedGelu | Form::GatedMixed => {

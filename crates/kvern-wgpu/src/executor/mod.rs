@@ -1,5 +1,6 @@
 //! A loaded program: its memory, and the replay of its plan for each batch.
 
+mod places;
 mod submit;
 
 use std::ops::Range;
@@ -12,12 +13,16 @@ use kvern_ops::{
     Region, Result, Rotate,
 };
 
+use self::places::Place;
 use crate::cache::GpuCache;
 use crate::gpu::Gpu;
 use crate::kernel::Kernel;
+use crate::native::Residency;
 use crate::plan::{Launches, Plan, metric_tables};
 use crate::profile::Profile;
 use crate::tables::Tables;
+use crate::tally::Tally;
+use crate::traits::Traits;
 use crate::weights::DeviceStack;
 
 const READBACK_BYTES: u64 = 4 << 20;
@@ -53,16 +58,19 @@ pub(crate) struct GpuExecutor {
     tables: Tables,
     launches: Launches,
     profile: Option<Profile>,
+    tally: Option<Tally>,
+    residency: Option<Residency>,
 }
 
 impl GpuExecutor {
-    pub fn new(gpu: Arc<Gpu>, program: &Program) -> Result<Self> {
+    /// `traits` choose the kernels.
+    pub fn new(gpu: Arc<Gpu>, traits: Traits, program: &Program) -> Result<Self> {
         // A program that passes a limit is refused before its weights are uploaded.
-        Plan::without_weights(program, program.ops(), gpu.traits)?;
+        Plan::without_weights(program, program.ops(), traits)?;
         program.used_caches().try_for_each(|id| check_placement(&gpu.info, program.cache(id)?))?;
 
         let mut stacks = Vec::new();
-        let plan = Plan::new(program, program.ops(), gpu.traits, &mut |stack| {
+        let plan = Plan::new(program, program.ops(), traits, &mut |stack| {
             let placed = gpu.stacks.get(&gpu, stack)?;
             stacks.push(Arc::clone(&placed));
             Ok(placed.parts.clone())
@@ -72,7 +80,9 @@ impl GpuExecutor {
             plan.constants.iter().map(|values| gpu.constants("a norm or a bias", values));
         let metrics = (plan.metrics.iter())
             .map(|(keys, rope)| gpu.constants("the keys' metric", &metric_tables(keys, rope)));
+        let weights = stacks.iter().flat_map(|stack| &stack.parts).flat_map(|part| &part.buffer);
         let mut executor = Self {
+            residency: Residency::of(&gpu.device, weights),
             program: program.clone(),
             _stacks: stacks,
             buffers: vec![None; program.buffers().len()],
@@ -80,14 +90,15 @@ impl GpuExecutor {
             scratch: scratch.collect::<Result<_>>()?,
             constants: constants.collect::<Result<_>>()?,
             metrics: metrics.collect::<Result<_>>()?,
-            batch: gpu.allocate("a batch", Tables::usual_bytes(program, &plan.ropes))?,
+            batch: gpu.allocate_tables(Tables::usual_bytes(program, &plan.ropes))?,
             readback: gpu.allocate_readback(READBACK_BYTES)?,
             placeholders: [gpu.allocate("nothing", 0)?, gpu.allocate("nothing", 0)?],
             capacity: Capacity::default(),
             kernels: vec![None; plan.dispatches.len()],
             bind_groups: vec![None; plan.dispatches.len()],
             tables: Tables::default(),
-            launches: Launches::default(),
+            launches: Launches::new(traits.submission_flops),
+            tally: Tally::if_needed(&gpu)?,
             profile: Profile::from_environment(&gpu)?,
             plan,
             gpu,
@@ -111,18 +122,6 @@ impl GpuExecutor {
         used_cache(&self.caches, id)
     }
 
-    /// The cache that a range lies in, if it lies inside.
-    fn checked_cache(&self, range: &CacheRange) -> Result<&GpuCache> {
-        let cache = self.cache(range.cache)?;
-        range.region.check(
-            &cache.spec.shape,
-            self.capacity,
-            range.bytes.start,
-            range.bytes.len(),
-        )?;
-        Ok(cache)
-    }
-
     fn upload_tables(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         let ops = &self.program.ops()[ops];
         let ropes = self.plan.ropes.iter().map(|known| {
@@ -132,10 +131,10 @@ impl GpuExecutor {
         self.tables.fill(batch, ropes);
         let bytes: &[u8] = bytemuck::cast_slice(&self.tables.words);
         if bytes.len() as u64 > self.batch.size() {
-            self.batch = self.gpu.allocate("a batch's page tables", 2 * bytes.len() as u64)?;
+            self.batch = self.gpu.allocate_tables(2 * bytes.len() as u64)?;
             self.bind_groups.fill(None);
         }
-        self.gpu.upload(&self.batch, 0, bytes)
+        self.gpu.write_tables(&self.batch, bytes)
     }
 }
 
@@ -162,6 +161,9 @@ impl Executor for GpuExecutor {
 
     fn run(&mut self, batch: &Batch, ops: Range<usize>) -> Result<()> {
         batch.check(&self.program, &ops, self.capacity)?;
+        self.residency.iter().for_each(Residency::note_use);
+        // No step may build on one that was lost.
+        self.confirmed(Ok(()))?;
         self.upload_tables(batch, ops.clone())?;
         self.plan.launch(ops.clone(), &self.tables, &mut self.launches);
 
@@ -180,11 +182,12 @@ impl Executor for GpuExecutor {
         }
         let gpu = Arc::clone(&self.gpu);
         let submitted = gpu.attempt("running a step", || self.submit_step(!locks.is_empty()));
-        if locks.is_empty() { submitted } else { submitted.and(gpu.finish()) }
+        // A failed step is waited for too, so that the next does not hear of its losses.
+        if locks.is_empty() && submitted.is_ok() { submitted } else { submitted.and(self.finish()) }
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.gpu.finish()
+        self.confirmed(self.gpu.finish())
     }
 
     fn write(&mut self, id: BufferId, bytes: &[u8]) -> Result<()> {
@@ -212,7 +215,8 @@ impl Executor for GpuExecutor {
     fn read_at(&mut self, id: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.program.check_transfer(id, offset.saturating_add(bytes.len()))?;
         let buffer = self.buffer(id)?;
-        self.gpu.download(&[(&buffer, offset..offset + bytes.len())], &self.readback, bytes)
+        let range = (&buffer, offset..offset + bytes.len());
+        self.confirmed(self.gpu.download(&[range], &self.readback, bytes))
     }
 
     fn write_cache(
@@ -239,43 +243,30 @@ impl Executor for GpuExecutor {
 
     fn write_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &[u8]) -> Result<()> {
         CacheRange::check_total(ranges, bytes.len())?;
-        for range in ranges {
-            let cache = self.checked_cache(range)?;
-            let own = bytes.split_off(..range.bytes.len()).expect("the total is checked");
-            if let Some(host) = &cache.spec.host {
-                host.lock()
-                    .slice_mut(range.region, range.bytes.start, own.len())?
-                    .copy_from_slice(own);
-            } else if let Some(buffer) = cache.buffer(range.region) {
-                self.gpu.upload(buffer, range.bytes.start, own)?;
+        self.confirmed(Ok(()))?;
+        for (place, len) in self.places(ranges)? {
+            let own = bytes.split_off(..len).expect("the total is checked");
+            match place {
+                Place::Host(host, range) => {
+                    host.lock().slice_mut(range.region, range.bytes.start, len)?.copy_from_slice(own);
+                }
+                Place::Device(ranges) => self.gpu.upload_ranges(&ranges, own)?,
             }
         }
-        // Restoring a sequence would otherwise pile up a second copy of it in staging memory.
-        self.gpu.finish()
+        Ok(())
     }
 
     fn read_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &mut [u8]) -> Result<()> {
         CacheRange::check_total(ranges, bytes.len())?;
-        let is_on_host = |range: &CacheRange| {
-            self.cache(range.cache).is_ok_and(|cache| cache.spec.host.is_some())
-        };
-        for ranges in ranges.chunk_by(|a, b| !is_on_host(a) && !is_on_host(b)) {
-            let len: usize = ranges.iter().map(|range| range.bytes.len()).sum();
+        self.confirmed(Ok(()))?;
+        for (place, len) in self.places(ranges)? {
             let own = bytes.split_off_mut(..len).expect("the total is checked");
-            let mut pieces = Vec::new();
-            for range in ranges {
-                let cache = self.checked_cache(range)?;
-                if let Some(host) = &cache.spec.host {
-                    own.copy_from_slice(host.lock().slice_mut(
-                        range.region,
-                        range.bytes.start,
-                        len,
-                    )?);
-                } else if let Some(buffer) = cache.buffer(range.region) {
-                    pieces.push((buffer, range.bytes.clone()));
+            match place {
+                Place::Host(host, range) => {
+                    own.copy_from_slice(host.lock().slice_mut(range.region, range.bytes.start, len)?);
                 }
+                Place::Device(ranges) => self.gpu.download(&ranges, &self.readback, own)?,
             }
-            self.gpu.download(&pieces, &self.readback, own)?;
         }
         Ok(())
     }

@@ -7,10 +7,6 @@ use kvern_ops::{Region, Result};
 
 use super::GpuExecutor;
 use crate::plan::{Binding, Launch};
-use crate::profile::Profile;
-
-/// The dispatches in a step's first submission.
-const FIRST_SUBMISSION: usize = 16;
 
 impl GpuExecutor {
     fn bound_buffer<'a>(&'a self, binding: &'a Binding) -> Result<Option<&'a wgpu::Buffer>> {
@@ -40,40 +36,33 @@ impl GpuExecutor {
             Some(kernel) => Arc::clone(kernel),
             empty => Arc::clone(empty.insert(self.gpu.kernel(&dispatch.label, &dispatch.shader)?)),
         };
-        let entries = (0..).zip(&kernel.slots).map(|(binding, slot)| {
+        let buffers = kernel.slots.iter().map(|slot| {
             let buffer = self.bound_buffer(dispatch.binding(&slot.name))?;
-            let buffer = buffer.unwrap_or(&self.placeholders[usize::from(slot.is_written)]);
-            Ok(wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() })
+            Ok(buffer.unwrap_or(&self.placeholders[usize::from(slot.is_written)]))
         });
-        let group = self.gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: Some(&dispatch.label),
-            layout: &kernel.layout,
-            entries: &entries.collect::<Result<Vec<_>>>()?,
-        });
+        let group = kernel.bind(&self.gpu, &dispatch.label, buffers.collect::<Result<Vec<_>>>()?);
         self.bind_groups[launch.dispatch] = Some(group);
         Ok(())
     }
 
     /// Encodes and submits some of the step's launches.
     fn submit(&mut self, launches: Range<usize>, touches_host: bool) -> Result<()> {
-        let launches = self.launches[launches].iter().filter(|launch| !launch.is_empty());
+        let mut launches = Vec::from_iter(&self.launches[launches]);
+        launches.retain(|launch| !launch.is_empty());
         let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        let stamp = |pass: &mut wgpu::ComputePass<'_>, index| {
-            self.profile
-                .iter()
-                .for_each(|profile| pass.write_timestamp(&profile.timestamps, index));
-        };
-        stamp(&mut pass, 0);
-        for (index, launch) in (1..).zip(launches.clone()) {
-            let kernel = self.kernels[launch.dispatch].as_ref().expect("the launch is ready");
-            pass.set_pipeline(&kernel.pipeline);
-            pass.set_bind_group(0, &self.bind_groups[launch.dispatch], &[]);
-            pass.set_immediates(0, launch.params());
-            pass.dispatch_workgroups(launch.grid[0], launch.grid[1], launch.grid[2]);
-            stamp(&mut pass, index);
+        let in_a_pass = if self.profile.is_some() { 1 } else { usize::MAX };
+        for (index, launches) in launches.chunks(in_a_pass).enumerate() {
+            let timestamp_writes = self.profile.as_ref().map(|profile| profile.timestamps(index));
+            let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
+            let mut pass = encoder.begin_compute_pass(&descriptor);
+            for launch in launches {
+                let ready = self.kernels[launch.dispatch].as_ref();
+                let (kernel, buffers) =
+                    ready.zip(self.bind_groups[launch.dispatch].as_ref()).expect("it is ready");
+                kernel.dispatch(&mut pass, buffers, launch.params(), launch.grid);
+            }
+            self.tally.iter_mut().for_each(|tally| tally.count(&mut pass));
         }
-        drop(pass);
         if touches_host {
             // Vulkan makes the device's writes visible to the CPU only across such a barrier.
             let shared = self.caches.iter().flatten().filter(|cache| cache.spec.host.is_some());
@@ -86,26 +75,24 @@ impl GpuExecutor {
 
         if let Some(profile) = &mut self.profile {
             let label = |launch: &Launch| self.plan.dispatches[launch.dispatch].label.clone();
-            profile.collect(
-                &self.gpu,
-                launches.map(|launch| (label(launch), launch.grid)).collect(),
-            )?;
+            let dispatches = launches.into_iter().map(|launch| (label(launch), launch.grid));
+            profile.collect(&self.gpu, dispatches.collect())?;
         }
         Ok(())
     }
 
-    /// Submits the step in growing pieces, so that the device starts early and the CPU encodes
-    /// each piece while the one before it runs.
     pub(super) fn submit_step(&mut self, touches_host: bool) -> Result<()> {
-        let count = self.launches.len();
-        let mut size = if self.profile.is_some() { Profile::DISPATCHES } else { FIRST_SUBMISSION };
-        let mut start = 0;
-        while start < count {
-            let end = count.min(start + size);
-            (start..end).try_for_each(|index| self.ready(self.launches[index]))?;
-            self.submit(start..end, touches_host && end == count)?;
-            (start, size) = (end, Profile::DISPATCHES.min(size * 3 / 2));
+        for launches in self.launches.submissions() {
+            launches.clone().try_for_each(|index| self.ready(self.launches[index]))?;
+            let is_last = launches.end == self.launches.len();
+            self.submit(launches, touches_host && is_last)?;
         }
         Ok(())
+    }
+
+    /// Passes on the outcome of a call that has waited for the device, unless a step was lost before it.
+    pub(super) fn confirmed(&mut self, outcome: Result<()>) -> Result<()> {
+        let steps = self.tally.as_mut().map_or(Ok(()), |tally| tally.confirm(&self.gpu));
+        outcome.and(steps)
     }
 }

@@ -6,7 +6,7 @@ use kvern_ops::{Append, Result};
 use super::formats::{SIDES, chunk_columns};
 use super::layer::{LayerParams, query_shader};
 use super::{Binding, Planner, Step, check_groups, index_of, named};
-use crate::gpu::Traits;
+use crate::traits::Traits;
 use crate::shader::{Shader, wgsl};
 
 /// The kernel that stores rows, and its workgroups for each token.

@@ -3,7 +3,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use kvern_formats::{CacheLayout, CacheType, PAGE_BLOCKS, PAGE_TOKENS, Side};
+use kvern_formats::{BLOCK_TOKENS, CacheLayout, CacheType, PAGE_BLOCKS, PAGE_TOKENS, Side};
 use kvern_ops::gpu::follows_its_append;
 use kvern_ops::{Attend, Result};
 
@@ -13,7 +13,7 @@ use super::layer::{
     LayerParams, SPLITS_APART, columns, head_shader, query_shader, query_shader_for, with_tiles,
 };
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
-use crate::gpu::Traits;
+use crate::traits::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::{List, SHORT_SEGMENT};
 use crate::weights::RUN;
@@ -80,6 +80,22 @@ fn stage_shader(layout: &CacheLayout) -> Shader {
     sealed.fold(Shader::for_cache(layout, 1).file(wgsl!("attention/stage")), |shader, (name, _)| {
         shader.each(name).file_as(name, wgsl!("attention/stage_side"))
     })
+}
+
+/// The arithmetic of attention.
+#[derive(Clone, Copy)]
+struct Cost {
+    /// For one token to attend to one position.
+    each_position: u64,
+    /// The most positions that a token reads, under a window or a budget of blocks.
+    reach: Option<usize>,
+}
+
+impl Cost {
+    fn of(self, list: List) -> u64 {
+        let most = self.reach.map_or(u64::MAX, |reach| (reach as u64).saturating_mul(list.tokens as u64));
+        self.each_position * list.visible.min(most)
+    }
 }
 
 /// How a list's tiles are divided among workgroups.
@@ -172,7 +188,14 @@ impl Planner<'_, '_> {
             .float("LOG2_E", LOG2_E);
         let merge = add("merge", merge.file(wgsl!("reduce")).file(wgsl!("attention/merge")));
 
+        let reach = [splitter.window, budget.map(|budget| budget * BLOCK_TOKENS)];
+        let cost = Cost {
+            each_position: 4 * (attention.heads * layout.head_size()) as u64,
+            reach: reach.into_iter().flatten().min().map(|reach| reach.saturating_add(PAGE_TOKENS)),
+        };
+
         Ok(Box::new(move |tables, launches| {
+            let most_flops = launches.most_flops;
             // An append that has just run left the queries prepared, and whole pages staged.
             let are_prepared = follows_append && !launches.is_empty();
             if let Some(stage) =
@@ -186,7 +209,14 @@ impl Planner<'_, '_> {
                 );
             }
             let work = [tables.short, tables.long].into_iter().zip(kernels);
-            for (list, (kernel, queries, wanted)) in work.filter(|(list, _)| list.segments > 0) {
+            let work = work.filter(|(list, _)| list.segments > 0).flat_map(|(list, kernel)| {
+                // A list that costs too much goes a segment at a time. Each then has all the room for
+                // partial results, and so more splits, which keep the device full.
+                let is_whole = cost.of(list) <= most_flops;
+                let segments = tables.segments(list).filter(move |_| !is_whole);
+                is_whole.then_some(list).into_iter().chain(segments).map(move |it| (it, kernel))
+            });
+            for (list, (kernel, queries, wanted)) in work {
                 // Within the budget a token sees every block, and so attends as any other does.
                 let sparse = sparse.filter(|it| (list.deepest + 1) * PAGE_BLOCKS > it.budget);
                 let (chunks, splits);
@@ -200,12 +230,13 @@ impl Planner<'_, '_> {
                     splits = splitter.splits(list, chunks, wanted);
                     (kernel, (!are_prepared).then_some(rotate))
                 };
-                let params = LayerParams { splits, ..params }.over(tables, list);
+                let mut params = LayerParams { splits, ..params }.over(tables, list);
                 let each_query = [list.longest * group, kv_heads, list.segments];
                 if let Some(rotate) = rotate {
                     launches.push(rotate, each_query, &params);
                 }
-                launches.push(kernel, [kv_heads, chunks * splits, list.segments], &params);
+                let grid = [kv_heads, chunks * splits, list.segments];
+                launches.push_sliced(cost.of(list), kernel, grid, &mut params);
                 launches.push(merge, each_query, &params);
             }
         }))

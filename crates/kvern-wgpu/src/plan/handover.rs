@@ -1,5 +1,5 @@
-//! A matvec over quantised weights reads its activations rounded to bytes. For a single token,
-//! the op before it does that rounding in its last kernel, where it can.
+//! A matvec over quantised weights reads its activations in runs, with sums beside each, and on most
+//! GPUs rounded to bytes. For a few tokens, the op before it leaves them so, where it can.
 
 use kvern_formats::Norm;
 use kvern_ops::{BufferId, Experts, GatedProject, Op, OpView, Project, Result};
@@ -7,26 +7,40 @@ use kvern_ops::{BufferId, Experts, GatedProject, Op, OpView, Project, Result};
 use super::experts::first_types;
 use super::{Binding, Bindings, Planner, Scratch, named};
 use crate::shader::{Shader, wgsl};
+use crate::traits::Traits;
 use crate::weights::RUN;
 
-/// The size of a run of rounded activations.
-pub(super) const RUN_BYTES: usize = RUN + 16;
+/// The most tokens that one op hands to the next.
+pub(super) const HANDED_TOKENS: usize = 4;
+
+/// The 16-byte vectors in a run of handed activations.
+pub(super) fn handed_vectors(traits: Traits) -> usize {
+    if traits.has_byte_products { RUN / 16 + 1 } else { RUN / 4 + 1 }
+}
 
 /// Where a kernel leaves rounded activations, and the norm that it weighs them with.
 #[derive(Clone, Copy)]
 pub(super) struct Handover {
     pub scratch: Option<Scratch>,
     pub norm: Option<usize>,
+    /// Those of a run.
+    vectors: usize,
 }
 
 impl Handover {
-    pub const NONE: Self = Self { scratch: None, norm: None };
+    pub const NONE: Self = Self { scratch: None, norm: None, vectors: 1 };
+
+    pub fn new(scratch: Scratch, norm: Option<usize>, traits: Traits) -> Self {
+        Self { scratch: Some(scratch), norm, vectors: handed_vectors(traits) }
+    }
 
     /// Adds `product/handover.wgsl`, for this many columns at a time.
     pub fn shader(&self, shader: Shader, columns: usize) -> Shader {
         shader
             .constant("HANDS_OVER", self.scratch.is_some())
             .constant("HANDS_TO_NORM", self.norm.is_some())
+            .count("HANDED_TOKENS", HANDED_TOKENS)
+            .count("HANDED_VECTORS", self.vectors)
             .count("HANDED_COLUMNS", columns.next_multiple_of(RUN))
             .file(wgsl!("product/handover"))
     }
@@ -85,8 +99,9 @@ impl Planner<'_, '_> {
             return Ok(Handover::NONE);
         };
         let scratch = Self::rounded(index);
-        self.scratch(scratch, self.program.buffer(output)?.width / RUN * RUN_BYTES)?;
+        let runs = HANDED_TOKENS * self.program.buffer(output)?.width / RUN;
+        self.scratch(scratch, 16 * runs * handed_vectors(self.traits))?;
         self.handed_to = Some(index);
-        Ok(Handover { scratch: Some(scratch), norm: norm.map(|norm| self.constants(&norm.weight)) })
+        Ok(Handover::new(scratch, norm.map(|norm| self.constants(&norm.weight)), self.traits))
     }
 }

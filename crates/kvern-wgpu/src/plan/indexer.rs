@@ -46,7 +46,8 @@ impl Planner<'_, '_> {
                 let params = params(first, first + count);
                 if stride > budget {
                     let grid = [stride.div_ceil(THREADS), count.div_ceil(SCORED_TOKENS), 1];
-                    launches.push(score, grid, &params);
+                    let flops = 2 * (count * stride) as u64 * (heads * size) as u64;
+                    launches.push_costing(flops, score, grid, &params);
                 }
                 launches.push(list, [count, 1, 1], &params);
             }

@@ -10,7 +10,7 @@ use kvern_ops::{Attention, Region, Result};
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
 use super::{Binding, Bindings, Planner, Scratch, named};
-use crate::gpu::Traits;
+use crate::traits::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::{List, SHORT_SEGMENT, Tables};
 
@@ -124,7 +124,7 @@ pub(super) struct LayerParams {
 }
 
 impl LayerParams {
-    pub fn over(self, tables: &Tables, list: List) -> [usize; 8] {
+    pub fn over(self, tables: &Tables, list: List) -> [usize; 9] {
         [
             list.start,
             self.turns,
@@ -134,6 +134,7 @@ impl LayerParams {
             self.queries,
             self.window.map_or(1 << 31, |window| window.min(1 << 31)),
             self.window.map_or(0, |_| tables.to_window_pool),
+            0,
         ]
     }
 }

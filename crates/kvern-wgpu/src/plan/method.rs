@@ -4,7 +4,7 @@ use kvern_formats::WeightType;
 
 use super::handover::Handover;
 use crate::fragments::Fragments;
-use crate::gpu::Traits;
+use crate::traits::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::weights::RUN;
 
@@ -24,7 +24,8 @@ pub(super) enum Method {
 /// How activations are laid out for a method.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
-    Bytes,
+    /// As [`Handover`] leaves them.
+    Handed,
     Floats,
     Halves,
 }
@@ -37,7 +38,7 @@ impl Method {
 
     pub(super) fn form(self, ty: WeightType) -> Form {
         match self {
-            Self::Matvec(_) if ty.dense().is_none() => Form::Bytes,
+            Self::Matvec(_) if ty.dense().is_none() => Form::Handed,
             Self::Matvec(_) | Self::Matmul => Form::Floats,
             Self::Cooperative(_) => Form::Halves,
         }
@@ -46,7 +47,11 @@ impl Method {
     /// The kernel for rows of this many runs, where it hands nothing over.
     pub(super) fn recipe(self, runs: usize) -> Recipe {
         match self {
-            Self::Matvec(tokens) => matvec(tokens, widest_team(runs), THREADS, &Handover::NONE),
+            Self::Matvec(tokens) => {
+                // Each row of each token ends with a thread of its own.
+                let team = widest_team(runs).max(4 * tokens);
+                matvec(tokens, team, THREADS, &Handover::NONE)
+            }
             Self::Matmul => matmul(),
             Self::Cooperative(fragments) => cooperative(fragments),
         }
@@ -71,6 +76,7 @@ pub(super) struct Recipe {
     pub shader: Shader,
     /// Those that each matrix gets. The first makes its sums.
     pub files: Vec<&'static str>,
+    pub is_matvec: bool,
     /// Those of one workgroup.
     pub rows: usize,
     pub tokens: usize,
@@ -78,16 +84,31 @@ pub(super) struct Recipe {
     pub spare_bytes: usize,
 }
 
+/// The file with which a matvec multiplies runs of this type.
+pub(super) fn run_file(ty: WeightType, traits: Traits) -> &'static str {
+    match ty.dense().is_some() || traits.has_byte_products {
+        true => wgsl!("product/matvec_run"),
+        false => wgsl!("product/matvec_float_run"),
+    }
+}
+
 pub(super) fn matvec(tokens: usize, team: usize, threads: usize, handover: &Handover) -> Recipe {
+    let sums = tokens + tokens.div_ceil(4);
+    // As many as take 18 KiB of workgroup memory, or are a lone token's.
+    let turn_sums = (1024 / threads).clamp(2, 5).min(sums);
+    let own_bytes = 2 * threads * (9 * turn_sums + sums) + 8 * (RUN + 1) * tokens;
     let shader = Shader::new()
         .with_threads(threads)
         .count("TEAM", team)
         .count("TOKENS", tokens)
-        .count("SUMS", tokens + 1)
+        .count("SUMS", sums)
+        .count("TURN_SUMS", turn_sums)
+        .count("TURNS", sums.div_ceil(turn_sums))
         .file(wgsl!("product/matvec"));
     Recipe {
         label: "matvec",
-        shader: handover.shader(shader, RUN),
+        shader: handover.shader(shader, RUN * tokens),
+        is_matvec: true,
         files: vec![
             wgsl!("product/matvec_sums"),
             wgsl!("product/matvec_finish"),
@@ -95,8 +116,8 @@ pub(super) fn matvec(tokens: usize, team: usize, threads: usize, handover: &Hand
         ],
         rows: 4 * threads / team,
         tokens,
-        // What the sums of 512 threads leave of 32 KiB.
-        spare_bytes: 11 << 10,
+        // More would leave room for too few workgroups.
+        spare_bytes: ((32 << 10) - own_bytes).min(11 << 10),
     }
 }
 
@@ -107,6 +128,7 @@ fn matmul() -> Recipe {
         label: "matmul",
         shader: shader.file(wgsl!("product/matmul")),
         files: vec![wgsl!("product/matmul_tile")],
+        is_matvec: false,
         rows,
         tokens,
         spare_bytes: (32 << 10) - 4 * RUN * (rows + tokens),
@@ -136,6 +158,7 @@ fn cooperative(fragments: Fragments) -> Recipe {
         label: "cooperative matmul",
         shader,
         files: vec![wgsl!("product/cooperative_tile")],
+        is_matvec: false,
         rows: tile,
         tokens: tile,
         spare_bytes: workgroup_bytes - own_bytes,

@@ -9,6 +9,7 @@ mod experts;
 mod formats;
 mod handover;
 mod indexer;
+mod launches;
 mod layer;
 mod method;
 mod operand;
@@ -22,7 +23,7 @@ mod tests;
 mod unpack;
 
 use std::collections::HashMap;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use kvern_formats::{Matrix, PageLayout, Rope, WeightType};
@@ -31,9 +32,9 @@ use kvern_ops::{
     SelectRows, SetRows,
 };
 
+pub(crate) use self::launches::{Launch, Launches, MOST_SUBMITTED};
 pub(crate) use self::seal::metric_tables;
-use crate::gpu::Traits;
-use crate::kernel::PARAMETER_WORDS;
+use crate::traits::Traits;
 use crate::shader::Shader;
 use crate::tables::Tables;
 use crate::weights::{self, Part};
@@ -115,49 +116,6 @@ impl Dispatch {
     }
 }
 
-/// One use of a dispatch.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Launch {
-    pub dispatch: usize,
-    pub grid: [u32; 3],
-    params: [u32; PARAMETER_WORDS],
-    words: usize,
-}
-
-impl Launch {
-    pub fn is_empty(&self) -> bool {
-        self.grid.contains(&0)
-    }
-
-    pub fn params(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.params[..self.words])
-    }
-}
-
-/// The launches of one step, in order.
-#[derive(Debug, Default)]
-pub(crate) struct Launches(Vec<Launch>);
-
-impl Launches {
-    /// `params` are the fields of the shader's `Params`.
-    fn push(&mut self, dispatch: usize, grid: [usize; 3], params: &[usize]) {
-        self.0.push(Launch {
-            dispatch,
-            grid: grid.map(|count| count as u32),
-            params: std::array::from_fn(|index| params.get(index).map_or(0, |&word| word as u32)),
-            words: params.len(),
-        });
-    }
-}
-
-impl Deref for Launches {
-    type Target = [Launch];
-
-    fn deref(&self) -> &[Launch] {
-        &self.0
-    }
-}
-
 /// What an op launches for a batch.
 type Step = Box<dyn Fn(&Tables, &mut Launches) + Send>;
 
@@ -212,7 +170,7 @@ impl Plan {
     }
 
     pub fn launch(&self, ops: Range<usize>, tables: &Tables, launches: &mut Launches) {
-        launches.0.clear();
+        launches.clear();
         self.steps[ops].iter().for_each(|step| step(tables, launches));
     }
 }

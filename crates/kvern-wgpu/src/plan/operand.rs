@@ -7,13 +7,12 @@ use kvern_ops::Result;
 
 use super::unpack::Weights;
 use super::{Binding, Bindings, Planner};
-use crate::kernel::PARAMETER_WORDS;
 use crate::shader::{Shader, wgsl};
 use crate::weights::{Part, RUN};
 
 /// The names under which the matrices of one dispatch appear in its shader.
 pub(super) const NAMES: [&str; 3] = ["first", "second", "third"];
-const PART_WORDS: usize = 9;
+const PART_WORDS: usize = 8;
 
 /// What becomes of the value that an output holds, as `product/combine.wgsl` numbers it.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,17 +57,18 @@ pub(super) fn epsilon_word(epsilon: Option<f32>) -> usize {
 /// The `Params` of `weights/part.wgsl`, apart from the tokens.
 #[derive(Clone, Copy)]
 pub(super) struct PartParams {
-    words: [usize; PARAMETER_WORDS],
+    words: [usize; Self::WORDS],
     /// The workgroups along x.
     pub groups: usize,
 }
 
 impl PartParams {
     const COMMON: usize = NAMES.len() * PART_WORDS;
+    const WORDS: usize = Self::COMMON + 6;
 
     /// For workgroups of `group_rows` rows, which take the operands in turn, or all at once.
     pub fn new(operands: &[Operand], group_rows: usize, at_once: bool) -> Self {
-        let (mut words, mut groups) = ([0; PARAMETER_WORDS], 0);
+        let (mut words, mut groups) = ([0; Self::WORDS], 0);
         for (words, Operand { part, scale, matrix_rows, first_row, bias_start, .. }) in
             words.chunks_mut(PART_WORDS).zip(operands)
         {
@@ -81,7 +81,6 @@ impl PartParams {
                 *first_row,
                 *matrix_rows,
                 first,
-                groups,
                 bias_start + rows.start,
                 scale.to_bits() as usize,
             ]);
@@ -93,6 +92,7 @@ impl PartParams {
             0,
             first.combine as usize,
             epsilon_word(None),
+            0,
         ]);
         Self { words, groups }
     }
@@ -103,7 +103,7 @@ impl PartParams {
         self
     }
 
-    pub fn with_tokens(mut self, tokens: usize) -> [usize; PARAMETER_WORDS] {
+    pub fn with_tokens(mut self, tokens: usize) -> [usize; Self::WORDS] {
         self.words[Self::COMMON + 2] = tokens;
         self.words
     }

@@ -3,7 +3,7 @@
 use kvern_formats::{Gating, Norm};
 use kvern_ops::{BufferId, Result};
 
-use super::handover::{Handover, RUN_BYTES};
+use super::handover::{HANDED_TOKENS, Handover, handed_vectors};
 use super::method::{Form, Method};
 use super::{Binding, Bindings, Launches, Planner, Scratch, named};
 use crate::shader::{Shader, THREADS, wgsl};
@@ -21,7 +21,7 @@ pub(super) struct Input {
     pub rounded: Scratch,
     pub prepared: Scratch,
     pub row_scales: Scratch,
-    /// Whether the op before this one rounds a lone token's.
+    /// Whether the op before this one hands over those of a few tokens.
     pub is_handed: bool,
 }
 
@@ -65,7 +65,7 @@ pub(super) struct Prepare {
 impl Prepare {
     pub fn launch(&self, rows: usize, launches: &mut Launches) {
         // The op before this one has just run, and left its output rounded.
-        let is_done = self.is_handed && rows == 1 && !launches.is_empty();
+        let is_done = self.is_handed && rows <= HANDED_TOKENS && !launches.is_empty();
         if !is_done {
             launches.push(self.dispatch, [self.row_groups, rows, 1], &self.params);
         }
@@ -98,13 +98,13 @@ impl Planner<'_, '_> {
     ) -> Result<Prepare> {
         let (columns, runs) = (input.columns, input.runs());
         let mut bindings = input.bindings();
-        let (label, shader, row_groups) = if form == Form::Bytes {
-            self.scratch(input.rounded, rows * runs * RUN_BYTES)?;
+        let (label, shader, row_groups) = if form == Form::Handed {
+            self.scratch(input.rounded, 16 * rows * runs * handed_vectors(self.traits))?;
             let norm = input.norm.map(|(index, _)| index);
-            let handover = Handover { scratch: Some(input.rounded), norm };
+            let handover = Handover::new(input.rounded, norm, self.traits);
             bindings.extend(handover.bindings());
             let shader = handover.shader(Shader::new(), THREADS).file(wgsl!("product/round"));
-            ("round activations", shader, columns.div_ceil(THREADS))
+            ("hand activations", shader, columns.div_ceil(THREADS))
         } else {
             let (name, bytes) = if form == Form::Floats { ("FLOATS", 4) } else { ("HALVES", 2) };
             self.scratch(input.prepared, rows * runs * RUN * bytes)?;
@@ -123,7 +123,7 @@ impl Planner<'_, '_> {
             dispatch: self.dispatch(format!("{label} {columns}"), shader, bindings),
             row_groups,
             params: [columns, runs, input.epsilon().unwrap_or(0.0).to_bits() as usize],
-            is_handed: input.is_handed && form == Form::Bytes,
+            is_handed: input.is_handed && form == Form::Handed,
         })
     }
 }

@@ -4,28 +4,33 @@
 use kvern_formats::{Activation, Norm};
 use kvern_ops::{BufferId, GatedProject, Project, Result, Target};
 
-use super::handover::Handover;
-use super::method::{Method, RUN_TEAMS, Recipe, handing_team, matvec};
+use super::handover::{HANDED_TOKENS, Handover};
+use super::launches::product_flops;
+use super::method::{Method, RUN_TEAMS, Recipe, handing_team, matvec, run_file};
 use super::operand::{Combine, NAMES, Operand, PartParams};
 use super::prepare::{Input, Prepare};
 use super::{Binding, Launches, MAX_GROUPS, Planner, Step, check_groups, named};
 use crate::shader::wgsl;
 use crate::weights::RUN;
 
-/// Up to here, reading the weights once for each four tokens beats a mostly empty tile.
-const MATVEC_TOKENS: usize = 12;
+/// The most tokens for each matvec, and how many of them it takes at a time. Up to the last, reading
+/// the weights twice beats a mostly empty tile.
+const MATVECS: [(usize, usize); 4] = [(1, 1), (2, 2), (4, 4), (16, 8)];
 
 /// A dispatch that multiplies by up to three matrices.
 pub(super) struct Multiply {
     dispatch: usize,
     group_tokens: usize,
+    /// In all the matrices.
+    weights: usize,
     params: Box<PartParams>,
 }
 
 impl Multiply {
     pub fn launch(&self, tokens: usize, launches: &mut Launches) {
         let grid = [self.params.groups, tokens.div_ceil(self.group_tokens), 1];
-        launches.push(self.dispatch, grid, &self.params.with_tokens(tokens));
+        let flops = grid[1] as u64 * product_flops(self.weights, self.group_tokens);
+        launches.push_sliced(flops, self.dispatch, grid, &mut self.params.with_tokens(tokens));
     }
 }
 
@@ -90,9 +95,8 @@ impl Planner<'_, '_> {
         let input = self.input(buffer, norm);
         let many = Method::for_many(self.traits);
         let mut routes = Vec::new();
-        for (most, method) in
-            [(1, Method::Matvec(1)), (MATVEC_TOKENS, Method::Matvec(4)), (usize::MAX, many)]
-        {
+        let matvecs = MATVECS.map(|(most, tokens)| (most, Method::Matvec(tokens)));
+        for (most, method) in matvecs.into_iter().chain([(usize::MAX, many)]) {
             let mut stages: Vec<(Option<Prepare>, Multiply)> = Vec::new();
             let (mut prepared, mut rest) = (None, operands);
             while let [first, ..] = rest {
@@ -102,16 +106,20 @@ impl Planner<'_, '_> {
                     .transpose()?;
                 let (count, is_gated) = sharing(method, rest);
                 let is_whole = count == operands.len() && (is_gated || count == 1);
-                let (recipe, handover) = if is_whole && method == Method::Matvec(1) {
-                    self.last_matvec(first)?
-                } else {
-                    (method.recipe(first.runs()), Handover::NONE)
+                let (recipe, handover) = match method {
+                    Method::Matvec(tokens) if is_whole && tokens <= HANDED_TOKENS => {
+                        self.last_matvec(first, tokens)?
+                    }
+                    _ => (method.recipe(first.runs()), Handover::NONE),
                 };
                 let ending = Ending { is_gated, handover, ..ending };
                 stages.push((prepare, self.multiply(&input, recipe, &rest[..count], ending)?));
                 rest = &rest[count..];
             }
             routes.push((most, stages));
+            if most >= spec.max_rows {
+                break;
+            }
         }
         Ok(Box::new(move |tables, launches| {
             let tokens = tables.rows(spec.rows);
@@ -123,18 +131,18 @@ impl Planner<'_, '_> {
         }))
     }
 
-    /// The matvec that makes all of a lone token's output, and hands it over where it can.
-    fn last_matvec(&mut self, operand: &Operand) -> Result<(Recipe, Handover)> {
+    /// The matvec that makes all of a few tokens' output, and hands it over where it can.
+    fn last_matvec(&mut self, operand: &Operand, tokens: usize) -> Result<(Recipe, Handover)> {
         let team = handing_team(operand.matrix_rows, operand.runs());
         let fits = RUN_TEAMS * team <= self.traits.wide_threads;
         if let Binding::Buffer(output) = operand.output {
             let handover =
                 self.handover(output, fits && operand.matrix_rows.is_multiple_of(RUN))?;
             if handover.scratch.is_some() {
-                return Ok((matvec(1, team, RUN_TEAMS * team, &handover), handover));
+                return Ok((matvec(tokens, team, RUN_TEAMS * team, &handover), handover));
             }
         }
-        Ok((Method::Matvec(1).recipe(operand.runs()), Handover::NONE))
+        Ok((Method::Matvec(tokens).recipe(operand.runs()), Handover::NONE))
     }
 
     pub(super) fn multiply(
@@ -144,10 +152,11 @@ impl Planner<'_, '_> {
         operands: &[Operand],
         ending: Ending,
     ) -> Result<Multiply> {
-        let Recipe { label, shader, mut files, rows, tokens, spare_bytes } = recipe;
+        let Recipe { label, shader, mut files, is_matvec, rows, tokens, spare_bytes } = recipe;
         let Ending { biases, activation, is_gated, handover } = ending;
         let mut label = label.to_owned();
-        let shader = shader.constant("HAS_BIAS", biases.is_some()).activation(activation)?;
+        let shader = shader.constant("HAS_BIAS", biases.is_some()).count("PART_GROUP_ROWS", rows);
+        let shader = shader.activation(activation)?;
         let (mut shader, mut bindings) = self.reading(shader, operands, spare_bytes)?;
         bindings.extend(input.bindings());
         bindings.extend(handover.bindings());
@@ -158,6 +167,9 @@ impl Planner<'_, '_> {
             let files = if is_gated && name != NAMES[0] { &files[..1] } else { &files };
             shader =
                 files.iter().fold(shader.each(name), |shader, file| shader.file_as(name, file));
+            if is_matvec {
+                shader = shader.file_as(name, run_file(operand.ty, self.traits));
+            }
             bindings.push((format!("{name}_output"), operand.output.clone()));
             label += &format!(" {} {}x{}", operand.ty, operand.part.rows.len(), operand.columns);
         }
@@ -166,6 +178,7 @@ impl Planner<'_, '_> {
         Ok(Multiply {
             dispatch: self.dispatch(label, shader, bindings),
             group_tokens: tokens,
+            weights: operands.iter().map(|it| it.part.rows.len() * it.columns).sum(),
             params: Box::new(PartParams::new(operands, rows, is_gated).with_norm(input.epsilon())),
         })
     }

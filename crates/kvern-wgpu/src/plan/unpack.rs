@@ -4,8 +4,10 @@ use kvern_formats::{IQ1_DELTA, IQ4_LEVELS, WeightType};
 use kvern_ops::Result;
 
 use super::formats::float_name;
+use super::handover::handed_vectors;
 use super::{Binding, Bindings, Planner, index_of, named};
 use crate::shader::{Shader, wgsl};
+use crate::traits::Traits;
 use crate::weights::{Blocks, Part, grid_words};
 
 /// A part of some weights, under the name that it has in a shader.
@@ -17,16 +19,17 @@ pub(super) struct Weights<'a> {
 
 impl Weights<'_> {
     /// `grid_start` is where its type's grid lies among the kernel's, in words.
-    fn shader(&self, shader: Shader, grid_start: usize) -> Result<Shader> {
+    fn shader(&self, shader: Shader, grid_start: usize, traits: Traits) -> Result<Shader> {
         let Self { name, ty, part } = *self;
         let blocks = Blocks::of(ty)?;
         let is_dense = ty.dense().is_some();
         let entries = ty.grid().map_or(0, |grid| grid.values.len() / grid.width);
         Ok(shader
             .constant(format_args!("{name}_ALIGNED"), part.is_aligned)
+            .count(format_args!("{name}_ALIGNMENT"), part.alignment(&blocks))
             .constant(format_args!("{name}_IS_DENSE"), is_dense)
             .constant(format_args!("{name}_FLOAT"), float_name(ty.dense()))
-            .count(format_args!("{name}_INPUT_VECTORS"), input_vectors(ty))
+            .count(format_args!("{name}_INPUT_VECTORS"), input_vectors(ty, traits))
             .count(format_args!("{name}_BLOCK_VALUES"), blocks.values)
             .count(format_args!("{name}_BLOCK_BYTES"), blocks.bytes)
             .count(format_args!("{name}_UNIT_BYTES"), blocks.unit)
@@ -36,7 +39,7 @@ impl Weights<'_> {
             .count(format_args!("{name}_GRID"), grid_start)
             .count(format_args!("{name}_GRID_ENTRIES"), entries)
             .file_as(name, wgsl!("weights/blocks"))
-            .file_as(name, blocks.fetch())
+            .file_as(name, blocks.fetch(part.is_aligned))
             .file_as(name, blocks.unpack)
             .file_as(
                 name,
@@ -46,8 +49,8 @@ impl Weights<'_> {
 }
 
 /// The 16-byte vectors in a run of the activations that a matvec over this type reads.
-pub(super) fn input_vectors(ty: WeightType) -> usize {
-    if ty.dense().is_some() { 8 } else { 3 }
+pub(super) fn input_vectors(ty: WeightType, traits: Traits) -> usize {
+    if ty.dense().is_some() { 8 } else { handed_vectors(traits) }
 }
 
 /// The size of some types' grids, in words.
@@ -78,7 +81,7 @@ impl Planner<'_, '_> {
                 Some(_) => index_of(&mut with_grids, weights.ty, PartialEq::eq),
                 None => 0,
             };
-            shader = weights.shader(shader, grid_size(&with_grids[..earlier]))?;
+            shader = weights.shader(shader, grid_size(&with_grids[..earlier]), self.traits)?;
             let buffer = Binding::Weights(weights.part.buffer.clone());
             bindings.push((format!("{}_weights", weights.name), buffer));
         }

@@ -5,23 +5,18 @@
 
 const CHANNELS = 3u;
 
-struct Place {
-    @builtin(local_invocation_index) thread: u32,
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(num_subgroups) subgroups: u32,
-    @builtin(subgroup_invocation_id) member: u32,
-}
-
 var<private> subgroup: u32;
 var<private> subgroups: u32;
 var<private> member: u32; // of its subgroup
 var<workgroup> offers: array<array<vec4<f32>, THREADS / 4u>, CHANNELS>;
 
-fn take_place(place: Place) {
-    thread = place.thread;
-    subgroup = place.subgroup;
-    subgroups = place.subgroups;
-    member = place.member;
+// A kernel lists these built-in values one by one. For a struct of them, naga writes HLSL that does
+// not compile.
+fn take_place(thread_id: u32, subgroup_id: u32, subgroup_count: u32, member_id: u32) {
+    thread = thread_id;
+    subgroup = subgroup_id;
+    subgroups = subgroup_count;
+    member = member_id;
 }
 
 fn offer_sum(channel: u32, value: vec4<f32>) {

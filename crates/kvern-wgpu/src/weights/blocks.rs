@@ -66,8 +66,12 @@ impl Blocks {
     }
 
     /// The file that loads the units.
-    pub fn fetch(&self) -> &'static str {
-        if self.unit == WORD { wgsl!("weights/words") } else { wgsl!("weights/vectors") }
+    pub fn fetch(&self, is_aligned: bool) -> &'static str {
+        match self.unit {
+            WORD => wgsl!("weights/words"),
+            _ if is_aligned => wgsl!("weights/vectors"),
+            _ => wgsl!("weights/unaligned_vectors"),
+        }
     }
 
     /// The size of a row in the aligned layout.

@@ -11,17 +11,20 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use kvern_formats::{Matrix, WeightType};
-use kvern_ops::{DeviceKind, Result};
+use kvern_ops::Result;
 
 pub(crate) use self::blocks::{Blocks, RUN, grid_words};
-use crate::gpu::{Gpu, Traits, lock};
-use crate::import::{self, HostPages, PAGE_BYTES};
+use crate::gpu::{Gpu, lock};
+use crate::native::{self, HostPages, PAGE_BYTES};
 use crate::memory::TRANSFER_BYTES;
+use crate::traits::{Traits, WeightLayout};
 
 /// So that a part fits one dispatch, even at eight rows to a workgroup.
 const MAX_PART_ROWS: usize = 1 << 18;
-/// An import rounds both ends out to pages.
-const SLACK_BYTES: usize = 2 * PAGE_BYTES;
+/// How far past a matrix in a file's layout kernels may read: the rest of a run of f32, and a word.
+const OVERREAD_BYTES: usize = 4 * RUN + 4;
+/// An import also rounds both ends out to pages.
+const SLACK_BYTES: usize = OVERREAD_BYTES + 2 * PAGE_BYTES;
 
 /// As much of a stack as fits one binding: some whole matrices, or else some rows of one.
 #[derive(Debug, Clone)]
@@ -43,6 +46,26 @@ impl Part {
     pub fn is_packed(&self) -> bool {
         let stride = self.rows.len() * self.row_bytes;
         self.starts.iter().enumerate().all(|(index, &start)| start == index * stride)
+    }
+
+    /// 4, 2 or 1: what the address of every block and of its body is a multiple of.
+    pub fn alignment(&self, blocks: &Blocks) -> usize {
+        let steps = [4, self.row_bytes, blocks.bytes, blocks.body.start];
+        1 << self.starts.iter().chain(&steps).fold(0, |bits, step| bits | step).trailing_zeros()
+    }
+
+    /// The same rows of some of its matrices, where they lie as in a file, from these `starts`.
+    pub fn as_in_file(&self, stack: &[Matrix], first: usize, starts: Vec<usize>) -> Result<Self> {
+        let (blocks, row_bytes) = (Blocks::of(stack[0].ty())?, stack[0].row_bytes());
+        let has_aligned_rows = blocks.body.len() == blocks.bytes && row_bytes == self.row_bytes;
+        Ok(Self {
+            matrices: first..first + starts.len(),
+            rows: self.rows.clone(),
+            is_aligned: has_aligned_rows && starts.iter().all(|start| start.is_multiple_of(16)),
+            starts,
+            row_bytes,
+            buffer: None,
+        })
     }
 }
 
@@ -97,6 +120,9 @@ impl Stacks {
         for part in parts(stack, gpu.traits)? {
             match import_in_place(gpu, stack, &part)? {
                 Some(imported) => placed.extend(imported),
+                None if gpu.traits.weights == WeightLayout::AsInFile => {
+                    placed.push(upload_as_in_file(gpu, stack, &part)?);
+                }
                 None => placed.push(upload(gpu, stack, part)?),
             }
         }
@@ -148,38 +174,35 @@ fn stretches<'a>(stack: &'a [Matrix], part: &Part, traits: Traits) -> Option<Vec
 /// Lets the device read a part from its mapped files, if that is where it is best kept. Matrices
 /// that lie far apart come back as several parts.
 fn import_in_place(gpu: &Gpu, stack: &[Matrix], part: &Part) -> Result<Option<Vec<Part>>> {
-    let is_unified = gpu.info.kind != DeviceKind::DiscreteGpu && gpu.info.shares_host_memory;
-    let Some(stretches) = stretches(stack, part, gpu.traits).filter(|_| is_unified) else {
+    let is_wanted = gpu.traits.weights == WeightLayout::InPlace;
+    let Some(stretches) = stretches(stack, part, gpu.traits).filter(|_| is_wanted) else {
         return Ok(None);
     };
-    let blocks = Blocks::of(stack[0].ty())?;
-    let row_bytes = stack[0].row_bytes();
-    let has_aligned_rows = blocks.body.len() == blocks.bytes && row_bytes == part.row_bytes;
     let mut imported = Vec::new();
     for Stretch { file, bytes, first_matrix, starts } in stretches {
         let first_page = bytes.start / PAGE_BYTES * PAGE_BYTES;
+        let starts = starts.iter().map(|start| start - first_page).collect();
+        let in_file = part.as_in_file(stack, first_matrix, starts)?;
+        let end = bytes.end + if in_file.is_aligned { 0 } else { OVERREAD_BYTES };
+        // A file that ends just before a page does has no room after its last matrix.
+        if end > file.len().next_multiple_of(PAGE_BYTES) {
+            return Ok(None);
+        }
         let pages = HostPages {
             start: NonNull::from(&file[first_page..]).cast(),
-            len: bytes.end.next_multiple_of(PAGE_BYTES) - first_page,
+            len: end.next_multiple_of(PAGE_BYTES) - first_page,
             owner: Box::new(stack[first_matrix].data().clone()),
         };
         // SAFETY: a mapping covers the whole of its last page, and the clone keeps it alive.
         // Neither the CPU nor a kernel ever writes weights.
-        let buffer = match unsafe { import::import(&gpu.device, pages) } {
+        let buffer = match unsafe { native::import(&gpu.device, pages) } {
             Ok(buffer) => buffer,
             Err(reason) => {
                 warn_of_copying(gpu, &reason);
                 return Ok(None);
             }
         };
-        imported.push(Part {
-            matrices: first_matrix..first_matrix + starts.len(),
-            rows: part.rows.clone(),
-            starts: starts.iter().map(|start| start - first_page).collect(),
-            row_bytes,
-            is_aligned: has_aligned_rows && starts.iter().all(|start| start.is_multiple_of(16)),
-            buffer: Some(buffer),
-        });
+        imported.push(Part { buffer: Some(buffer), ..in_file });
     }
     Ok(Some(imported))
 }
@@ -190,6 +213,18 @@ fn warn_of_copying(gpu: &Gpu, reason: &str) {
     WARNING.call_once(|| {
         tracing::warn!("{name} cannot read mapped weights in place ({reason}), so it copies them");
     });
+}
+
+fn upload_as_in_file(gpu: &Gpu, stack: &[Matrix], part: &Part) -> Result<Part> {
+    let (mut bytes, mut starts) = (Vec::new(), Vec::new());
+    for matrix in &stack[part.matrices.clone()] {
+        starts.push(bytes.len());
+        part.rows.clone().for_each(|row| bytes.extend_from_slice(matrix.row(row)));
+    }
+    bytes.resize((bytes.len() + OVERREAD_BYTES).next_multiple_of(4), 0);
+    let buffer = gpu.allocate("a matrix", bytes.len() as u64)?;
+    gpu.upload(&buffer, 0, &bytes)?;
+    Ok(Part { buffer: Some(buffer), ..part.as_in_file(stack, part.matrices.start, starts)? })
 }
 
 /// Uploads a part a chunk at a time, and gives back the files' pages behind it.
@@ -220,7 +255,6 @@ fn upload(gpu: &Gpu, stack: &[Matrix], part: Part) -> Result<Part> {
             }
             let bytes = group.len() * rows.len() * part.row_bytes;
             gpu.upload(&buffer, offset, &chunk[..bytes])?;
-            gpu.finish()?;
             offset += bytes;
         }
     }

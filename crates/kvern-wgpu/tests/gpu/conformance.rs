@@ -9,16 +9,22 @@ use kvern_wgpu::WgpuBackend;
 
 use crate::{announce, backends, on_each_backend};
 
+type Open = fn(&str) -> Result<WgpuBackend>;
+
+fn is_lavapipe(backend: &dyn Backend) -> bool {
+    backend.info().description.starts_with("llvmpipe")
+}
+
 /// Most of the time goes on compiling shaders. lavapipe does that on one thread for each device,
 /// so each worker opens its own.
-fn assert_all_pass_in_parallel(backend: &dyn Backend, cases: Vec<Case>) {
+fn assert_all_pass_in_parallel(backend: &dyn Backend, open: Open, cases: Vec<Case>) {
     assert!(!cases.is_empty());
     let (queue, failures) = (Mutex::new(cases), Mutex::new(Vec::new()));
     let next = || queue.lock().unwrap().pop();
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(4) {
             scope.spawn(|| {
-                let own = WgpuBackend::open(&backend.info().name).unwrap();
+                let own = open(&backend.info().name).unwrap();
                 while let Some(case) = next() {
                     let outcome = case.run(&own);
                     if outcome != Outcome::Passed {
@@ -39,7 +45,27 @@ fn the_cases_pass() {
         let takes_all = backend.info().kind != DeviceKind::SoftwareGpu
             || std::env::var_os("KVERN_ALL_CASES").is_some();
         let cases = cases().into_iter().filter(|case| takes_all || case.is_essential());
-        assert_all_pass_in_parallel(&backend, cases.collect());
+        // lavapipe stands for a discrete GPU here, and the emulated Metal for one that reads files.
+        let open: Open =
+            if is_lavapipe(&backend) { WgpuBackend::open_copying_weights } else { WgpuBackend::open };
+        assert_all_pass_in_parallel(&backend, open, cases.collect());
+    }
+}
+
+/// With so low a limit, attention goes a segment at a time, and each product a tile at a time.
+#[test]
+fn work_that_is_cut_into_slices_passes() {
+    let wanted = [
+        "type=Q4_K,tokens=130,",
+        "type=Q4_K,tokens=16,",
+        "k=kv3,v=kv3,heads=6,kv_heads=3,head_size=80,",
+    ];
+    for backend in backends() {
+        let mut chosen = cases();
+        chosen.retain(|case| wanted.iter().any(|start| case.name.starts_with(start)));
+        assert_eq!(chosen.len(), wanted.len());
+        let open: Open = |name| WgpuBackend::open_with_submission_limit(name, 100_000);
+        assert_all_pass_in_parallel(&backend, open, chosen);
     }
 }
 
@@ -54,10 +80,6 @@ fn the_known_answers_come_out() -> Result<()> {
 #[test]
 fn kernels_with_subgroup_operations_pass_at_other_widths() {
     const WIDTH: &str = "LP_NATIVE_VECTOR_WIDTH";
-    let is_lavapipe = |backend: &dyn Backend| {
-        backend.info().kind == DeviceKind::SoftwareGpu
-            && backend.info().description.starts_with("llvmpipe")
-    };
     let Some(lavapipe) = backends().into_iter().find(|backend| is_lavapipe(backend)) else {
         return announce("SKIPPED, as lavapipe is not installed");
     };

@@ -8,18 +8,22 @@ use super::stack::{STACK_WORDS, StackPart};
 use super::{Bank, Block, first_types};
 use crate::kernel::PARAMETER_WORDS;
 use crate::plan::handover::Handover;
-use crate::plan::method::{Form, Method, RUN_TEAMS, Recipe, handing_team, matvec};
+use crate::plan::launches::product_flops;
+use crate::plan::method::{Form, Method, RUN_TEAMS, Recipe, handing_team, matvec, run_file};
 use crate::plan::operand::epsilon_word;
 use crate::plan::prepare::{Input, Prepare};
 use crate::plan::unpack::input_vectors;
 use crate::plan::{Binding, Bindings, Launches, Planner, Scratch, check_groups, named};
 use crate::shader::wgsl;
+use crate::traits::Traits;
 use crate::weights::RUN;
 
 /// One dispatch over the slots of every token.
 struct Matvec {
     dispatch: usize,
     groups: usize,
+    /// Those that one token reads.
+    weights: usize,
     /// The shader's `Params`, which end with the tokens and an epsilon.
     params: Vec<usize>,
 }
@@ -34,11 +38,12 @@ impl FewTokens {
     pub fn launch(&self, tokens: usize, launches: &mut Launches) {
         self.prepares.iter().for_each(|prepare| prepare.launch(tokens, launches));
         self.routing.launch(tokens, launches);
-        for Matvec { dispatch, groups, params } in &self.matvecs {
+        for Matvec { dispatch, groups, weights, params } in &self.matvecs {
             let mut words = [0; PARAMETER_WORDS];
             words[..params.len()].copy_from_slice(params);
             words[params.len() - 2] = tokens;
-            launches.push(*dispatch, [*groups, tokens, 1], &words[..params.len()]);
+            let flops = tokens as u64 * product_flops(*weights, 1);
+            launches.push_costing(flops, *dispatch, [*groups, tokens, 1], &words[..params.len()]);
         }
     }
 }
@@ -89,8 +94,8 @@ impl Bank {
 
 impl Block<'_> {
     /// The vectors between the hidden values of one slot and those of the next.
-    fn hidden_pitch(&self) -> usize {
-        let vectors = |bank: &Bank| bank.down.runs() * input_vectors(bank.down.ty);
+    fn hidden_pitch(&self, traits: Traits) -> usize {
+        let vectors = |bank: &Bank| bank.down.runs() * input_vectors(bank.down.ty, traits);
         self.banks.iter().map(vectors).max().unwrap_or(0)
     }
 
@@ -118,13 +123,14 @@ impl Planner<'_, '_> {
     ) -> Result<FewTokens> {
         let method = Method::Matvec(1);
         let mut prepares = Vec::new();
-        for form in [Form::Bytes, Form::Floats] {
+        for form in [Form::Handed, Form::Floats] {
             if first_types(&block.op.mixture).any(|ty| method.form(ty) == form) {
                 prepares.push(self.prepare(input, method, form, tokens)?);
             }
         }
         let routing = self.routing(block, input, tokens, || logit_recipe(input))?;
-        self.scratch(Scratch::Hidden, 16 * tokens * block.slots * block.hidden_pitch())?;
+        let pitch = block.hidden_pitch(self.traits);
+        self.scratch(Scratch::Hidden, 16 * tokens * block.slots * pitch)?;
         let mut matvecs = self.hidden_matvecs(block, input)?;
         matvecs.extend(self.down_matvecs(block)?);
         Ok(FewTokens { prepares, routing, matvecs })
@@ -143,7 +149,7 @@ impl Planner<'_, '_> {
             accumulates: false,
             bindings: input.bindings(),
         };
-        let handover = Handover { scratch: Some(Scratch::Hidden), norm: None };
+        let handover = Handover::new(Scratch::Hidden, None, self.traits);
         let dispatches = block.dispatches(Bank::first_parts).into_iter().map(|parts| {
             let groups = block.banks[..parts.len()].iter().map(Bank::hidden_groups).sum();
             self.expert_matvec(block, &kind, &parts, groups, handover)
@@ -187,7 +193,7 @@ impl Planner<'_, '_> {
         let Recipe { shader, files, spare_bytes, .. } =
             matvec(1, team, RUN_TEAMS * team, &handover);
         let mut shader = (block.shader(shader).gating(block.op.mixture.gating)?)
-            .count("HIDDEN_PITCH", block.hidden_pitch())
+            .count("HIDDEN_PITCH", block.hidden_pitch(self.traits))
             .constant("ACCUMULATES", kind.accumulates)
             .file(kind.main);
         let mut first_group = 0;
@@ -203,8 +209,11 @@ impl Planner<'_, '_> {
                 .file_as(name, kind.bank);
             first_group += bank.hidden_groups();
         }
-        let parts = parts.as_flattened();
-        let (shader, mut bindings) = self.reading_stacks(shader, files[0], parts, spare_bytes)?;
+        let banks = block.banks[..parts.len()].iter();
+        let weights = banks.map(|bank| N * bank.slots * bank.down.rows * bank.down.columns).sum();
+        let (parts, traits) = (parts.as_flattened(), self.traits);
+        let files = |ty| vec![files[0], run_file(ty, traits)];
+        let (shader, mut bindings) = self.reading_stacks(shader, files, parts, spare_bytes)?;
         bindings.extend([&block.bindings, &kind.bindings].into_iter().flatten().cloned());
         bindings.extend(handover.bindings());
 
@@ -212,6 +221,6 @@ impl Planner<'_, '_> {
         params.resize(kind.stacks * STACK_WORDS, 0);
         params.extend([0, epsilon_word(kind.epsilon)]);
         let label = parts.iter().fold(kind.label.to_owned(), |label, part| label + &part.label());
-        Ok(Matvec { dispatch: self.dispatch(label, shader, bindings), groups, params })
+        Ok(Matvec { dispatch: self.dispatch(label, shader, bindings), groups, weights, params })
     }
 }

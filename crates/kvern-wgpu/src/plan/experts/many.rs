@@ -6,6 +6,7 @@ use kvern_ops::Result;
 use super::routing::Routing;
 use super::stack::{STACK_WORDS, Stack, StackPart};
 use super::{Bank, Block};
+use crate::plan::launches::product_flops;
 use crate::plan::method::{Form, Method, Recipe};
 use crate::plan::prepare::{Input, Prepare};
 use crate::plan::{Bindings, Launches, MAX_GROUPS, Planner, Scratch, named};
@@ -63,14 +64,15 @@ impl Passes {
         let Self { experts, slots, width, hidden, .. } = *self;
         let pairs = tokens * slots;
         let tiles = pairs / self.tile_tokens + experts;
+        let flops = product_flops(width * hidden, pairs + experts.min(pairs) * self.tile_tokens);
         let pass = [first_token, tokens, self.first_slot, slots, width];
         launches.push(self.sort, [experts, 1, 1], &pass);
         for (parts, offset) in [(&self.gate, 0), (&self.up, hidden)] {
             let places = [first_token, slots, 2 * hidden, offset];
-            parts.iter().for_each(|part| part.launch(tiles, places, launches));
+            parts.iter().for_each(|part| part.launch(flops, tiles, places, launches));
         }
         self.prepare.launch(pairs, launches);
-        self.down.iter().for_each(|part| part.launch(tiles, [0, 1, width, 0], launches));
+        self.down.iter().for_each(|part| part.launch(flops, tiles, [0, 1, width, 0], launches));
         launches.push(self.gather, [width.div_ceil(THREADS), tokens, 1], &pass);
     }
 }
@@ -85,11 +87,11 @@ struct Grouped {
 
 impl Grouped {
     /// `places` are the last four `Params` of `experts/grouped.wgsl`.
-    fn launch(&self, tiles: usize, places: [usize; 4], launches: &mut Launches) {
+    fn launch(&self, flops: u64, tiles: usize, places: [usize; 4], launches: &mut Launches) {
         let mut params = [self.runs; STACK_WORDS + 5];
         params[..STACK_WORDS].copy_from_slice(&self.stack);
         params[STACK_WORDS + 1..].copy_from_slice(&places);
-        launches.push(self.dispatch, [self.row_groups, tiles, 1], &params);
+        launches.push_costing(flops, self.dispatch, [self.row_groups, tiles, 1], &params);
     }
 }
 
@@ -124,7 +126,10 @@ impl Planner<'_, '_> {
         // The down products take the place of the gate and up products.
         let token_bytes = 4 * slots * width.max(2 * hidden.next_multiple_of(RUN));
         let room = PASS_BYTES.min(self.traits.binding_bytes as usize);
-        let most_tokens = (room / token_bytes).clamp(1, tokens.min(MAX_GROUPS / slots));
+        let token_flops = 2 * (slots * width * hidden) as u64;
+        // Half is left for the tiles that are not full.
+        let affordable = (self.traits.submission_flops / 2 / token_flops) as usize;
+        let most_tokens = (room / token_bytes).min(affordable).clamp(1, tokens.min(MAX_GROUPS / slots));
         let products = self.scratch(Scratch::Partials, most_tokens * token_bytes)?;
 
         let method = Method::for_many(self.traits);
@@ -174,7 +179,7 @@ impl Planner<'_, '_> {
     fn grouped(&mut self, stack: &Stack, input: &Input, common: &Bindings) -> Result<Vec<Grouped>> {
         let dispatches = stack.parts.iter().map(|part| {
             let part = StackPart { name: "stack", stack, part };
-            let Recipe { label, shader, files, rows, tokens, spare_bytes } =
+            let Recipe { label, shader, files, rows, tokens, spare_bytes, .. } =
                 Method::for_many(self.traits).recipe(stack.runs());
             let shader = shader
                 .file(wgsl!("reduce"))
@@ -183,7 +188,7 @@ impl Planner<'_, '_> {
             // The kernel keeps two words for each token of its tile.
             let spare_bytes = spare_bytes - 8 * tokens;
             let (shader, mut bindings) =
-                self.reading_stacks(shader, files[0], &[part], spare_bytes)?;
+                self.reading_stacks(shader, |_| files.clone(), &[part], spare_bytes)?;
             bindings.extend(input.bindings());
             bindings.extend_from_slice(common);
             Ok(Grouped {

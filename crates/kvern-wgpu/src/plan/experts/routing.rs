@@ -34,6 +34,7 @@ pub(super) fn logit_recipe(input: &Input) -> Recipe {
         label: "router",
         shader: input.shader(Shader::new().with_threads(LOGIT_THREADS)),
         files: vec![wgsl!("experts/router")],
+        is_matvec: false,
         rows: 1,
         tokens: 1,
         spare_bytes: 0,

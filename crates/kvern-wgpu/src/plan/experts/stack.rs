@@ -97,12 +97,12 @@ impl Planner<'_, '_> {
         })
     }
 
-    /// Adds the unpack routines of some parts to a shader, with the file that multiplies by each,
+    /// Adds the unpack routines of some parts to a shader, with the files that multiply by each,
     /// and gives their buffers. Grids may take `spare_bytes` of workgroup memory.
     pub(super) fn reading_stacks(
         &mut self,
         shader: Shader,
-        file: &'static str,
+        files: impl Fn(WeightType) -> Vec<&'static str>,
         parts: &[StackPart],
         spare_bytes: usize,
     ) -> Result<(Shader, Bindings)> {
@@ -112,8 +112,8 @@ impl Planner<'_, '_> {
             shader = shader
                 .constant(format_args!("{name}_IS_PACKED"), part.is_packed())
                 .constant(format_args!("{name}_HAS_BIAS"), stack.biases.is_some())
-                .file_as(name, wgsl!("experts/stack"))
-                .file_as(name, file);
+                .file_as(name, wgsl!("experts/stack"));
+            shader = files(stack.ty).into_iter().fold(shader, |all, file| all.file_as(name, file));
             all.push(Weights { name, ty: stack.ty, part });
         }
         self.unpacking(shader, &all, spare_bytes)

@@ -298,6 +298,7 @@ fn rescale_plain(partial: u32, decay: f32) {
 fn main(
     @builtin(subgroup_id) subgroup_id: u32,
     @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(subgroup_size) width: u32,
     @builtin(workgroup_id) group: vec3<u32>,
 ) {
     subgroup = subgroup_id;
@@ -305,9 +306,11 @@ fn main(
     thread = subgroup * SUBGROUP_SIZE + member;
     head = group.x;
     take_segment(group.z);
-    let split = group.y % params.splits;
-    first = first_query() + group.y / params.splits * SUBGROUPS * FRAGMENT;
-    if first >= end_query() {
+    let group_y = params.first_group + group.y;
+    let split = group_y % params.splits;
+    first = first_query() + group_y / params.splits * SUBGROUPS * FRAGMENT;
+    // A driver that chose another width gets no result, which the check of its kernels then finds.
+    if first >= end_query() || width != SUBGROUP_SIZE {
         return;
     }
     key_fill_table();

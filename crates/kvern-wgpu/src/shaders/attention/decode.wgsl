@@ -224,12 +224,19 @@ fn store_partials(query: u32, split: u32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
-    take_place(place);
+fn main(
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     head = group.x;
     take_segment(group.z);
-    let split = group.y % params.splits;
-    let first = first_query() + group.y / params.splits * 4u;
+    let group_y = params.first_group + group.y;
+    let split = group_y % params.splits;
+    let first = first_query() + group_y / params.splits * 4u;
     if first >= end_query() {
         return;
     }

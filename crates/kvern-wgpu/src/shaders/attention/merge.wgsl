@@ -19,8 +19,14 @@ fn merged(column: u32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
-    take_place(place);
+fn main(
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     head = group.y;
     take_segment(group.z);
     let query = first_query() + group.x;
@@ -75,7 +81,8 @@ fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
             offer_activation(column, value, norm_weight(start_of(query) % WIDTH + column, WIDTH));
         }
     }
-    if HANDS_OVER && params.tokens == 1u {
-        hand_over(0u, WIDTH / 32u, start_of(query) % WIDTH / 32u, HEAD_SIZE / 32u);
+    if HANDS_OVER && query / GROUP < HANDED_TOKENS {
+        let row = handed_row(query / GROUP, WIDTH / 32u);
+        hand_over(row, WIDTH / 32u, start_of(query) % WIDTH / 32u, HEAD_SIZE / 32u);
     }
 }

@@ -168,8 +168,9 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     team = thread / 32u;
     head = group.x;
     take_segment(group.z);
-    let split = group.y % params.splits;
-    let first = first_query() + group.y / params.splits * 32u;
+    let group_y = params.first_group + group.y;
+    let split = group_y % params.splits;
+    let first = first_query() + group_y / params.splits * 32u;
     if first >= end_query() {
         return;
     }

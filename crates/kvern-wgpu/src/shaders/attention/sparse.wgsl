@@ -118,12 +118,19 @@ fn store_sums(sums: mat4x4<f32>, at: u32, is_wanted: bool) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
-    take_place(place);
+fn main(
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     head = group.x;
     take_segment(group.z);
-    let split = group.y % params.splits;
-    let chunk = group.y / params.splits;
+    let group_y = params.first_group + group.y;
+    let split = group_y % params.splits;
+    let chunk = group_y / params.splits;
     let token = segment.first_token + chunk / PASSES;
     if chunk / PASSES >= segment.len {
         return;

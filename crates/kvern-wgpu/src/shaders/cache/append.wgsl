@@ -109,8 +109,14 @@ fn keep_query(query: u32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
-    take_place(place);
+fn main(
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     take_segment(group.z);
     if group.x >= segment.len {
         return;

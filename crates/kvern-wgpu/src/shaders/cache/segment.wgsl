@@ -9,6 +9,7 @@ struct Params {
     queries: u32, // that the rotated queries have room for, in each KV head
     window: u32, // the most positions that a token sees: 2^31 where there is no window
     pool: u32, // the words from the page table that a segment names to this cache's
+    first_group: u32, // along y, where attention takes several dispatches
 }
 
 // The part of a sequence's new tokens that lies in one page.
@@ -30,7 +31,7 @@ var<private> head: u32; // the KV head that the workgroup serves
 fn take_segment(index: u32) {
     let at = params.segments + 6u * index;
     segment = Segment(batch[at], batch[at + 1u], batch[at + 2u], batch[at + 3u],
-        batch[at + 4u] + params.pool, batch[at + 5u]);
+        batch[at + 4u] + params.pool, batch[at + 5u] - batch[params.segments + 5u]);
 }
 
 fn page_index() -> u32 {

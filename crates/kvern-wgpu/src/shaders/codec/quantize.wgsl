@@ -9,7 +9,9 @@ var<workgroup> self_octets: array<f32, SELF_CHUNK / 8u>;
 // Takes the first value of largest magnitude, or else the sum.
 fn self_fold(sum: f32, value: f32) -> f32 {
     if SELF_RULE == ABS_MAX || SELF_RULE == SIGNED_MAX {
-        return select(sum, value, abs(value) > abs(sum));
+        // By their bits. Under fast math LLVM 19 loses an `abs` here, once it knows that `sum` is 0.
+        let magnitudes = bitcast<vec2<u32>>(vec2(sum, value)) & vec2(0x7fffffffu);
+        return select(sum, value, magnitudes.y > magnitudes.x);
     }
     return sum + value;
 }

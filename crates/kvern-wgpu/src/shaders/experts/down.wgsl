@@ -38,10 +38,10 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     if has_column {
         stream[token * width + column] = value;
     }
-    if HANDS_OVER && params.tokens == 1u {
+    if HANDS_OVER && params.tokens <= HANDED_TOKENS {
         if thread < 32u {
             offer_activation(thread, value, weight);
         }
-        hand_over(0u, width / 32u, group.x, 1u);
+        hand_over(handed_row(token, width / 32u), width / 32u, group.x, 1u);
     }
 }

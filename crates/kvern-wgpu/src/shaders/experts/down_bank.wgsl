@@ -21,7 +21,7 @@ fn self_add_experts(earlier: Sums, group: vec2<u32>) -> Sums {
         self_down_expert = routes[slot].expert;
         if self_down_holds(self_down_expert) {
             let run = index % SELF_HIDDEN_RUNS;
-            sums = self_down_add_run(sums, group.x, run, vec4(slot * HIDDEN_PITCH));
+            sums = self_down_add_run(sums, group.x, run, slot * HIDDEN_PITCH, 0u);
         }
     }
     return sums;

@@ -46,8 +46,14 @@ fn stack_store(token: u32, row: u32, value: f32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
-    take_place(place);
+fn main(
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     let tile = tiles[group.y];
     // An expert in another part of the stack is left to that part's dispatch.
     if tile.count == 0u || !stack_holds(tile.expert) {

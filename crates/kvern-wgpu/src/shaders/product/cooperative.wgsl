@@ -36,10 +36,12 @@ fn place_inputs(inputs: Inputs, first_run: u32) {
     }
 }
 
+// A small tile has fewer runs of weights than there are threads.
+fn has_weight_run(index: u32) -> bool {
+    return THREADS <= 2u * TILE_ROWS || index < 2u * TILE_ROWS;
+}
+
 fn place_weights(index: u32, values: Values) {
-    if THREADS > 2u * TILE_ROWS && index >= 2u * TILE_ROWS {
-        return;
-    }
     for (var quad = 0u; quad < 8u; quad++) { // unrolled
         weight_put(index / 2u * PITCH + index % 2u * 32u + 4u * quad, vec4<f16>(values[quad]));
     }

@@ -4,7 +4,9 @@ fn self_fetch_tile(first_row: u32, first_run: u32) -> array<self_Raw, WEIGHT_LOA
     var runs: array<self_Raw, WEIGHT_LOADS>;
     for (var i = 0u; i < WEIGHT_LOADS; i++) { // unrolled
         let row = min(first_row + (i * THREADS + thread) / 2u, params.self_part.rows - 1u);
-        runs[i] = self_fetch(row, min(first_run + thread % 2u, params.runs - 1u));
+        if has_weight_run(i * THREADS + thread) {
+            runs[i] = self_fetch(row, min(first_run + thread % 2u, params.runs - 1u));
+        }
     }
     return runs;
 }
@@ -30,6 +32,10 @@ fn self_finish(fragment: SumFragment, first_token: u32, first_row: u32) {
 }
 
 fn self_multiply(group: vec2<u32>) {
+    // A driver that chose another width gets no result, which the check of its kernels then finds.
+    if subgroups != SUBGROUPS {
+        return;
+    }
     let first_row = group.x * TILE_ROWS;
     let first_token = group.y * TILE_TOKENS;
     var sums: Sums;
@@ -39,7 +45,9 @@ fn self_multiply(group: vec2<u32>) {
         workgroupBarrier();
         place_inputs(inputs, run);
         for (var i = 0u; i < WEIGHT_LOADS; i++) { // unrolled
-            place_weights(i * THREADS + thread, self_values(weights[i], run + thread % 2u));
+            if has_weight_run(i * THREADS + thread) {
+                place_weights(i * THREADS + thread, self_values(weights[i], run + thread % 2u));
+            }
         }
         workgroupBarrier();
         weights = self_fetch_tile(first_row, run + 2u);

@@ -1,12 +1,16 @@
-// Rounds activations to signed bytes for a matvec, in the form that `weights/quantised.wgsl`
-// describes. The kernel that makes them calls this where it can, which saves a dispatch. Only a
-// norm's weights are applied here: its factor needs the whole row, so the matvec applies that.
+// Puts activations in the form that a matvec over quantised weights reads. The kernel that makes them
+// calls this where it can, which saves a dispatch. Only a norm's weights are applied here: its factor
+// needs the whole row, so the matvec applies that.
+//
+// A run of 32 takes HANDED_VECTORS. The first are its values: signed bytes in two vectors, or f32 in
+// eight. The last is four f32: the bytes' scale, the sums of the low and of the high 16 values, and
+// the sum of their squares before the norm's weights.
 
 var<storage> next_norm: array<f32>; // [columns]
-var<storage, read_write> handed: array<u32>; // [tokens][3][runs] vectors
+var<storage, read_write> handed: array<u32>; // [tokens][HANDED_VECTORS][runs] vectors
 
-// Up to HANDED_COLUMNS consecutive values of one token, with and without the norm's weights.
-// Each run is padded, so that threads on different runs use different banks.
+// Up to HANDED_COLUMNS values, with and without the norm's weights. Each run is padded, so that
+// threads on different runs use different banks.
 var<workgroup> handing: array<vec2<f32>, HANDED_COLUMNS / 32u * 33u>;
 
 fn norm_weight(column: u32, columns: u32) -> f32 {
@@ -20,15 +24,33 @@ fn offer_activation(index: u32, value: f32, weight: f32) {
     handing[index + index / 32u] = vec2(value * weight, value);
 }
 
+// The first vector of a token's row of `runs`.
+fn handed_row(token: u32, runs: u32) -> u32 {
+    return token * HANDED_VECTORS * runs;
+}
+
 // Stores the `count` runs that were offered, from `first_run` on, in the row of `runs` that begins
-// at vector `row_start`. A thread takes half a run.
+// at vector `row_start`.
 fn hand_over(row_start: u32, runs: u32, first_run: u32, count: u32) {
     workgroupBarrier();
     let run = first_run + thread / 2u;
-    if thread >= 2u * count || run >= runs {
-        return;
+    if thread < 2u * count && run < runs {
+        hand_half_run(row_start + run, runs);
     }
+}
+
+// The same, where what was offered is one run of each of the first `tokens`.
+fn hand_over_tokens(runs: u32, run: u32, tokens: u32) {
+    workgroupBarrier();
+    if thread < 2u * tokens {
+        hand_half_run(handed_row(thread / 2u, runs) + run, runs);
+    }
+}
+
+// Two threads share an offered run. Its vectors go `runs` apart, from `first` on.
+fn hand_half_run(first: u32, runs: u32) {
     let start = thread / 2u * 33u;
+    let half = thread % 2u;
     var peak = 1e-30;
     var squares = 0.0;
     for (var i = 0u; i < 32u; i++) { // unrolled for speed
@@ -36,18 +58,24 @@ fn hand_over(row_start: u32, runs: u32, first_run: u32, count: u32) {
         peak = max(peak, abs(value.x));
         squares = fma(value.y, value.y, squares);
     }
-    let step = peak / 127.0;
-    let codes = 4u * (row_start + thread % 2u * runs + run);
+    const IN_BYTES = HANDED_VECTORS == 3u;
+    let step = select(1.0, peak / 127.0, IN_BYTES);
     var sum = 0.0;
-    for (var word = 0u; word < 4u; word++) {
-        let at = start + thread % 2u * 16u + 4u * word;
-        let values =
+    for (var quad = 0u; quad < 4u; quad++) {
+        let at = start + 16u * half + 4u * quad;
+        var values =
             vec4(handing[at].x, handing[at + 1u].x, handing[at + 2u].x, handing[at + 3u].x);
-        let rounded = round(values * (127.0 / peak));
-        handed[codes + word] = pack4xI8(vec4<i32>(rounded));
-        sum += total_of(rounded);
+        if IN_BYTES {
+            values = round(values * (127.0 / peak));
+            handed[4u * (first + half * runs) + quad] = pack4xI8(vec4<i32>(values));
+        } else {
+            for (var i = 0u; i < 4u; i++) { // unrolled
+                handed[4u * (first + (4u * half + quad) * runs) + i] = bitcast<u32>(values[i]);
+            }
+        }
+        sum += total_of(values);
     }
-    let facts = 4u * (row_start + 2u * runs + run);
-    handed[facts + 1u + thread % 2u] = bitcast<u32>(sum * step);
-    handed[facts + 3u * (thread % 2u)] = bitcast<u32>(select(step, squares, thread % 2u == 1u));
+    let facts = 4u * (first + (HANDED_VECTORS - 1u) * runs);
+    handed[facts + 1u + half] = bitcast<u32>(sum * step);
+    handed[facts + 3u * half] = bitcast<u32>(select(step, squares, half == 1u));
 }

@@ -3,7 +3,8 @@
 var<storage, read_write> self_output: array<f32>; // [tokens, matrix rows]
 
 fn self_owns(group: u32) -> bool {
-    return group >= params.self_part.first_group && group < params.self_part.end_group;
+    let groups = (params.self_part.rows + PART_GROUP_ROWS - 1u) / PART_GROUP_ROWS;
+    return group >= params.self_part.first_group && group < params.self_part.first_group + groups;
 }
 
 fn self_place(token: u32, row: u32) -> u32 {

@@ -38,11 +38,14 @@ fn measure(token: u32) -> vec2<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(
-    place: Place,
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
     @builtin(workgroup_id) group: vec3<u32>,
     @builtin(num_workgroups) groups: vec3<u32>,
 ) {
-    take_place(place);
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     let token = group.y;
     // Fetched before the row is measured, so that the two waits on memory overlap.
     var values =

@@ -1,4 +1,4 @@
-// Rounds activations for a matvec, where the kernel that made them has not.
+// Hands activations to a matvec, where the kernel that made them has not.
 
 struct Params {
     columns: u32,
@@ -14,5 +14,5 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     let column = group.x * THREADS + thread;
     let value = input[group.y * params.columns + min(column, params.columns - 1u)];
     offer_activation(thread, value, norm_weight(column, params.columns));
-    hand_over(3u * group.y * params.runs, params.runs, group.x * THREADS / 32u, THREADS / 32u);
+    hand_over(handed_row(group.y, params.runs), params.runs, group.x * THREADS / 32u, THREADS / 32u);
 }

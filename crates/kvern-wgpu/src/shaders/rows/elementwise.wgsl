@@ -35,8 +35,9 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         }
         output[at] = value;
     }
-    if HANDS_OVER && params.rows == 1u {
+    if HANDS_OVER && params.rows <= HANDED_TOKENS {
         offer_activation(thread, value, norm_weight(column, params.width));
-        hand_over(0u, params.width / 32u, group.x * THREADS / 32u, THREADS / 32u);
+        let runs = params.width / 32u;
+        hand_over(handed_row(group.y, runs), runs, group.x * THREADS / 32u, THREADS / 32u);
     }
 }

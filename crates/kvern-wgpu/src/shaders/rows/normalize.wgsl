@@ -15,11 +15,14 @@ var<storage, read_write> output: array<f32>; // [rows, width]
 
 @compute @workgroup_size(THREADS)
 fn main(
-    place: Place,
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
     @builtin(workgroup_id) group: vec3<u32>,
     @builtin(num_workgroups) groups: vec3<u32>,
 ) {
-    take_place(place);
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     let first = group.y * params.run;
     let start = group.z * params.width + first;
     var squares = 0.0;
@@ -42,8 +45,10 @@ fn main(
         }
         output[start + column] = value;
     }
-    if HANDS_OVER && params.rows == 1u {
+    if HANDS_OVER && params.rows <= HANDED_TOKENS {
         offer_activation(thread, value, norm_weight(first + own + thread, params.width));
-        hand_over(0u, params.width / 32u, (first + own) / 32u, min(THREADS, params.run - own) / 32u);
+        let runs = params.width / 32u;
+        let count = min(THREADS, params.run - own) / 32u;
+        hand_over(handed_row(group.z, runs), runs, (first + own) / 32u, count);
     }
 }

@@ -62,8 +62,14 @@ fn load_keys(start: u32, first: u32) -> array<u32, 8> {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place, @builtin(workgroup_id) group: vec3<u32>) {
-    take_place(place);
+fn main(
+    @builtin(local_invocation_index) thread_id: u32,
+    @builtin(subgroup_id) subgroup_id: u32,
+    @builtin(num_subgroups) subgroup_count: u32,
+    @builtin(subgroup_invocation_id) member_id: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    take_place(thread_id, subgroup_id, subgroup_count, member_id);
     let start = group.x * params.width;
     // A thread with no column ranks after all others.
     var best = vec2(0u, thread);

@@ -7,8 +7,7 @@ struct Part {
     rows: u32,
     first_row: u32, // in the whole matrix
     matrix_rows: u32,
-    first_group: u32, // the workgroups along x that work on it
-    end_group: u32,
+    first_group: u32, // of the workgroups along x that work on it
     first_bias: u32,
     scale: f32, // NVFP4's, for the whole matrix
 }
@@ -22,6 +21,7 @@ struct Params {
     tokens: u32,
     combine: u32, // what becomes of the value that an output holds
     epsilon: f32, // of the activations' norm; negative if they have none
+    first_tile: u32, // of tokens, where a product takes several dispatches
 }
 
 var<immediate> params: Params;

@@ -2,10 +2,10 @@
 
 var<storage> self_weights: array<u32>;
 
-// Four bytes from any address. It can reach past the last row, for bytes that it then drops.
+// Four bytes from any address. It can reach past the last row, and the buffer has room for that.
 fn self_unaligned(address: u32) -> u32 {
     let low = self_weights[address / 4u];
-    let high = self_weights[min(address / 4u + 1u, arrayLength(&self_weights) - 1u)];
+    let high = self_weights[address / 4u + 1u];
     let shift = address % 4u * 8u;
     return (low >> shift) | ((high << (31u - shift)) << 1u);
 }
@@ -28,7 +28,7 @@ fn self_bytes(block: Block, offset: u32) -> Short {
 
 // The f16 before the body.
 fn self_d(block: Block) -> Short {
-    if SELF_ALIGNED {
+    if SELF_ALIGNED || SELF_ALIGNMENT >= 2u {
         return Short(self_weights[block.rest / 4u], block.rest % 4u * 8u);
     }
     return Short(self_unaligned(block.rest), 0u);

@@ -1,10 +1,7 @@
 //! What can be checked of the kernels without a device.
-//!
-//! With `KVERN_MSL_DIR` set, each kernel is also written to that folder in Metal's language.
 
-use std::collections::HashSet;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::Path;
+mod submissions;
+mod translation;
 
 use kvern_formats::{
     Activation, CacheLayout, CacheType, Gating, Matrix, MatrixStack, Mixture, Norm, PAGE_TOKENS,
@@ -15,104 +12,18 @@ use kvern_ops::{
     GatedLinearAttn, GatedProject, Indexer, Limits, Normalize, Op, Program, Project, Result, Rows,
     StreamAction, Streams, Target,
 };
-use naga::back::msl;
-use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use self::translation::check_kernels;
 use super::Plan;
 use crate::fragments::Fragments;
-use crate::gpu::Traits;
-use crate::weights::{self, Part};
+use crate::traits::Traits;
+use crate::weights;
 
-const PORTABLE: Traits = Traits {
-    binding_bytes: 128 << 20,
-    wide_threads: 512,
-    has_f16: true,
-    fragments: None,
-    is_software: false,
-};
+const PORTABLE: Traits = Traits { wide_threads: 1024, has_f16: true, ..Traits::LEAST };
 
 const APPLE: Fragments = Fragments { side: 8, subgroup_size: 32, workgroup_bytes: 32 << 10 };
 const NVIDIA: Fragments = Fragments { side: 16, subgroup_size: 32, workgroup_bytes: 48 << 10 };
-
-/// Checks that each of a plan's kernels is valid, has all its buffers, fits in this much workgroup
-/// memory, and translates to Metal's language.
-fn check_kernels(plan: &Plan, workgroup_bytes: u32) {
-    let mut seen = HashSet::new();
-    for dispatch in plan.dispatches.iter().filter(|dispatch| seen.insert(&dispatch.shader)) {
-        let ((source, slots), label) = (dispatch.shader.expand(true), &dispatch.label);
-        assert!(slots.len() <= 12, "{label} binds {} buffers", slots.len());
-        slots.iter().for_each(|slot| _ = dispatch.binding(&slot.name));
-        let module = naga::front::wgsl::parse_str(&source)
-            .unwrap_or_else(|error| panic!("{label}: {}", error.emit_to_string(&source)));
-        let info = Validator::new(ValidationFlags::all(), Capabilities::all())
-            .validate(&module)
-            .unwrap_or_else(|error| panic!("{label}: {}", error.emit_to_string(&source)));
-
-        let shared = module.global_variables.iter().filter(|(handle, variable)| {
-            variable.space == naga::AddressSpace::WorkGroup
-                && !info.get_entry_point(0)[*handle].is_empty()
-        });
-        let sizes =
-            shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()));
-        let sizes: Vec<u32> = sizes.collect();
-        let bytes: u32 = sizes.iter().sum();
-        assert!(bytes <= workgroup_bytes, "{label} takes {bytes} bytes of workgroup memory");
-        if label.starts_with("cooperative") {
-            // Drivers pack the variables, and fragments load rightly only from multiples of 16.
-            assert!(sizes.iter().all(|size| size.is_multiple_of(16)), "{label} is misaligned");
-        }
-
-        let (metal, translation) =
-            msl::write_string(&module, &info, &metal_options(&module), &Default::default())
-                .unwrap_or_else(|error| panic!("{label}: {error}"));
-        assert!(
-            translation.entry_point_names[0].is_ok(),
-            "{label}: {:?}",
-            translation.entry_point_names
-        );
-        assert!(metal.contains("kernel void"), "{label} gave no kernel");
-        if metal.contains("simdgroup_half8x8") {
-            assert!(!source.contains("_cells: array<vec4"), "Metal could not load {label}'s cells");
-        }
-        if let Some(folder) = std::env::var_os("KVERN_MSL_DIR") {
-            write_metal(Path::new(&folder), label, &metal).unwrap();
-        }
-    }
-    assert!(!seen.is_empty());
-}
-
-/// As wgpu translates our kernels: unchecked, and with a slot for every buffer. The default's
-/// made-up bindings would not compile.
-fn metal_options(module: &naga::Module) -> msl::Options {
-    let variables = module.global_variables.iter().map(|(_, variable)| variable);
-    let bound = variables.filter_map(|variable| Some((variable.binding?, variable.space.access())));
-    let resources = bound.zip(2..).map(|((binding, access), slot)| {
-        let mutable = access.contains(naga::StorageAccess::STORE);
-        (binding, msl::BindTarget { buffer: Some(slot), mutable, ..Default::default() })
-    });
-    let resources = msl::EntryPointResources {
-        resources: resources.collect(),
-        immediates_buffer: Some(0),
-        sizes_buffer: Some(1),
-    };
-    msl::Options {
-        lang_version: (2, 4),
-        per_entry_point_map: [(module.entry_points[0].name.clone(), resources)].into(),
-        fake_missing_bindings: false,
-        zero_initialize_workgroup_memory: false,
-        force_loop_bounding: false,
-        emit_int_div_checks: false,
-        ..Default::default()
-    }
-}
-
-/// Keeps a kernel for Apple's compiler. Variants share a label, so a hash tells them apart.
-fn write_metal(folder: &Path, label: &str, metal: &str) -> std::io::Result<()> {
-    let name = label.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
-    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(metal);
-    std::fs::create_dir_all(folder)?;
-    std::fs::write(folder.join(format!("{name}-{hash:016x}.metal")), metal)
-}
+const AMD: Fragments = Fragments { side: 16, subgroup_size: 64, workgroup_bytes: 64 << 10 };
 
 fn matrix(ty: WeightType, rows: usize) -> Result<Matrix> {
     Ok(Matrix::new(ty, rows, 256, vec![0; rows * ty.row_bytes(256).unwrap()].into())?)
@@ -195,14 +106,14 @@ fn cache_program(layouts: impl Iterator<Item = ([CacheType; 2], usize)>) -> Resu
 }
 
 #[test]
-fn weight_kernels_translate_to_metal() -> Result<()> {
+fn weight_kernels_translate() -> Result<()> {
     let programs = [weight_program()?, experts_program()?];
-    for (program, is_aligned) in
-        programs.iter().flat_map(|program| [(program, true), (program, false)])
-    {
-        let plan = Plan::new(program, program.ops(), PORTABLE, &mut |stack| {
-            let parts = weights::parts(stack, PORTABLE)?.into_iter();
-            Ok(parts.map(|part| Part { is_aligned, ..part }).collect())
+    for program in &programs {
+        check_kernels(&Plan::without_weights(program, program.ops(), PORTABLE)?, 32 << 10);
+        let traits = PORTABLE.like_apple();
+        let plan = Plan::new(program, program.ops(), traits, &mut |stack| {
+            let parts = weights::parts(stack, traits)?.into_iter();
+            parts.map(|part| part.as_in_file(stack, 0, part.starts.clone())).collect()
         })?;
         check_kernels(&plan, 32 << 10);
     }
@@ -210,7 +121,7 @@ fn weight_kernels_translate_to_metal() -> Result<()> {
 }
 
 #[test]
-fn cooperative_kernels_fit_and_translate_to_metal() -> Result<()> {
+fn cooperative_kernels_fit_and_translate() -> Result<()> {
     use CacheType::{F16, Kv3, Kv4, Q4_0, Q8_0, Tbq3K};
     let layouts =
         [([Kv4; 2], 128), ([Kv3, Q8_0], 64), ([F16; 2], 256), ([Q4_0, Kv4], 80), ([Tbq3K; 2], 128)];
@@ -219,7 +130,7 @@ fn cooperative_kernels_fit_and_translate_to_metal() -> Result<()> {
         programs.push(cache_program([layout].into_iter())?);
     }
     for (fragments, program) in
-        [APPLE, NVIDIA].into_iter().flat_map(|f| programs.iter().map(move |p| (f, p)))
+        [APPLE, NVIDIA, AMD].into_iter().flat_map(|f| programs.iter().map(move |p| (f, p)))
     {
         let traits = Traits { fragments: Some(fragments), ..PORTABLE };
         let mut plan = Plan::without_weights(program, program.ops(), traits)?;
@@ -230,7 +141,7 @@ fn cooperative_kernels_fit_and_translate_to_metal() -> Result<()> {
 }
 
 #[test]
-fn row_and_recurrent_kernels_translate_to_metal() -> Result<()> {
+fn row_and_recurrent_kernels_translate() -> Result<()> {
     let mut program = Program::new(Limits::new(8, 1));
     let mut buffer = |width| program.add_buffer(Rows::Tokens, width);
     let (inputs, output) = ([buffer(256)?, buffer(256)?, buffer(256)?, buffer(256)?], buffer(256)?);
@@ -265,7 +176,7 @@ fn row_and_recurrent_kernels_translate_to_metal() -> Result<()> {
 }
 
 #[test]
-fn cache_kernels_translate_to_metal() -> Result<()> {
+fn cache_kernels_translate() -> Result<()> {
     // Each type on each side, against itself and another family, up to the widest window.
     let types = CacheType::ALL;
     let layouts = types
@@ -278,7 +189,7 @@ fn cache_kernels_translate_to_metal() -> Result<()> {
 }
 
 #[test]
-fn conversion_kernels_translate_to_metal() -> Result<()> {
+fn conversion_kernels_translate() -> Result<()> {
     let mut program = Program::new(Limits::new(1, 1));
     for &ty in CacheType::ALL {
         for float in [CacheType::F32, CacheType::F16] {

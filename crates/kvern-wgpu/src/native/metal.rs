@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use block2::RcBlock;
+use objc2_foundation::NSProcessInfo;
 use objc2_metal::{MTLDevice, MTLResourceOptions};
 use wgpu::hal::api::Metal;
 
@@ -18,6 +19,25 @@ pub(crate) fn memory_bytes(adapter: &wgpu::Adapter) -> Option<u64> {
     // SAFETY: the handle is only read.
     let native = unsafe { adapter.as_hal::<Metal>() }?;
     Some(native.raw_device().recommendedMaxWorkingSetSize())
+}
+
+/// Metal's compiler and drivers come with the system.
+pub(crate) fn system_version() -> String {
+    NSProcessInfo::processInfo().operatingSystemVersionString().to_string()
+}
+
+/// What iOS lets this process take before it ends it. Mapped files do not count against that.
+pub(crate) fn process_bytes_left() -> Option<u64> {
+    #[cfg(target_os = "ios")]
+    {
+        unsafe extern "C" {
+            safe fn os_proc_available_memory() -> usize;
+        }
+        // It gives 0 to a process that has no limit, as in the simulator.
+        Some(os_proc_available_memory() as u64).filter(|&bytes| bytes > 0)
+    }
+    #[cfg(not(target_os = "ios"))]
+    None
 }
 
 pub(crate) fn open(

@@ -1,4 +1,5 @@
-// Runs a grid on one CPU thread: a block at a time, with a fibre for each of its threads.
+// Runs a grid on one CPU thread: a block at a time, with a fibre for each of its threads. The emulators of CUDA
+// and of Metal share this, in CUDA's words: a block is a threadgroup, and a warp a SIMD-group.
 //
 // A warp runs as far as it can before another gets a turn, so a missing barrier shows. A block whose
 // threads wait for each other for ever fails the launch.
@@ -7,7 +8,6 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <vector>
 
 #include "launch.hpp"
@@ -17,23 +17,19 @@ static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 namespace {
 
-constexpr unsigned MAX_THREADS = 1024, LANES = 32, BARRIERS = 16;
-constexpr size_t STACK_BYTES = 128 << 10;
+#ifndef WARP_LANES
+#define WARP_LANES 32
+#endif
 
-struct Copy {
-    void* to;
-    const void* from;
-};
+constexpr unsigned MAX_THREADS = 1024, LANES = WARP_LANES, BARRIERS = 16;
+constexpr size_t STACK_BYTES = 128 << 10;
 
 // For the compiler's own jumps, which take a fraction of the time of the C library's.
 using Place = void* [5];
 
 struct Fibre {
     Place place;
-    bool exists, has_waited_for_inputs;
-    // Copies land only when they are waited for, so a missing wait shows too.
-    std::deque<std::vector<Copy>> copy_groups;
-    std::vector<Copy> open_copies;
+    bool exists;
 };
 
 struct Meeting {
@@ -95,10 +91,7 @@ void release(Meeting& barrier) {
 
 void run_fibre() {
     for (;;) {
-        Fibre& fibre = fibres[threadIdx.x];
-        fibre.has_waited_for_inputs = false, fibre.copy_groups.clear(), fibre.open_copies.clear();
         body(current->parameters);
-        if (!fibre.has_waited_for_inputs) failure = "a thread ended without wait_for_inputs";
         if (--live_threads == barriers[0].arrived) release(barriers[0]);
         pause();
     }

@@ -51,6 +51,16 @@ pub(crate) fn memory_bytes(adapter: &wgpu::Adapter) -> Option<u64> {
     local.map(|heap| heap.size).max()
 }
 
+/// Only iOS sets a process such a limit.
+pub(crate) fn process_bytes_left() -> Option<u64> {
+    None
+}
+
+/// These drivers state their own versions.
+pub(crate) fn system_version() -> String {
+    String::new()
+}
+
 /// Opens a device, with the extension where it is offered.
 pub(crate) fn open(
     adapter: &wgpu::Adapter,

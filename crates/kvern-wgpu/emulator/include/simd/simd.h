@@ -1,0 +1,1 @@
+// naga includes this too. `metal_stdlib` has all that it uses.
