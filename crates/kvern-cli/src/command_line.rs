@@ -7,7 +7,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    bench, chat, completions, ops, perplexity, plan, retrieval, run, serve, tokenize,
+    bench, chat, completions, ops, perplexity, plan, report, retrieval, run, serve, tokenize,
 };
 use crate::spelling;
 
@@ -45,6 +45,8 @@ pub enum Command {
     /// Test, time and list a device's kernels
     #[command(subcommand)]
     Ops(ops::Command),
+    /// Print a device, whether its kernels are right, and their speed, for a bug report
+    Report(report::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
 }

@@ -21,7 +21,7 @@ use anyhow::Result;
 use crate::command_line::{Cli, Command};
 pub use crate::command_line::{Parsed, parse};
 use crate::commands::{
-    bench, chat, completions, devices, ops, perplexity, plan, retrieval, run, serve, tokenize,
+    bench, chat, completions, devices, ops, perplexity, plan, report, retrieval, run, serve, tokenize,
 };
 use crate::output::note;
 
@@ -54,6 +54,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Devices => devices::execute(),
         Command::Plan(args) => plan::execute(&args),
         Command::Ops(command) => ops::execute(&command),
+        Command::Report(args) => report::execute(&args),
         Command::Completions(args) => completions::execute(&args),
     }
 }

@@ -13,10 +13,10 @@ use crate::pool::Pool;
 use crate::step::{self, Kernels};
 
 /// One thread for each physical core that this process may use. Two threads of one core would
-/// only compete for its vector units.
+/// only compete for its vector units, and each job would wait for the efficiency cores, so those are left out.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    machine::physical_cores()
+    machine::performance_cores()
         .map_or(allowed, |cores| cores.clamp(1, allowed))
         .min(Pool::MAX_THREADS)
 }

@@ -1,13 +1,30 @@
 //! What the system says of its processor and its memory.
 
-pub use system::{brand_and_memory, physical_cores};
+pub use system::{brand_and_memory, performance_cores};
 
 #[cfg(not(target_vendor = "apple"))]
 mod system {
     use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-    pub fn physical_cores() -> Option<usize> {
-        System::physical_core_count()
+    /// Linux lists the threads of an Intel hybrid's two kinds of core apart. Its efficiency cores have
+    /// one thread each.
+    pub fn performance_cores() -> Option<usize> {
+        let efficient = std::fs::read_to_string("/sys/devices/cpu_atom/cpus").unwrap_or_default();
+        System::physical_core_count()?.checked_sub(count_listed(&efficient))
+    }
+
+    /// How many CPUs a list such as `8-15,20` has.
+    fn count_listed(list: &str) -> usize {
+        let count = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            (last.parse::<usize>().ok()? + 1).checked_sub(first.parse().ok()?)
+        };
+        list.trim().split(',').filter_map(count).sum()
+    }
+
+    #[test]
+    fn lists_of_cpus_are_counted() {
+        assert_eq!(["16-23\n", "8-15,20", ""].map(count_listed), [8, 9, 0]);
     }
 
     /// The processor's name, and the bytes that this process may use.
@@ -38,8 +55,10 @@ mod system {
         (status == 0).then_some(value)
     }
 
-    pub fn physical_cores() -> Option<usize> {
-        sysctl(c"hw.physicalcpu").map(|count| u32::from_ne_bytes(count) as usize)
+    /// An Intel Mac has no levels of performance.
+    pub fn performance_cores() -> Option<usize> {
+        let count = sysctl(c"hw.perflevel0.physicalcpu").or_else(|| sysctl(c"hw.physicalcpu"));
+        count.map(|count| u32::from_ne_bytes(count) as usize)
     }
 
     /// The processor's name, and the machine's bytes of memory.

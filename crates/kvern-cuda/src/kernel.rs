@@ -122,7 +122,9 @@ impl Kernel {
                 }
             } else if is_in_entry && line == "{" {
                 is_in_entry = false;
-                writeln!(ptx, ".maxntid {}, 1, 1\n.minnctapersm {}\n{{", self.threads, self.blocks)
+                // A multiprocessor of a consumer card holds fewer threads than one of Hopper's.
+                let blocks = self.blocks.min(if is_hopper { 2048 } else { 1536 } / self.threads);
+                writeln!(ptx, ".maxntid {}, 1, 1\n.minnctapersm {blocks}\n{{", self.threads)
             } else {
                 is_in_entry |= line.contains(".entry ");
                 writeln!(ptx, "{line}")

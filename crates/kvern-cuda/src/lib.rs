@@ -31,7 +31,7 @@ mod weights;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use kvern_ops::gpu::check_placement;
-use kvern_ops::{Backend, DeviceInfo, Error, Executor, HostBuffer, Op, Program, Result};
+use kvern_ops::{Backend, DeviceInfo, DeviceKind, Driver, Error, Executor, HostBuffer, Op, Program, Result};
 
 use crate::driver::{Context, Mapping, Traits};
 use crate::executor::CudaExecutor;
@@ -127,6 +127,10 @@ impl Backend for CudaBackend {
     }
 
     fn available_bytes(&self, program: &Program) -> Option<u64> {
+        // Where memory is unified, the driver does not count what the page cache would give back.
+        if self.info().kind != DeviceKind::DiscreteGpu {
+            return None;
+        }
         let needs = Needs::of(program, program.ops(), self.gpu.traits()).ok()?;
         let loaded = needs.sources.iter().filter(|source| self.gpu.weights.is_loaded(source));
         let loaded_bytes: usize = loaded.map(|source| source.bytes()).sum();
@@ -136,5 +140,13 @@ impl Backend for CudaBackend {
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>> {
         program.ops().iter().try_for_each(|op| self.supports(program, op))?;
         Ok(Box::new(CudaExecutor::new(Arc::clone(&self.gpu), program)?))
+    }
+
+    fn driver(&self) -> Driver {
+        let version = self.gpu.context.card.driver_version;
+        let is_hopper = self.gpu.traits().is_hopper;
+        let kernels = if is_hopper { "Hopper's" } else { "portable" };
+        let description = format!("CUDA {}.{}, {kernels} kernels", version / 1000, version % 1000 / 10);
+        Driver::new(description, is_hopper && version / 1000 == 13)
     }
 }

@@ -273,6 +273,10 @@ typedef struct KvernSavedInfo {
 // A bug in kvern. A session in which it happened can only be freed.
 #define KVERN_PANIC 11
 
+// The system stopped the GPU's work, as iOS does for an app in the background. The session is as it
+// was, and the same call may succeed later.
+#define KVERN_INTERRUPTED 12
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

@@ -35,6 +35,9 @@ pub const KVERN_STATE_ERROR: KvernStatus = 9;
 pub const KVERN_BUSY: KvernStatus = 10;
 /// A bug in kvern. A session in which it happened can only be freed.
 pub const KVERN_PANIC: KvernStatus = 11;
+/// The system stopped the GPU's work, as iOS does for an app in the background. The session is as it
+/// was, and the same call may succeed later.
+pub const KVERN_INTERRUPTED: KvernStatus = 12;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -83,6 +86,7 @@ impl<E: Into<kvern::Error>> From<E> for Failure {
             Invalid(_) | Backend(ops::Error::Invalid(_)) => KVERN_INVALID_ARGUMENT,
             Backend(ops::Error::Unsupported(_)) => KVERN_UNSUPPORTED,
             DoesNotFit(_) | Backend(ops::Error::OutOfMemory(_)) => KVERN_OUT_OF_MEMORY,
+            Backend(ops::Error::Interrupted(_)) => KVERN_INTERRUPTED,
             NoDevice(_) | Backend(_) => KVERN_DEVICE_ERROR,
             ContextFull { .. } => KVERN_CONTEXT_FULL,
             // Saved states are the only files, apart from a model's, that the ABI touches.

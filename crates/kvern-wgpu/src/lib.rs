@@ -38,7 +38,7 @@ mod weights;
 use std::sync::Arc;
 
 use kvern_ops::gpu::check_placement;
-use kvern_ops::{Backend, DeviceInfo, Driver, Executor, Op, Program, Result};
+use kvern_ops::{Backend, DeviceInfo, DeviceKind, Driver, Executor, Op, Program, Result};
 
 pub use adapter::adapters;
 
@@ -126,8 +126,9 @@ impl Backend for WgpuBackend {
     fn driver(&self) -> Driver {
         let wgpu::AdapterInfo { backend, name, driver, driver_info, .. } = &self.gpu.facts;
         let is_hopper = ["NVIDIA H100", "NVIDIA H200"].iter().any(|card| name.starts_with(card));
-        let is_proven = *backend == wgpu::Backend::Vulkan
-            && (name.starts_with("llvmpipe") || is_hopper && driver_info.starts_with("580."));
+        let is_tested = *backend == wgpu::Backend::Vulkan && is_hopper && driver_info.starts_with("580.");
+        // A software adapter is only for tests, and its check would take minutes.
+        let is_proven = is_tested || self.info().kind == DeviceKind::SoftwareGpu;
         let system = native::system_version();
         let description = format!("{backend} {driver} {driver_info} {system}");
         Driver::new(Vec::from_iter(description.split_whitespace()).join(" "), is_proven)

@@ -129,5 +129,5 @@ impl Traits {
 
 /// Whether the user wants every adapter treated as one of Apple's.
 pub(crate) fn is_like_apple() -> bool {
-    std::env::var_os("KVERN_GPU_LIKE_APPLE").is_some_and(|value| value != "0")
+    kvern_ops::gpu::is_set("KVERN_GPU_LIKE_APPLE")
 }

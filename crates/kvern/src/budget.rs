@@ -2,7 +2,7 @@
 //! and for all of its sequences their pages, slots, windows and recurrent states.
 
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{Backend, CacheId, CacheShape};
+use kvern_ops::{CacheId, CacheShape};
 
 use crate::cache::Retention;
 use crate::forward::Forward;
@@ -70,10 +70,9 @@ impl Budgets {
         Self { host, gpu, weights, scratch }
     }
 
-    /// The same, where a discrete GPU has only what is free now, if its backend says what that is.
+    /// The same, where a GPU has only what it may take now, if its backend says what that is.
     pub fn with_available_memory(mut self, split: &Split<'_>) -> Self {
-        let is_discrete = |backend: &dyn Backend| backend.info().kind == DeviceKind::DiscreteGpu;
-        let part = split.parts().pop().filter(|(backend, _)| is_discrete(*backend));
+        let part = split.parts().pop().filter(|_| split.has_memory_limit());
         self.gpu.size =
             part.and_then(|(gpu, program)| gpu.available_bytes(&program).or(self.gpu.size));
         self

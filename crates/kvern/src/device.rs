@@ -121,6 +121,14 @@ impl Device {
         &*self.cpu
     }
 
+    pub(crate) fn with_gpu(&self, gpu: Arc<dyn Backend>) -> Self {
+        Self { gpu: Some(gpu), ..self.clone() }
+    }
+
+    pub(crate) fn shared_gpu(&self) -> Option<Arc<dyn Backend>> {
+        self.gpu.clone()
+    }
+
     pub(crate) fn gpu(&self) -> Option<&dyn Backend> {
         self.gpu.as_deref()
     }

@@ -7,7 +7,7 @@ use kvern_formats::PAGE_TOKENS;
 use crate::budget::Budgets;
 use crate::forward::Forward;
 use crate::placement::Split;
-use crate::{CacheType, Device, DeviceKind, Error, MemoryUse, Model, Result, SessionOptions};
+use crate::{CacheType, Device, Error, MemoryUse, Model, Result, SessionOptions};
 
 /// A session that needs more of a GPU's memory than it can have. Each of the changes that are given
 /// would make it fit alone.
@@ -59,7 +59,7 @@ pub(crate) fn check(
     forward: &Forward,
     split: &Split<'_>,
 ) -> Result<()> {
-    if device.info().kind != DeviceKind::DiscreteGpu {
+    if !split.has_memory_limit() {
         return Ok(());
     }
     let tokens = options.context.unwrap_or(PAGE_TOKENS);

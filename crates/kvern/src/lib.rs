@@ -77,6 +77,7 @@ mod session;
 mod step;
 mod support;
 mod text_file;
+mod vetting;
 
 pub use kvern_formats::{self as formats, CacheType};
 pub use kvern_model::{

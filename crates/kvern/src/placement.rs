@@ -4,7 +4,7 @@ use kvern_ops::{Backend, CacheId, Executor, Op, OpKind, Program, Routing, Routin
 
 use crate::error::require;
 use crate::forward::Forward;
-use crate::{CachePlacement, Device, Fallback, Result, SessionOptions};
+use crate::{CachePlacement, Device, DeviceKind, Fallback, Result, SessionOptions};
 
 /// Where a session's work and cache went.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
@@ -73,6 +73,15 @@ impl<'a> Split<'a> {
         }
         placement.cpu_caches = caches.len() - placement.device_caches - placement.shared_caches;
         placement
+    }
+
+    /// Whether the GPU's part must fit a known size: a card's own memory, or the share of unified
+    /// memory that the system grants it.
+    pub fn has_memory_limit(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|(gpu, routing)| {
+            gpu.info().kind == DeviceKind::DiscreteGpu
+                || gpu.available_bytes(&routing.gpu_program()).is_some()
+        })
     }
 
     /// The kind of each op that runs on the GPU.

@@ -15,6 +15,7 @@ use crate::options::check_length;
 use crate::placement::Split;
 use crate::saved::Origin;
 use crate::step::choose_step;
+use crate::vetting::vet;
 use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit};
 
 /// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
@@ -75,8 +76,9 @@ pub struct Session {
 }
 
 impl Session {
-    /// Loads a model, with an empty cache and no sequences. One that a discrete GPU has no room for
-    /// is refused first, with [`Error::DoesNotFit`].
+    /// Loads a model, with an empty cache and no sequences. One that its GPU has no room for is refused
+    /// first, with [`Error::DoesNotFit`]. On a GPU or driver that kvern's tests have never run on, the
+    /// model's kernels are checked the first time, which takes a few seconds.
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         Self::for_sequences(model, device, options, 1)
     }
@@ -93,6 +95,11 @@ impl Session {
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
         fit::check(model, device, options, sequences, &forward, &split)?;
+        let vetted = vet(model, device, options)?;
+        let split = match &vetted {
+            Some(device) => Split::new(&forward, device, options)?,
+            None => split,
+        };
         let retention = Retention::of(&forward.program, options);
         Ok(Self {
             placement: split.placement(),

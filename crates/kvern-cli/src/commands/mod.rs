@@ -7,6 +7,7 @@ pub mod devices;
 pub mod ops;
 pub mod perplexity;
 pub mod plan;
+pub mod report;
 pub mod retrieval;
 pub mod run;
 pub mod serve;

@@ -40,6 +40,7 @@ impl Traits {
 pub(crate) struct Card {
     pub info: DeviceInfo,
     pub traits: Traits,
+    pub driver_version: i32,
     device: sys::CUdevice,
 }
 
@@ -103,15 +104,19 @@ fn describe(index: i32, driver_version: i32) -> Result<Card> {
     let mut info = DeviceInfo::new(format!("CUDA{index}"), name, kind);
     info.memory_bytes = Some(memory_bytes as u64);
     info.shares_host_memory = ask(Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)? != 0;
-    let is_hopper = (major, minor) == (9, 0) && !is_set("KVERN_CUDA_PORTABLE");
+    let is_like_consumer = is_set("KVERN_CUDA_PORTABLE");
+    let is_hopper = (major, minor) == (9, 0) && !is_like_consumer;
+    let shared_bytes = match is_like_consumer {
+        true => Traits::LEAST.shared_bytes,
+        false => ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+    };
     let traits = Traits {
         multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-        shared_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
-            as usize,
+        shared_bytes,
         is_hopper,
         overlaps_kernels: is_hopper && driver_version >= OVERLAPPING_DRIVER,
     };
-    Ok(Card { info, traits, device })
+    Ok(Card { info, traits, driver_version, device })
 }
 
 /// An opened card: its primary context, which other users of CUDA in the process share.

@@ -92,6 +92,7 @@ pub fn cases() -> Vec<Case> {
             products.extend([
                 (5, 48, 256, Form::Empty),
                 (1, 40, 14336, Form::Plain),
+                (1, 40, 28672, Form::Plain),
                 (256, 384, 256, Form::Plain),
             ]);
         }

@@ -10,6 +10,7 @@ mod experts;
 mod feedback;
 mod indexer;
 mod matmul;
+mod model_ops;
 mod recurrent;
 mod rows;
 mod streams;
@@ -18,6 +19,8 @@ mod vectors;
 
 use std::fmt;
 
+#[doc(hidden)]
+pub use model_ops::{CHECK_LIMITS, Mismatch, kernel_signature, mismatches};
 pub use recurrent::other_head_size_cases;
 pub use vectors::vector_cases;
 

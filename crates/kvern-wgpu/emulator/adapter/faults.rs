@@ -7,6 +7,7 @@ thread_local! {
     static COMMITTED: Cell<u64> = const { Cell::new(0) };
     static LOST: RefCell<Range<u64>> = const { RefCell::new(0..0) };
     static PLANTED: RefCell<Option<[String; 2]>> = const { RefCell::new(None) };
+    static DRIVER: RefCell<Option<String>> = const { RefCell::new(None) };
     static WORKING_SET: Cell<u64> = const { Cell::new(5 << 30) };
 }
 
@@ -29,6 +30,15 @@ pub fn plant_fault(right: &str, wrong: &str) {
 /// The `recommendedMaxWorkingSetSize` of adapters that are opened from now on.
 pub fn set_working_set(bytes: u64) {
     WORKING_SET.set(bytes);
+}
+
+/// Makes the adapter call itself an integrated GPU with this driver, and so one that is not trusted.
+pub fn pose_as_hardware(driver: &str) {
+    DRIVER.set(Some(driver.to_owned()));
+}
+
+pub(super) fn driver() -> Option<String> {
+    DRIVER.with_borrow(Clone::clone)
 }
 
 pub(super) fn working_set() -> u64 {

@@ -32,7 +32,7 @@ use wgpu::custom::{
 };
 
 use self::device::Device;
-pub use self::faults::{command_buffers, lose_command_buffers, plant_fault, set_working_set};
+pub use self::faults::{command_buffers, lose_command_buffers, plant_fault, pose_as_hardware, set_working_set};
 use crate::native::{HostPages, vulkan};
 
 /// Where `emulator/run` has built its parts.
@@ -107,6 +107,9 @@ impl AdapterInterface for Adapter {
         let mut info = wgpu::AdapterInfo::new(wgpu::DeviceType::Cpu, wgpu::Backend::Metal);
         info.name = format!("Apple's GPU, emulated with {} lanes", runtime::lanes());
         (info.subgroup_min_size, info.subgroup_max_size) = (4, 64);
+        if let Some(driver) = faults::driver() {
+            (info.device_type, info.driver) = (wgpu::DeviceType::IntegratedGpu, driver);
+        }
         info
     }
 

@@ -140,7 +140,12 @@ impl Engine {
     }
 
     fn abort(&mut self, slot: usize, error: Error) {
-        let task = self.scheduler.abort(self.session.cache_mut(), slot);
+        let cache = self.session.cache_mut();
+        let task = match error {
+            // Nothing is wrong with the sequence, so a later request can go on from it.
+            Error::Backend(ops::Error::Interrupted(_)) => self.scheduler.finish(cache, slot),
+            _ => self.scheduler.abort(cache, slot),
+        };
         self.report_failure(task.id, error);
     }
 

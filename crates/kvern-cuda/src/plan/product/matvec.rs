@@ -42,9 +42,11 @@ impl Job<'_> {
         self.tokens * self.column_tiles * (2 * TILE_COLUMNS + 80) + 256
     }
 
+    /// Half of the shared memory is left for weights on their way. A lone token makes do with a
+    /// quarter, since the matmul would be slower still.
     pub fn fits(&self, traits: Traits) -> bool {
-        self.tokens <= MOST_TOKENS
-            && self.activation_bytes() + self.formats.grid_bytes(0) <= traits.shared_bytes / 2
+        let room = traits.shared_bytes / 4 * if self.tokens == 1 { 3 } else { 2 };
+        self.tokens <= MOST_TOKENS && self.activation_bytes() + self.formats.grid_bytes(0) <= room
     }
 }
 
@@ -73,7 +75,7 @@ impl<'a> Block<'a> {
         blocks: impl Fn(usize) -> usize,
     ) -> Self {
         let Traits { multiprocessors, shared_bytes, .. } = traits;
-        let grid_room = (shared_bytes / 2 - job.activation_bytes()).min(MOST_GRID_BYTES);
+        let grid_room = (shared_bytes / 2).saturating_sub(job.activation_bytes()).min(MOST_GRID_BYTES);
         let table_bytes = job.formats.grid_bytes(grid_room) + CHOICES_BYTES;
         let room = shared_bytes - job.activation_bytes() - table_bytes;
         let tile_bytes = job.formats.sources().map(|source| source.format.tile_bytes as usize);

@@ -10,7 +10,7 @@ use crate::conformance::check::{distance, expect, length};
 
 /// What a type may lose of normal values: about 1.5 times the Lloyd-Max figure, which leaves room
 /// for padded blocks, and for error feedback moving error to where queries do not look.
-fn allowed_loss(ty: CacheType) -> f64 {
+pub(in crate::conformance) fn allowed_loss(ty: CacheType) -> f64 {
     match (ty, ty.bits()) {
         (CacheType::F32, _) => ROPE_ERROR,
         (CacheType::F16, _) => 4e-4,

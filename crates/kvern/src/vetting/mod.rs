@@ -1,0 +1,89 @@
+//! Checks a GPU's kernels before a model first relies on them, unless kvern's tests have run on that
+//! GPU and driver. Kernels that give wrong results are replaced by plainer ones, or by the CPU's.
+
+mod restricted;
+mod verdict;
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvern_ops::conformance::{CHECK_LIMITS, Mismatch, kernel_signature, mismatches};
+use kvern_ops::{Backend, Program, Routing, RoutingOptions};
+
+use self::restricted::Restricted;
+use self::verdict::{Record, Verdict};
+use crate::forward::Forward;
+use crate::{Device, Model, Result, SessionOptions};
+
+/// The device to use in place of this one, if its kernels cannot all be trusted with the model.
+pub(crate) fn vet(model: &Model, device: &Device, options: &SessionOptions) -> Result<Option<Device>> {
+    let Some(gpu) = device.shared_gpu().filter(|_| options.gpu_layers != Some(0)) else {
+        return Ok(None);
+    };
+    let setting = std::env::var_os("KVERN_CHECK_KERNELS");
+    let is_forced = setting.as_ref().is_some_and(|value| value != "0");
+    if !is_forced && (setting.is_some() || gpu.driver().is_proven) {
+        return Ok(None);
+    }
+
+    let program = sample_of_layers(model, options)?;
+    let signatures = program.ops().iter().map(|op| kernel_signature(&program, op));
+    let record = Record::of(&*gpu, &BTreeSet::from_iter(signatures));
+    let verdict = match record.recall().filter(|_| !is_forced) {
+        Some(verdict) => verdict,
+        None => {
+            let verdict = examine(&program, &*gpu, device.cpu())?;
+            record.keep(&verdict);
+            verdict
+        }
+    };
+
+    let name = &gpu.info().name;
+    for Mismatch { op, detail } in &verdict.mended {
+        tracing::warn!("{name} got {op} wrong ({detail}), so it runs plainer and slower kernels");
+    }
+    for Mismatch { op, detail } in &verdict.wrong {
+        tracing::warn!("{name} got {op} wrong ({detail}), so the CPU runs that");
+    }
+    if verdict == Verdict::default() {
+        return Ok(None);
+    }
+    tracing::warn!("please report this, with what `kvern report` prints");
+    let plainest = gpu.with_plainest_kernels().filter(|_| !verdict.mended.is_empty());
+    let gpu = Restricted::new(plainest.unwrap_or(gpu), verdict.wrong);
+    Ok(Some(device.with_gpu(Arc::new(gpu))))
+}
+
+/// The model's program, without the layers whose ops are all like earlier ones.
+fn sample_of_layers(model: &Model, options: &SessionOptions) -> Result<Program> {
+    let (step_tokens, step_outputs) = (CHECK_LIMITS.tokens, CHECK_LIMITS.outputs);
+    let options = SessionOptions { step_tokens, step_outputs, ..options.clone() };
+    let Forward { program, layer_starts, .. } = Forward::new(model, &options)?;
+    let (mut seen, mut is_kept) = (HashSet::new(), vec![true; program.ops().len()]);
+    for layer in layer_starts.windows(2).map(|bounds| bounds[0]..bounds[1]) {
+        let known = seen.len();
+        seen.extend(program.ops()[layer.clone()].iter().map(|op| kernel_signature(&program, op)));
+        is_kept[layer].fill(seen.len() > known);
+    }
+    Ok(program.subset(|index| is_kept[index]))
+}
+
+fn examine(program: &Program, gpu: &dyn Backend, cpu: &dyn Backend) -> Result<Verdict> {
+    let (name, driver, start) = (&gpu.info().name, gpu.driver().description, Instant::now());
+    tracing::info!("checking this model's kernels on {name} with {driver}, which is done once");
+    let check = |gpu: &dyn Backend| {
+        let routing = Routing::plan(program, gpu, &RoutingOptions::default())?;
+        mismatches(program, routing.load(gpu, cpu)?, cpu)
+    };
+    let mut verdict = Verdict { wrong: check(gpu)?, mended: Vec::new() };
+    if let Some(plainest) = gpu.with_plainest_kernels().filter(|_| !verdict.wrong.is_empty()) {
+        let wrong = check(&*plainest)?;
+        if wrong.len() < verdict.wrong.len() {
+            verdict.wrong.retain(|first| wrong.iter().all(|second| second.op != first.op));
+            verdict = Verdict { mended: verdict.wrong, wrong };
+        }
+    }
+    tracing::info!("the check took {:.1} s", start.elapsed().as_secs_f64());
+    Ok(verdict)
+}
