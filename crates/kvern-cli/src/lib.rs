@@ -21,7 +21,8 @@ use anyhow::Result;
 use crate::command_line::{Cli, Command};
 pub use crate::command_line::{Parsed, parse};
 use crate::commands::{
-    bench, chat, completions, devices, ops, perplexity, plan, report, retrieval, run, serve, tokenize,
+    bench, chat, completions, devices, ops, perplexity, plan, report, retrieval, run, serve,
+    tokenize,
 };
 use crate::output::note;
 

@@ -35,6 +35,7 @@ pub fn start(is_verbose: bool, is_server: bool) -> io::Result<Log> {
         Targets::new()
             .with_default(LevelFilter::WARN)
             .with_target("kvern_server", LevelFilter::INFO)
+            .with_target("kvern::vetting", LevelFilter::INFO)
     };
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(writer)

@@ -31,7 +31,9 @@ mod weights;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use kvern_ops::gpu::check_placement;
-use kvern_ops::{Backend, DeviceInfo, DeviceKind, Driver, Error, Executor, HostBuffer, Op, Program, Result};
+use kvern_ops::{
+    Backend, DeviceInfo, DeviceKind, Driver, Error, Executor, HostBuffer, Op, Program, Result,
+};
 
 use crate::driver::{Context, Mapping, Traits};
 use crate::executor::CudaExecutor;
@@ -146,7 +148,8 @@ impl Backend for CudaBackend {
         let version = self.gpu.context.card.driver_version;
         let is_hopper = self.gpu.traits().is_hopper;
         let kernels = if is_hopper { "Hopper's" } else { "portable" };
-        let description = format!("CUDA {}.{}, {kernels} kernels", version / 1000, version % 1000 / 10);
+        let description =
+            format!("CUDA {}.{}, {kernels} kernels", version / 1000, version % 1000 / 10);
         Driver::new(description, is_hopper && version / 1000 == 13)
     }
 }

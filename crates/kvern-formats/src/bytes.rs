@@ -53,7 +53,9 @@ impl SharedBytes {
     /// and this view's offset in it. `None` for bytes that are not mapped.
     pub fn mapping(&self) -> Option<(&[u8], usize)> {
         match &*self.storage {
-            Storage::Mapped(mapping) | Storage::Anonymous(mapping) => Some((mapping, self.range.start)),
+            Storage::Mapped(mapping) | Storage::Anonymous(mapping) => {
+                Some((mapping, self.range.start))
+            }
             Storage::Owned(_) => None,
         }
     }

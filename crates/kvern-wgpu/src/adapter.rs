@@ -37,7 +37,8 @@ fn of_api(api: wgpu::Backends) -> Vec<wgpu::Adapter> {
     if let Some(emulated) = crate::emulator::adapter() {
         return Vec::from_iter((api == wgpu::Backends::METAL).then_some(emulated));
     }
-    let adapters = instance(api).map(|instance| pollster::block_on(instance.enumerate_adapters(api)));
+    let adapters =
+        instance(api).map(|instance| pollster::block_on(instance.enumerate_adapters(api)));
     adapters.unwrap_or_default()
 }
 

@@ -70,7 +70,8 @@ impl Offer {
             return Ok(self.at_width(widest));
         }
         let Some(guess) = self.at_width(32.clamp(narrowest, widest)) else { return Ok(None) };
-        let shader = guess.shader(Shader::new(), Fragments::SUBGROUPS).file(wgsl!("subgroup_width"));
+        let shader =
+            guess.shader(Shader::new(), Fragments::SUBGROUPS).file(wgsl!("subgroup_width"));
         let kernel = gpu.kernel("subgroup width", &shader)?;
         let report = gpu.allocate("a report", 4 * u64::from(4 + self.side * self.side))?;
         gpu.attempt("finding its subgroups' width", || {
@@ -164,7 +165,11 @@ mod tests {
     fn is_used(backend: Backend, name: &str, width: u32, side: u32, kib: u32) -> bool {
         let mut info = AdapterInfo::new(DeviceType::IntegratedGpu, backend);
         info.name = name.to_owned();
-        let limits = Limits { max_compute_workgroup_storage_size: kib << 10, max_compute_invocations_per_workgroup: 1024, ..Limits::default() };
+        let limits = Limits {
+            max_compute_workgroup_storage_size: kib << 10,
+            max_compute_invocations_per_workgroup: 1024,
+            ..Limits::default()
+        };
         let shape = CooperativeMatrixProperties {
             m_size: side,
             n_size: side,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
 
 use kvern_formats::householder_both_ways;
 use kvern_ops::{DeviceInfo, Error, Result};
@@ -24,7 +25,9 @@ fn check_adapter(adapter: &wgpu::Adapter, info: &DeviceInfo) -> Result<()> {
     let (features, limits) = (adapter.features(), adapter.limits());
     let subgroups = match adapter.get_info().backend {
         wgpu::Backend::Dx12 => "subgroup operations, for which dxcompiler.dll must be on the PATH",
-        wgpu::Backend::Metal => "subgroup operations, which Apple's chips have from the A14 and M1 on",
+        wgpu::Backend::Metal => {
+            "subgroup operations, which Apple's chips have from the A14 and M1 on"
+        }
         _ => "subgroup operations",
     };
     let needs = [
@@ -79,7 +82,8 @@ impl Gpu {
         let traits = Traits::of(&adapter, info.shares_host_memory);
         let offer = Offer::of(&adapter);
         let mut required_features = Features::SUBGROUP | Features::IMMEDIATES;
-        required_features |= adapter.features() & (Features::TIMESTAMP_QUERY | Features::SHADER_F16);
+        required_features |=
+            adapter.features() & (Features::TIMESTAMP_QUERY | Features::SHADER_F16);
         required_features.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, offer.is_some());
         required_features.set(Features::MAPPABLE_PRIMARY_BUFFERS, traits.hides_lost_work);
         required_features.set(Features::PASSTHROUGH_SHADERS, facts.backend == wgpu::Backend::Metal);
@@ -180,6 +184,32 @@ impl Gpu {
         let kernel = Arc::new(Kernel::compile(self, label, shader)?);
         lock(&self.kernels).insert(shader.clone(), Arc::clone(&kernel));
         Ok(kernel)
+    }
+
+    /// Compiles those of some labelled shaders that are new, on a thread for each core. Those have
+    /// more stack than an app's background threads, too.
+    pub fn compile<'a>(&self, shaders: impl Iterator<Item = (&'a str, &'a Shader)>) -> Result<()> {
+        let mut missing: HashMap<_, _> = shaders.map(|(label, shader)| (shader, label)).collect();
+        missing.retain(|shader, _| !lock(&self.kernels).contains_key(*shader));
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let missing = Mutex::new(missing.into_iter());
+        let next = || lock(&missing).next();
+        let compile_some = || {
+            std::iter::from_fn(next)
+                .try_for_each(|(shader, label)| self.kernel(label, shader).map(drop))
+        };
+        thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, compile_some).ok();
+            let helpers = Vec::from_iter((0..threads).filter_map(spawn));
+            for helper in helpers {
+                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            }
+            // There is something left only if no thread could start.
+            compile_some()
+        })
     }
 
     /// A vector that is not zero, for copies to mark their receipts with.

@@ -22,11 +22,11 @@ pub mod emulator;
 mod executor;
 mod fragments;
 mod gpu;
-mod native;
 mod kernel;
 mod memory;
 #[cfg(any(target_vendor = "apple", feature = "metal-emulator"))]
 mod msl;
+mod native;
 mod plan;
 mod profile;
 mod shader;
@@ -126,7 +126,8 @@ impl Backend for WgpuBackend {
     fn driver(&self) -> Driver {
         let wgpu::AdapterInfo { backend, name, driver, driver_info, .. } = &self.gpu.facts;
         let is_hopper = ["NVIDIA H100", "NVIDIA H200"].iter().any(|card| name.starts_with(card));
-        let is_tested = *backend == wgpu::Backend::Vulkan && is_hopper && driver_info.starts_with("580.");
+        let is_tested =
+            *backend == wgpu::Backend::Vulkan && is_hopper && driver_info.starts_with("580.");
         // A software adapter is only for tests, and its check would take minutes.
         let is_proven = is_tested || self.info().kind == DeviceKind::SoftwareGpu;
         let system = native::system_version();

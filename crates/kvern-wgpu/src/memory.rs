@@ -127,7 +127,8 @@ impl Gpu {
     /// The same for several ranges. It waits once for each [`TRANSFER_BYTES`].
     pub fn upload_ranges(&self, ranges: &Ranges<'_>, mut bytes: &[u8]) -> Result<()> {
         for (pieces, len) in transfers(ranges, TRANSFER_BYTES) {
-            let staging = self.staging(bytes.split_off(..len).expect("the ranges fit the bytes"))?;
+            let staging =
+                self.staging(bytes.split_off(..len).expect("the ranges fit the bytes"))?;
             let copies = |encoder: &mut wgpu::CommandEncoder| {
                 for Piece { buffer, offset, place, size } in pieces {
                     encoder.copy_buffer_to_buffer(&staging, place, buffer, offset, size);

@@ -64,6 +64,11 @@ impl Shader {
         Self { directives, ..self }
     }
 
+    /// Lets the kernel compute in f16. Any directives that it has already include that.
+    pub fn with_f16(self) -> Self {
+        if self.directives.is_empty() { self.with_directives("enable f16;\n") } else { self }
+    }
+
     pub fn with_threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }

@@ -22,7 +22,7 @@ pub(crate) struct Traits {
     pub wide_threads: usize,
     /// Whether kernels may compute in f16.
     pub has_f16: bool,
-    /// Whether four products of bytes take one instruction. If not, the matvec multiplies floats.
+    /// Whether four products of bytes take one instruction.
     pub has_byte_products: bool,
     pub fragments: Option<Fragments>,
     /// Whether its compiler is so slow that loops must stay rolled.
@@ -70,11 +70,12 @@ impl Traits {
         let most_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
         let most_threads =
             limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        let has_f16 = adapter.features().contains(Features::SHADER_F16);
         let own = Self {
             // Kernels hold byte addresses in 32 bits, and look a little past the one they want.
             binding_bytes: most_bytes.min(0xffff_0000) & !0xffff,
             wide_threads: most_threads as usize,
-            has_f16: adapter.features().contains(Features::SHADER_F16),
+            has_f16,
             has_byte_products: !is_metal,
             fragments: None,
             is_software,
@@ -85,7 +86,11 @@ impl Traits {
                 false => SMALL_SUBMISSION_FLOPS,
             },
         };
-        if is_like_apple() { own.like_apple() } else { own }
+        if !is_like_apple() {
+            return own;
+        }
+        // Counting submissions shares memory with the host, which on a card means the bus.
+        Self { hides_lost_work: is_metal || !is_discrete, ..own.like_apple() }
     }
 
     /// With the kernels, the layout and the submissions that Apple's GPUs get.
@@ -102,16 +107,13 @@ impl Traits {
         }
     }
 
-    /// With the kernels that ask least of a driver: no cooperative matrices, no f16, no products of
-    /// bytes, and small workgroups.
+    /// With the kernels that ask least of a driver: no cooperative matrices, no f16, and small workgroups.
     pub fn plainest(self) -> Self {
-        Self {
-            wide_threads: Self::LEAST.wide_threads,
-            has_f16: false,
-            has_byte_products: false,
-            fragments: None,
-            ..self
-        }
+        Self { wide_threads: Self::LEAST.wide_threads, has_f16: false, fragments: None, ..self }
+    }
+
+    pub fn has_half_matvec(&self) -> bool {
+        self.has_f16 && !self.has_byte_products
     }
 
     /// Checks that a kernel can bind this much.

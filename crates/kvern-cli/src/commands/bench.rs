@@ -199,7 +199,10 @@ fn measure_model(
                 type_v: value_type.name(),
             };
             for &test in tests {
-                if !args.no_warmup {
+                // A prompt of a few tokens is over before an idle GPU has raised its clocks.
+                let is_short = (1..WARM_UP_TOKENS).contains(&test.n_prompt);
+                let warm_ups = if is_short { WARM_UP_TOKENS } else { 1 };
+                for _ in (0..warm_ups).filter(|_| !args.no_warmup) {
                     bench.time(Test { n_gen: test.n_gen.min(WARM_UP_TOKENS), ..test })?;
                 }
                 let times = (0..args.repetitions.get()).map(|_| bench.time(test));

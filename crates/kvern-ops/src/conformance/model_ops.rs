@@ -41,7 +41,8 @@ pub struct Mismatch {
 
 /// What decides an op's kernels. Of ops that are alike in this, only the first needs a check.
 pub fn kernel_signature(program: &Program, op: &Op) -> String {
-    let mut matrices = Vec::from_iter(op.matrices().iter().map(|it| (it.ty(), it.rows(), it.cols())));
+    let mut matrices =
+        Vec::from_iter(op.matrices().iter().map(|it| (it.ty(), it.rows(), it.cols())));
     matrices.dedup();
     let buffers = [op.reads(), op.writes()].concat().into_iter();
     let widths = Vec::from_iter(buffers.map(|id| program.buffers()[id.0].width));
@@ -69,6 +70,11 @@ pub fn mismatches(
     for executor in [&mut walk.tested, &mut walk.plain, &mut walk.reader] {
         executor.reserve(CAPACITY)?;
     }
+    // This compiles side by side. A kernel that does not compile fails again below, under its op's name.
+    match walk.tested.warm_up() {
+        Err(Error::Device(_)) => {}
+        outcome => outcome?,
+    }
     (0..STEPS.len()).try_for_each(|index| walk.step(&batch(index)?))?;
     Ok(walk.found)
 }
@@ -79,7 +85,8 @@ fn batch(index: usize) -> Result<Batch> {
     let tokens = Vec::from_iter((position..position + count).map(|at| (37 * at % 61) as u32));
     // The deep step sees the second page again and again.
     let last = (position + count - 1) / PAGE_TOKENS;
-    let pages = Vec::from_iter((0..=last).map(|page| page.min(1 + usize::from(page == last)) as u32));
+    let pages =
+        Vec::from_iter((0..=last).map(|page| page.min(1 + usize::from(page == last)) as u32));
     let span = Span::new(&tokens, position, 0, &pages)
         .with_window_pages(&pages)
         .with_states((index > 0).then_some(1 - index % 2), index % 2)
@@ -133,7 +140,9 @@ impl Walk<'_> {
             }
             let expected = self.run_on_host(batch, index, &values)?;
             let verdict = match actual {
-                Ok(actual) => self.judge(op, batch, &values, [&actual, &expected])?.map(|()| actual),
+                Ok(actual) => {
+                    self.judge(op, batch, &values, [&actual, &expected])?.map(|()| actual)
+                }
                 failure => failure,
             };
             values.extend(verdict.unwrap_or_else(|fault| {
@@ -157,7 +166,13 @@ impl Walk<'_> {
     }
 
     /// Runs the ops from `first` to `last` in one call, and gives what the last wrote.
-    fn run_tested(&mut self, batch: &Batch, first: usize, last: usize, before_each: &[Values]) -> Result<Values> {
+    fn run_tested(
+        &mut self,
+        batch: &Batch,
+        first: usize,
+        last: usize,
+        before_each: &[Values],
+    ) -> Result<Values> {
         let mut is_settled = HashSet::new();
         for (op, before) in self.program.ops().iter().zip(before_each).skip(first) {
             for buffer in op.reads().into_iter().filter(|&buffer| is_settled.insert(buffer)) {
@@ -207,7 +222,9 @@ impl Walk<'_> {
                     // Below its budget, a token has no list.
                     Op::Indexer(_) if batch.segments()[0].position < 4 * width => 0.0,
                     Op::Indexer(_) | Op::TopK(_) => missing_share(actual, expected),
-                    _ => row_error(actual, expected, held.map(|held| &held[row * width..][..width])),
+                    _ => {
+                        row_error(actual, expected, held.map(|held| &held[row * width..][..width]))
+                    }
                 };
                 if error.is_nan() || error > ERROR {
                     return Ok(Err(format!("row {row} has a relative error of {error:.2}")));
@@ -239,7 +256,9 @@ impl Walk<'_> {
                 // Two encoders may each lose so much, in other directions.
                 let error = row_error(&actual, &expected, None);
                 if error.is_nan() || error > 1.5 * allowed_loss(page.ty()) + 0.01 {
-                    return Ok(Err(format!("a page of {region:?} has a relative error of {error:.2}")));
+                    return Ok(Err(format!(
+                        "a page of {region:?} has a relative error of {error:.2}"
+                    )));
                 }
             }
         }
@@ -247,7 +266,12 @@ impl Walk<'_> {
     }
 }
 
-fn written(executor: &mut dyn Executor, program: &Program, batch: &Batch, op: usize) -> Result<Values> {
+fn written(
+    executor: &mut dyn Executor,
+    program: &Program,
+    batch: &Batch,
+    op: usize,
+) -> Result<Values> {
     let values = program.ops()[op].writes().into_iter().map(|buffer| {
         let spec = &program.buffers()[buffer.0];
         let mut values = vec![0.0; batch.rows(spec.rows) * spec.width];
@@ -257,7 +281,12 @@ fn written(executor: &mut dyn Executor, program: &Program, batch: &Batch, op: us
     values.collect()
 }
 
-fn region_bytes(executor: &mut dyn Executor, program: &Program, cache: CacheId, region: Region) -> Result<Vec<u8>> {
+fn region_bytes(
+    executor: &mut dyn Executor,
+    program: &Program,
+    cache: CacheId,
+    region: Region,
+) -> Result<Vec<u8>> {
     let mut bytes = vec![0; region.bytes(&program.caches()[cache.0].shape, CAPACITY)];
     executor.read_cache(cache, region, 0, &mut bytes).map(|()| bytes)
 }

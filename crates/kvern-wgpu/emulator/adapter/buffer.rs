@@ -57,7 +57,10 @@ impl Buffer {
     }
 
     pub fn range(&self, range: Range<u64>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.size(), "{range:?} is outside {self:?}");
+        assert!(
+            range.start <= range.end && range.end <= self.size(),
+            "{range:?} is outside {self:?}"
+        );
         // SAFETY: the range lies inside.
         let start = unsafe { self.bytes.cast::<u8>().add(range.start as usize) };
         let bytes = NonNull::slice_from_raw_parts(start, (range.end - range.start) as usize);

@@ -70,7 +70,8 @@ fn load(cpp: &str) -> Result<(Library, Entry), String> {
     let library = folder.join(format!("{hash:016x}.so"));
     if !library.exists() {
         let writer = format!("{}-{:?}", std::process::id(), std::thread::current().id());
-        let [source, draft] = ["metal", "draft"].map(|kind| folder.join(format!("{writer}.{kind}")));
+        let [source, draft] =
+            ["metal", "draft"].map(|kind| folder.join(format!("{writer}.{kind}")));
         std::fs::write(&source, cpp).map_err(|error| error.to_string())?;
         let compiled = Command::new(folder.join("compile")).args([&source, &draft]).output();
         let compiled = compiled.map_err(|error| error.to_string())?;

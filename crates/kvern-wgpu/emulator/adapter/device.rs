@@ -35,11 +35,13 @@ impl fmt::Debug for Failure {
 pub(super) struct Device {
     features: wgpu::Features,
     failure: Failure,
+    /// A text to replace in each kernel, and its replacement.
+    planted: Option<[String; 2]>,
 }
 
 impl Device {
     pub fn new(features: wgpu::Features) -> Self {
-        Self { features, failure: Failure::default() }
+        Self { features, failure: Failure::default(), planted: faults::planted() }
     }
 
     pub fn new_queue(&self) -> Queue {
@@ -83,7 +85,11 @@ impl DeviceInterface for Device {
         &self,
         wanted: &wgpu::ShaderModuleDescriptorPassthrough<'_>,
     ) -> DispatchShaderModule {
-        let source = faults::with_planted(wanted.msl.as_deref().expect("Metal takes only its own"));
+        let source = wanted.msl.as_deref().expect("Metal takes only its own");
+        let source = match &self.planted {
+            Some([right, wrong]) => source.replace(right, wrong),
+            None => source.to_owned(),
+        };
         let threads = wanted.entry_points[0].workgroup_size.0;
         let kernel = Kernel::new(wanted.label.unwrap_or_default(), source, threads);
         DispatchShaderModule::custom(Pipeline(Arc::new(kernel)))
@@ -104,7 +110,10 @@ impl DeviceInterface for Device {
         DispatchBindGroupLayout::custom(Layout)
     }
 
-    fn create_pipeline_layout(&self, _: &wgpu::PipelineLayoutDescriptor<'_>) -> DispatchPipelineLayout {
+    fn create_pipeline_layout(
+        &self,
+        _: &wgpu::PipelineLayoutDescriptor<'_>,
+    ) -> DispatchPipelineLayout {
         DispatchPipelineLayout::custom(Layout)
     }
 
@@ -121,7 +130,10 @@ impl DeviceInterface for Device {
         DispatchBuffer::custom(Buffer::new(wanted))
     }
 
-    fn create_command_encoder(&self, _: &wgpu::CommandEncoderDescriptor<'_>) -> DispatchCommandEncoder {
+    fn create_command_encoder(
+        &self,
+        _: &wgpu::CommandEncoderDescriptor<'_>,
+    ) -> DispatchCommandEncoder {
         DispatchCommandEncoder::custom(Recording::default())
     }
 
@@ -139,7 +151,10 @@ impl DeviceInterface for Device {
         Box::pin(ready(None))
     }
 
-    unsafe fn create_pipeline_cache(&self, _: &wgpu::PipelineCacheDescriptor<'_>) -> DispatchPipelineCache {
+    unsafe fn create_pipeline_cache(
+        &self,
+        _: &wgpu::PipelineCacheDescriptor<'_>,
+    ) -> DispatchPipelineCache {
         unimplemented!()
     }
 

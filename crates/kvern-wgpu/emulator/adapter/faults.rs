@@ -22,7 +22,7 @@ pub fn lose_command_buffers(coming: Range<u64>) {
     LOST.set(now + coming.start..now.saturating_add(coming.end));
 }
 
-/// Replaces a text in the source of each kernel that is made from now on.
+/// Replaces a text in the source of each kernel, on devices that are opened from now on.
 pub fn plant_fault(right: &str, wrong: &str) {
     PLANTED.set(Some([right.to_owned(), wrong.to_owned()]));
 }
@@ -55,9 +55,6 @@ pub(super) fn commit(commands: usize) -> usize {
     }
 }
 
-pub(super) fn with_planted(source: &str) -> String {
-    PLANTED.with_borrow(|planted| match planted {
-        Some([right, wrong]) => source.replace(right, wrong),
-        None => source.to_owned(),
-    })
+pub(super) fn planted() -> Option<[String; 2]> {
+    PLANTED.with_borrow(Clone::clone)
 }

@@ -32,7 +32,9 @@ use wgpu::custom::{
 };
 
 use self::device::Device;
-pub use self::faults::{command_buffers, lose_command_buffers, plant_fault, pose_as_hardware, set_working_set};
+pub use self::faults::{
+    command_buffers, lose_command_buffers, plant_fault, pose_as_hardware, set_working_set,
+};
 use crate::native::{HostPages, vulkan};
 
 /// Where `emulator/run` has built its parts.
@@ -74,7 +76,10 @@ struct Adapter;
 
 /// As wgpu describes an M1.
 impl AdapterInterface for Adapter {
-    fn request_device(&self, wanted: &wgpu::DeviceDescriptor<'_>) -> Pin<Box<dyn RequestDeviceFuture>> {
+    fn request_device(
+        &self,
+        wanted: &wgpu::DeviceDescriptor<'_>,
+    ) -> Pin<Box<dyn RequestDeviceFuture>> {
         assert!(self.features().contains(wanted.required_features));
         let device = Device::new(wanted.required_features);
         let queue = DispatchQueue::custom(device.new_queue());

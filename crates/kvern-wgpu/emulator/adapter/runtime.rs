@@ -83,6 +83,10 @@ pub(super) unsafe fn dispatch(
     unsafe {
         let dispatch = LIBRARY.get::<Dispatch>(b"dispatch").unwrap();
         let failure = dispatch(entry.run, buffers.as_ptr(), &groups, threads, entry.memory);
-        if failure.is_null() { Ok(()) } else { Err(CStr::from_ptr(failure).to_string_lossy().into()) }
+        if failure.is_null() {
+            Ok(())
+        } else {
+            Err(CStr::from_ptr(failure).to_string_lossy().into())
+        }
     }
 }

@@ -248,7 +248,9 @@ impl Executor for GpuExecutor {
             let own = bytes.split_off(..len).expect("the total is checked");
             match place {
                 Place::Host(host, range) => {
-                    host.lock().slice_mut(range.region, range.bytes.start, len)?.copy_from_slice(own);
+                    host.lock()
+                        .slice_mut(range.region, range.bytes.start, len)?
+                        .copy_from_slice(own);
                 }
                 Place::Device(ranges) => self.gpu.upload_ranges(&ranges, own)?,
             }
@@ -263,7 +265,11 @@ impl Executor for GpuExecutor {
             let own = bytes.split_off_mut(..len).expect("the total is checked");
             match place {
                 Place::Host(host, range) => {
-                    own.copy_from_slice(host.lock().slice_mut(range.region, range.bytes.start, len)?);
+                    own.copy_from_slice(host.lock().slice_mut(
+                        range.region,
+                        range.bytes.start,
+                        len,
+                    )?);
                 }
                 Place::Device(ranges) => self.gpu.download(&ranges, &self.readback, own)?,
             }
@@ -276,10 +282,7 @@ impl Executor for GpuExecutor {
         if self.gpu.traits.is_software {
             return Ok(());
         }
-        for (kernel, dispatch) in self.kernels.iter_mut().zip(&self.plan.dispatches) {
-            *kernel = Some(self.gpu.kernel(&dispatch.label, &dispatch.shader)?);
-        }
-        Ok(())
+        self.compile(0..self.plan.dispatches.len())
     }
 
     fn memory(&self) -> MemoryUse {

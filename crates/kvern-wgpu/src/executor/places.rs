@@ -14,7 +14,10 @@ pub(super) enum Place<'a> {
 
 impl GpuExecutor {
     /// Checks some ranges, and gives their places in order, each with its bytes.
-    pub(super) fn places<'a>(&'a self, ranges: &'a [CacheRange]) -> Result<Vec<(Place<'a>, usize)>> {
+    pub(super) fn places<'a>(
+        &'a self,
+        ranges: &'a [CacheRange],
+    ) -> Result<Vec<(Place<'a>, usize)>> {
         let mut places = Vec::new();
         for range in ranges {
             let (cache, len) = (self.cache(range.cache)?, range.bytes.len());

@@ -23,12 +23,22 @@ impl GpuExecutor {
         })
     }
 
+    /// A launch over nothing is compiled too, so that a page's first seal does not stall the text.
+    /// Software adapters compile too slowly for that.
+    fn needs_kernel(&self, launch: &Launch) -> bool {
+        !launch.is_empty() || !self.gpu.traits.is_software
+    }
+
+    /// Compiles some of the plan's dispatches side by side.
+    pub(super) fn compile(&self, dispatches: impl Iterator<Item = usize>) -> Result<()> {
+        let new = dispatches.filter(|&index| self.kernels[index].is_none());
+        let new = new.map(|index| &self.plan.dispatches[index]);
+        self.gpu.compile(new.map(|dispatch| (dispatch.label.as_str(), &dispatch.shader)))
+    }
+
     /// Makes sure that a launch has its pipeline and its bind group.
     fn ready(&mut self, launch: Launch) -> Result<()> {
-        // A launch over nothing is compiled too, so that a page's first seal does not stall the
-        // text. Software adapters compile too slowly for that.
-        let is_needed = !launch.is_empty() || !self.gpu.traits.is_software;
-        if self.bind_groups[launch.dispatch].is_some() || !is_needed {
+        if self.bind_groups[launch.dispatch].is_some() || !self.needs_kernel(&launch) {
             return Ok(());
         }
         let dispatch = &self.plan.dispatches[launch.dispatch];
@@ -82,6 +92,8 @@ impl GpuExecutor {
     }
 
     pub(super) fn submit_step(&mut self, touches_host: bool) -> Result<()> {
+        let needed = self.launches.iter().filter(|launch| self.needs_kernel(launch));
+        self.compile(needed.map(|launch| launch.dispatch))?;
         for launches in self.launches.submissions() {
             launches.clone().try_for_each(|index| self.ready(self.launches[index]))?;
             let is_last = launches.end == self.launches.len();

@@ -11,7 +11,9 @@ pub(crate) mod vulkan;
 use std::ptr::NonNull;
 
 #[cfg(target_vendor = "apple")]
-pub(crate) use metal::{import, is_offered, memory_bytes, open, process_bytes_left, system_version};
+pub(crate) use metal::{
+    import, is_offered, memory_bytes, open, process_bytes_left, system_version,
+};
 #[cfg(target_os = "macos")]
 pub(crate) use residency::Residency;
 #[cfg(all(not(target_vendor = "apple"), not(feature = "metal-emulator")))]

@@ -6,8 +6,8 @@ use kvern_ops::{Append, Result};
 use super::formats::{SIDES, chunk_columns};
 use super::layer::{LayerParams, query_shader};
 use super::{Binding, Planner, Step, check_groups, index_of, named};
-use crate::traits::Traits;
 use crate::shader::{Shader, wgsl};
+use crate::traits::Traits;
 
 /// The kernel that stores rows, and its workgroups for each token.
 fn append_shader(

@@ -13,9 +13,9 @@ use super::layer::{
     LayerParams, SPLITS_APART, columns, head_shader, query_shader, query_shader_for, with_tiles,
 };
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
-use crate::traits::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::{List, SHORT_SEGMENT};
+use crate::traits::Traits;
 use crate::weights::RUN;
 
 /// The queries of one workgroup.
@@ -45,7 +45,7 @@ fn decode_kernel(head: Shader, layout: &CacheLayout, traits: Traits) -> Kernel {
     let shader = shader.file(wgsl!("attention/decode"));
     let is_kv4 = SIDES.into_iter().all(|(_, side)| layout.page(side).ty() == CacheType::Kv4);
     let (shader, busy) = if is_kv4 && traits.has_f16 && layout.head_size() <= WIDEST_HALF_HEAD {
-        (shader.with_directives("enable f16;\n").file(wgsl!("attention/half_runs")), 256)
+        (shader.with_f16().file(wgsl!("attention/half_runs")), 256)
     } else {
         (shader.file(wgsl!("attention/float_runs")), 1024)
     };
@@ -93,7 +93,8 @@ struct Cost {
 
 impl Cost {
     fn of(self, list: List) -> u64 {
-        let most = self.reach.map_or(u64::MAX, |reach| (reach as u64).saturating_mul(list.tokens as u64));
+        let most =
+            self.reach.map_or(u64::MAX, |reach| (reach as u64).saturating_mul(list.tokens as u64));
         self.each_position * list.visible.min(most)
     }
 }

@@ -5,8 +5,8 @@ use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Rotation, STRIP_COLUMNS
 use super::formats::SIDES;
 use super::layer::{are_windows_alike, fact_loads, has_one_scale, with_tiles};
 use crate::fragments::Fragments;
-use crate::traits::Traits;
 use crate::shader::{Shader, TABLE_ENTRIES, wgsl};
+use crate::traits::Traits;
 
 /// The rows that are unpacked at a time: one run of the values' codes.
 const STEP: usize = 32;

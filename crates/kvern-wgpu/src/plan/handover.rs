@@ -1,5 +1,5 @@
-//! A matvec over quantised weights reads its activations in runs, with sums beside each, and on most
-//! GPUs rounded to bytes. For a few tokens, the op before it leaves them so, where it can.
+//! A matvec over quantised weights reads its activations in runs, with sums beside each, rounded to
+//! bytes or to f16. For a few tokens, the op before it leaves them so, where it can.
 
 use kvern_formats::Norm;
 use kvern_ops::{BufferId, Experts, GatedProject, Op, OpView, Project, Result};
@@ -15,7 +15,7 @@ pub(super) const HANDED_TOKENS: usize = 4;
 
 /// The 16-byte vectors in a run of handed activations.
 pub(super) fn handed_vectors(traits: Traits) -> usize {
-    if traits.has_byte_products { RUN / 16 + 1 } else { RUN / 4 + 1 }
+    if traits.has_half_matvec() { RUN / 8 + 1 } else { RUN / 16 + 1 }
 }
 
 /// Where a kernel leaves rounded activations, and the norm that it weighs them with.

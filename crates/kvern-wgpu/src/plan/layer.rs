@@ -10,9 +10,9 @@ use kvern_ops::{Attention, Region, Result};
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
 use super::{Binding, Bindings, Planner, Scratch, named};
-use crate::traits::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::{List, SHORT_SEGMENT, Tables};
+use crate::traits::Traits;
 
 /// The most queries that a workgroup of attention takes, and so may read beyond the last.
 const MOST_QUERIES: usize = 128;

@@ -4,8 +4,8 @@ use kvern_formats::WeightType;
 
 use super::handover::Handover;
 use crate::fragments::Fragments;
-use crate::traits::Traits;
 use crate::shader::{Shader, THREADS, wgsl};
+use crate::traits::Traits;
 use crate::weights::RUN;
 
 /// The threads that keep a large GPU's memory busy.
@@ -86,9 +86,9 @@ pub(super) struct Recipe {
 
 /// The file with which a matvec multiplies runs of this type.
 pub(super) fn run_file(ty: WeightType, traits: Traits) -> &'static str {
-    match ty.dense().is_some() || traits.has_byte_products {
-        true => wgsl!("product/matvec_run"),
-        false => wgsl!("product/matvec_float_run"),
+    match ty.dense().is_none() && traits.has_half_matvec() {
+        true => wgsl!("product/matvec_half_run"),
+        false => wgsl!("product/matvec_run"),
     }
 }
 

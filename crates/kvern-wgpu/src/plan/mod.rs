@@ -34,9 +34,9 @@ use kvern_ops::{
 
 pub(crate) use self::launches::{Launch, Launches, MOST_SUBMITTED};
 pub(crate) use self::seal::metric_tables;
-use crate::traits::Traits;
 use crate::shader::Shader;
 use crate::tables::Tables;
+use crate::traits::Traits;
 use crate::weights::{self, Part};
 
 /// The most workgroups along one axis that every device takes.

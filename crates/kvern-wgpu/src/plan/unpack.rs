@@ -68,6 +68,9 @@ impl Planner<'_, '_> {
         spare_bytes: usize,
     ) -> Result<(Shader, Bindings)> {
         let mut shader = shader.file(wgsl!("weights/runs"));
+        if self.traits.has_half_matvec() {
+            shader = shader.with_f16();
+        }
         if all.iter().any(|weights| weights.ty.dense().is_none()) {
             shader = shader
                 .table("IQ4_LEVELS", IQ4_LEVELS.map(f32::from))

@@ -15,8 +15,8 @@ use kvern_ops::Result;
 
 pub(crate) use self::blocks::{Blocks, RUN, grid_words};
 use crate::gpu::{Gpu, lock};
-use crate::native::{self, HostPages, PAGE_BYTES};
 use crate::memory::TRANSFER_BYTES;
+use crate::native::{self, HostPages, PAGE_BYTES};
 use crate::traits::{Traits, WeightLayout};
 
 /// So that a part fits one dispatch, even at eight rows to a workgroup.

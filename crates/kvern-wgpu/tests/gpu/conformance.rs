@@ -46,8 +46,11 @@ fn the_cases_pass() {
             || std::env::var_os("KVERN_ALL_CASES").is_some();
         let cases = cases().into_iter().filter(|case| takes_all || case.is_essential());
         // lavapipe stands for a discrete GPU here, and the emulated Metal for one that reads files.
-        let open: Open =
-            if is_lavapipe(&backend) { WgpuBackend::open_copying_weights } else { WgpuBackend::open };
+        let open: Open = if is_lavapipe(&backend) {
+            WgpuBackend::open_copying_weights
+        } else {
+            WgpuBackend::open
+        };
         assert_all_pass_in_parallel(&backend, open, cases.collect());
     }
 }

@@ -17,7 +17,11 @@ use crate::forward::Forward;
 use crate::{Device, Model, Result, SessionOptions};
 
 /// The device to use in place of this one, if its kernels cannot all be trusted with the model.
-pub(crate) fn vet(model: &Model, device: &Device, options: &SessionOptions) -> Result<Option<Device>> {
+pub(crate) fn vet(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+) -> Result<Option<Device>> {
     let Some(gpu) = device.shared_gpu().filter(|_| options.gpu_layers != Some(0)) else {
         return Ok(None);
     };

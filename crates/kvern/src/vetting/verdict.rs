@@ -49,7 +49,9 @@ impl Record {
 
     pub fn keep(&self, verdict: &Verdict) {
         if let Err(error) = self.write(verdict) {
-            tracing::warn!("the check will be made again, since it could not be recorded: {error}; set KVERN_CACHE_DIR");
+            tracing::warn!(
+                "the check will be made again, since it could not be recorded: {error}; set KVERN_CACHE_DIR"
+            );
         }
     }
 

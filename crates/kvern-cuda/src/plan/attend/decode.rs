@@ -83,9 +83,13 @@ impl Block {
     /// The best that fits the card, or else the smallest.
     pub fn of(heads: &Heads) -> Self {
         let parts = heads.value_parts();
-        let teams = (1..=heads.most_decode_warps() / parts).rev();
-        let mut blocks = teams.flat_map(|teams| {
-            heads.tables().map(move |table| Self::new(heads, teams, parts, table))
+        let most = heads.most_decode_warps() / parts;
+        // Lanes that share a copy of the table take turns, which costs more than a few teams do.
+        let tries = [(most - most / 4, 2), (1, usize::MAX)];
+        let mut blocks = tries.into_iter().flat_map(|(least, tables)| {
+            (least..=most).rev().flat_map(move |teams| {
+                heads.tables().take(tables).map(move |table| Self::new(heads, teams, parts, table))
+            })
         });
         let found = blocks.find(|block| block.shared_bytes <= heads.traits.shared_bytes);
         found.unwrap_or_else(|| Self::new(heads, 1, parts, (1, 0)))

@@ -75,7 +75,8 @@ impl<'a> Block<'a> {
         blocks: impl Fn(usize) -> usize,
     ) -> Self {
         let Traits { multiprocessors, shared_bytes, .. } = traits;
-        let grid_room = (shared_bytes / 2).saturating_sub(job.activation_bytes()).min(MOST_GRID_BYTES);
+        let grid_room =
+            (shared_bytes / 2).saturating_sub(job.activation_bytes()).min(MOST_GRID_BYTES);
         let table_bytes = job.formats.grid_bytes(grid_room) + CHOICES_BYTES;
         let room = shared_bytes - job.activation_bytes() - table_bytes;
         let tile_bytes = job.formats.sources().map(|source| source.format.tile_bytes as usize);

@@ -129,7 +129,8 @@ impl Planner<'_, '_> {
         let token_flops = 2 * (slots * width * hidden) as u64;
         // Half is left for the tiles that are not full.
         let affordable = (self.traits.submission_flops / 2 / token_flops) as usize;
-        let most_tokens = (room / token_bytes).min(affordable).clamp(1, tokens.min(MAX_GROUPS / slots));
+        let most_tokens =
+            (room / token_bytes).min(affordable).clamp(1, tokens.min(MAX_GROUPS / slots));
         let products = self.scratch(Scratch::Partials, most_tokens * token_bytes)?;
 
         let method = Method::for_many(self.traits);

@@ -183,7 +183,10 @@ fn cache_kernels_translate() -> Result<()> {
         .iter()
         .enumerate()
         .flat_map(|(index, &ty)| [([ty, ty], 510), ([ty, types[(index + 5) % types.len()]], 128)]);
-    let program = cache_program(layouts.chain([([CacheType::Kv4; 2], 256)]))?;
+    // These take the most workgroup memory.
+    use CacheType::{Kv4, Kv6, Q4_0, Tbq4K};
+    let widest = [[Kv6, Q4_0], [Q4_0, Kv6], [Kv6, Tbq4K], [Tbq4K, Q4_0]].map(|types| (types, 510));
+    let program = cache_program(layouts.chain(widest).chain([([Kv4; 2], 256)]))?;
     check_kernels(&Plan::without_weights(&program, program.ops(), PORTABLE)?, 32 << 10);
     Ok(())
 }

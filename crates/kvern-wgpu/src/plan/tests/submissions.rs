@@ -70,7 +70,8 @@ fn no_submission_passes_250_gflop_at_any_depth() -> Result<()> {
         let launches = launches(depth, tokens)?;
         let submissions = launches.submissions();
         assert!(submissions.iter().cloned().flatten().eq(0..launches.len()));
-        let costs = submissions.into_iter().map(|range| launches[range].iter().map(|it| it.flops).sum());
+        let costs =
+            submissions.into_iter().map(|range| launches[range].iter().map(|it| it.flops).sum());
         let costs: Vec<u64> = costs.collect();
         assert!(costs.iter().all(|&cost| cost <= 250_000_000_000), "{depth}: {costs:?}");
         // All the work is counted.

@@ -72,7 +72,8 @@ fn to_hlsl(label: &str, module: &naga::Module, info: &ModuleInfo) -> String {
         ..Default::default()
     };
     let mut hlsl = String::new();
-    let written = hlsl::Writer::new(&mut hlsl, &options, &Default::default()).write(module, info, None);
+    let written =
+        hlsl::Writer::new(&mut hlsl, &options, &Default::default()).write(module, info, None);
     let names = written.unwrap_or_else(|error| panic!("{label}: {error}")).entry_point_names;
     assert!(names[0].is_ok(), "{label}: {names:?}");
     // naga leaves the members of such a struct without semantics, and DXC refuses that.
@@ -87,5 +88,6 @@ fn keep(variable: &str, label: &str, extension: &str, source: &str) {
     let name = label.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(source);
     std::fs::create_dir_all(&folder).unwrap();
-    std::fs::write(Path::new(&folder).join(format!("{name}-{hash:016x}.{extension}")), source).unwrap();
+    std::fs::write(Path::new(&folder).join(format!("{name}-{hash:016x}.{extension}")), source)
+        .unwrap();
 }

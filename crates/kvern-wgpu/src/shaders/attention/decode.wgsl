@@ -7,10 +7,11 @@
 
 var<storage> rotated: array<vec4<f32>>; // [KV_HEADS][params.queries][QUERY_COLUMNS / 4]
 
-// The plain columns and the weights are `padded`, since threads use them eight entries apart.
-var<workgroup> queries: array<vec4<f32>, KEY_ROTATED_COLUMNS + KEY_PLAIN_COLUMNS / 8u * 9u>;
-var<workgroup> weights: array<vec4<f32>, PAGE_TOKENS / 8u * 9u>;
-var<workgroup> part_sums: array<array<array<vec4<f32>, 32>, 4>, 4>; // [part][of the four][lane]
+// Threads use plain columns eight entries apart, so each eight are padded, where 32 KiB have room.
+const OCTET_PITCH = select(9u, 8u, KEY_ROTATED_COLUMNS + KEY_PLAIN_COLUMNS > 768u);
+var<workgroup> queries: array<vec4<f32>, KEY_ROTATED_COLUMNS + KEY_PLAIN_COLUMNS / 8u * OCTET_PITCH>;
+// In turn the parts' sums, as [part][of the four][lane], and the rows' weights, which are `padded`.
+var<workgroup> exchange: array<vec4<f32>, 4u * 4u * 32u>;
 
 // The weighted sums of values: [128 columns][of the lane's four][query].
 var<private> value_sums: array<mat4x4<f32>, VALUE_PANELS>;
@@ -35,6 +36,10 @@ fn padded(index: u32) -> u32 {
     return index + index / 8u;
 }
 
+fn plain_column(column: u32) -> u32 {
+    return KEY_ROTATED_COLUMNS + column / 8u * OCTET_PITCH + column % 8u;
+}
+
 fn four_queries(at: u32) -> mat4x4<f32> {
     return mat4x4(queries[at], queries[at + 1u], queries[at + 2u], queries[at + 3u]);
 }
@@ -42,7 +47,7 @@ fn four_queries(at: u32) -> mat4x4<f32> {
 // The first or the second quad of an octet of rows.
 fn four_weights(octet: u32, quad: u32) -> mat4x4<f32> {
     let at = 9u * octet + 4u * quad;
-    return mat4x4(weights[at], weights[at + 1u], weights[at + 2u], weights[at + 3u]);
+    return mat4x4(exchange[at], exchange[at + 1u], exchange[at + 2u], exchange[at + 3u]);
 }
 
 fn fetch_keys(page: u32, strip: u32) -> key_Run {
@@ -70,16 +75,14 @@ fn fetch_next_values(tile: Tile) {
 
 fn share(part: u32, lane: u32, sums: mat4x4<f32>) {
     for (var i = 0u; i < 4u; i++) { // unrolled
-        part_sums[part][i][lane] = sums[i];
+        exchange[128u * part + 32u * i + lane] = sums[i];
     }
 }
 
 // After a barrier: the total over the parts of vector `thread / 32` of lane `thread % 32`.
 fn shared_total() -> vec4<f32> {
-    let i = thread / 32u;
-    let lane = thread % 32u;
-    return (part_sums[0][i][lane] + part_sums[1][i][lane])
-        + (part_sums[2][i][lane] + part_sums[3][i][lane]);
+    return (exchange[thread] + exchange[128u + thread])
+        + (exchange[256u + thread] + exchange[384u + thread]);
 }
 
 fn coded_scores(tile: Tile) -> mat4x4<f32> {
@@ -102,8 +105,7 @@ fn dense_scores(tile: Tile, lane: u32, part: u32) -> mat4x4<f32> {
     for (var octet = part; octet < KEY_STRIDE / 8u; octet += 4u) {
         for (var quad = 0u; quad < 2u; quad++) { // unrolled for speed
             let keys = dense_keys(tile, lane, 2u * octet + quad);
-            sums =
-                accumulate(sums, keys, four_queries(KEY_ROTATED_COLUMNS + 9u * octet + 4u * quad));
+            sums = accumulate(sums, keys, four_queries(plain_column(8u * octet) + 4u * quad));
         }
     }
     return sums;
@@ -113,7 +115,7 @@ fn dense_scores(tile: Tile, lane: u32, part: u32) -> mat4x4<f32> {
 fn mean_scores() -> vec4<f32> {
     var sum = vec4(0.0);
     for (var column = thread; column < KEY_STRIDE; column += THREADS) {
-        sum += queries[KEY_ROTATED_COLUMNS + padded(column)] * from_f16(key_facts[KEY_FACT_MEAN
+        sum += queries[plain_column(column)] * from_f16(key_facts[KEY_FACT_MEAN
             + column / 2u] >> (column % 2u * 16u));
     }
     return sum;
@@ -190,7 +192,7 @@ fn attend(tile: Tile, next: Tile) {
     if value_is_coded(tile) {
         place_coded_weights(tile, row, weight);
     } else {
-        weights[padded(row)] = weight;
+        exchange[padded(row)] = weight;
     }
     if value_has_mean(tile) {
         offer_sum(2u, weight);
@@ -254,7 +256,7 @@ fn main(
         if column < KEY_ROTATED_COLUMNS {
             place_rotated_queries(column, values * params.scale);
         } else {
-            queries[KEY_ROTATED_COLUMNS + padded(column - KEY_ROTATED_COLUMNS)] = values * params.scale;
+            queries[plain_column(column - KEY_ROTATED_COLUMNS)] = values * params.scale;
         }
     }
 

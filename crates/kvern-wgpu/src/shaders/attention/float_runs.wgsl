@@ -14,7 +14,7 @@ fn place_coded_weights(tile: Tile, row: u32, weight: vec4<f32>) {
     if VALUE_HAS_ONE_SCALE {
         scale = component(value_scales(tile, 0u, row / 4u), row % 4u);
     }
-    weights[padded(row)] = weight * scale;
+    exchange[padded(row)] = weight * scale;
 }
 
 // Without the rows' scales.

@@ -2,9 +2,9 @@
 // calls this where it can, which saves a dispatch. Only a norm's weights are applied here: its factor
 // needs the whole row, so the matvec applies that.
 //
-// A run of 32 takes HANDED_VECTORS. The first are its values: signed bytes in two vectors, or f32 in
-// eight. The last is four f32: the bytes' scale, the sums of the low and of the high 16 values, and
-// the sum of their squares before the norm's weights.
+// A run of 32 takes HANDED_VECTORS. The first are its values: signed bytes in two vectors, or f16 in
+// four, with each four in the order 0, 2, 1, 3. The last is four f32: the values' scale, the sums of
+// the low and of the high 16, and the sum of their squares before the norm's weights.
 
 var<storage> next_norm: array<f32>; // [columns]
 var<storage, read_write> handed: array<u32>; // [tokens][HANDED_VECTORS][runs] vectors
@@ -59,19 +59,23 @@ fn hand_half_run(first: u32, runs: u32) {
         squares = fma(value.y, value.y, squares);
     }
     const IN_BYTES = HANDED_VECTORS == 3u;
-    let step = select(1.0, peak / 127.0, IN_BYTES);
+    // Sixteen products of an f16 with a signed byte must stay finite.
+    const LARGEST = select(30.0, 127.0, IN_BYTES);
+    let step = peak / LARGEST;
     var sum = 0.0;
     for (var quad = 0u; quad < 4u; quad++) {
         let at = start + 16u * half + 4u * quad;
-        var values =
-            vec4(handing[at].x, handing[at + 1u].x, handing[at + 2u].x, handing[at + 3u].x);
+        var values = vec4(handing[at].x, handing[at + 1u].x, handing[at + 2u].x, handing[at + 3u].x)
+            * (LARGEST / peak);
         if IN_BYTES {
-            values = round(values * (127.0 / peak));
+            values = round(values);
             handed[4u * (first + half * runs) + quad] = pack4xI8(vec4<i32>(values));
         } else {
-            for (var i = 0u; i < 4u; i++) { // unrolled
-                handed[4u * (first + (4u * half + quad) * runs) + i] = bitcast<u32>(values[i]);
-            }
+            let words = vec2(pack2x16float(values.xz), pack2x16float(values.yw));
+            let word = 4u * (first + (2u * half + quad / 2u) * runs) + quad % 2u * 2u;
+            handed[word] = words.x;
+            handed[word + 1u] = words.y;
+            values = from_halves(F16, words);
         }
         sum += total_of(values);
     }

@@ -1,4 +1,4 @@
-// A run of a matvec whose activations take few registers: bytes, or floats for dense weights.
+// A run of a matvec whose activations are bytes, or f32 for dense weights.
 
 fn self_load_input(start: u32, run: u32) -> self_Input {
     var input: self_Input;

@@ -122,19 +122,3 @@ fn dot_bytes(a: vec4<u32>, b: vec4<u32>) -> f32 {
     return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z)
         + dot4I8Packed(a.w, b.w));
 }
-
-const CODE_RAISE = 1152.0;
-
-// Each word's four signed codes plus CODE_RAISE, as a row. Converting an integer is slow on some GPUs,
-// but from 1024 to 2047 an f16 is a constant and the integer's low bits, and a product reads it free.
-fn raised_codes(words: vec4<u32>) -> mat4x4<f32> {
-    let even = half_pairs((words & vec4(0x00ff00ffu)) ^ vec4(0x64806480u));
-    let odd = half_pairs(((words >> vec4(8u)) & vec4(0x00ff00ffu)) ^ vec4(0x64806480u));
-    return mat4x4(even[0], odd[0], even[1], odd[1]);
-}
-
-// The low f16 of each word, and the high one.
-fn half_pairs(words: vec4<u32>) -> mat2x4<f32> {
-    return transpose(mat4x2(unpack2x16float(words.x), unpack2x16float(words.y),
-        unpack2x16float(words.z), unpack2x16float(words.w)));
-}

@@ -1,4 +1,4 @@
-// A quantised matrix unpacks to a `Run`, and a matvec multiplies that by bytes or by floats.
+// A quantised matrix unpacks to a `Run`, and a matvec multiplies that by bytes or by f16.
 
 alias self_Input = array<vec4<u32>, 3>;
 
