@@ -39,7 +39,9 @@ def through_server(kvern: str, flags: list[str]) -> tuple[str, str]:
                 log += line
                 if address := re.search(r"listening on (http://\S+)", line):
                     url = f"{address[1].rstrip('/')}/completion"
-                    with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
+                    with urllib.request.urlopen(
+                        url, json.dumps(body).encode()
+                    ) as reply:
                         return json.load(reply)["content"], log
         finally:
             server.terminate()

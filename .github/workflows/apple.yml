@@ -33,6 +33,22 @@ jobs:
       - run: target/release/kvern ops test --device "$DEVICE"
       - run: target/release/kvern ops test --device "$DEVICE" --vectors testdata/vectors
 
+  metal:
+    name: The GPU's tests, and a real model on Metal
+    runs-on: macos-15
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install stable --profile minimal && rustup default stable
+      - run: cargo build --release --bin kvern
+      # Each of these says something of its own, so one that fails does not stop the next.
+      - run: target/release/kvern report --device Metal0 | tee -a "$GITHUB_STEP_SUMMARY"
+        shell: bash
+      - run: python3 scripts/check_generation.py target/release/kvern Metal0 tbq3_0 tbq4_0 q4_polar kv4
+        if: ${{ !cancelled() }}
+      - run: KVERN_REQUIRE_GPU=1 cargo test --package kvern-wgpu --package kvern
+        if: ${{ !cancelled() }}
+
   shaders:
     name: Metal's compiler, for each SDK
     runs-on: macos-15
@@ -41,7 +57,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install stable --profile minimal && rustup default stable
       - name: Translate the shaders
-        run: KVERN_MSL_DIR="$RUNNER_TEMP/msl" cargo test --package kvern-wgpu --lib translate_to_metal
+        run: KVERN_MSL_DIR="$RUNNER_TEMP/msl" cargo test --package kvern-wgpu --lib translate
       - name: Compile them
         run: |
           kernels=("$RUNNER_TEMP"/msl/*.metal)

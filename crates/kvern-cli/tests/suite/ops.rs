@@ -60,3 +60,15 @@ fn the_support_matrix_in_the_docs_is_current() {
     let of_device = kvern("ops support --device cpu -o csv").succeeds().out;
     assert!(of_device.starts_with("op,type,CPU\n"), "{of_device}");
 }
+
+#[test]
+fn a_report_names_the_device_and_counts_the_cases_of_each_op() {
+    let printed = kvern("report --device cpu --no-speed").succeeds().out;
+    assert!(printed.starts_with(concat!("## kvern ", env!("CARGO_PKG_VERSION"))), "{printed}");
+    assert!(printed.contains("\n### CPU ("), "{printed}");
+    for op in ["matmul", "attention", "gated_linear_attn"] {
+        let row = printed.lines().find(|line| line.starts_with(&format!("| {op} "))).unwrap();
+        let counts: Vec<u32> = row.split('|').filter_map(|cell| cell.trim().parse().ok()).collect();
+        assert!(matches!(counts[..], [1.., 0, 0]), "{row}");
+    }
+}
