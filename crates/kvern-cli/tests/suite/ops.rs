@@ -69,6 +69,6 @@ fn a_report_names_the_device_and_counts_the_cases_of_each_op() {
     for op in ["matmul", "attention", "gated_linear_attn"] {
         let row = printed.lines().find(|line| line.starts_with(&format!("| {op} "))).unwrap();
         let counts: Vec<u32> = row.split('|').filter_map(|cell| cell.trim().parse().ok()).collect();
-        assert!(matches!(counts[..], [1.., 0, 0]), "{row}");
+        assert!(matches!(counts[..], [passed, 0, 0] if passed > 0), "{row}");
     }
 }
