@@ -10,7 +10,7 @@
     static void name(const Parameters& p);                                                                     \
     extern "C" __attribute__((visibility("default"))) const char* run_kernel(const emulator::Launch& launch) { \
         if (launch.parameter_bytes != sizeof(Parameters)) return "its parameters have another size";           \
-        return emulator::run_grid(launch, [](const void* p) { run_thread(name, *(const Parameters*)p); });                 \
+        return emulator::run_grid(launch, [](const void* p) { run_thread(name, *(const Parameters*)p); });     \
     }                                                                                                          \
     static void name(const Parameters& p)
 
