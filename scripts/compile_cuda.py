@@ -25,10 +25,12 @@ KERNELS = CRATE / "kernels"
 TARGETS = ["80", "90a"]
 # The kernels that are compiled more than once, with the macro that differs.
 VARIANTS = {
+    "decode": ("SETS", [1, 2]),
     "delta": ("SIZE", [64, 128]),
     "gla": ("SIZE", [64, 128]),
     "grouped": ("TOKENS", [16, 64, 128]),
     "matmul": ("TOKENS", [16, 64, 128]),
+    "matvec_few": ("GROUPS", [1, 2]),
     "moments": ("TOKENS", [32, 128]),
     "prefill": ("COLUMNS", [64, 128]),
     "seal": ("SPILLS", [0, 1]),

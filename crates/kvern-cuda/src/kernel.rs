@@ -27,10 +27,11 @@ macro_rules! modules {
     };
 }
 modules! {
-    "repack", "embed", "matvec", "panels", "matmul_16", "matmul_64", "matmul_128",
+    "repack", "embed", "matvec", "round_tiles", "matvec_few_1", "matvec_few_2",
+    "panels", "matmul_16", "matmul_64", "matmul_128",
     "logits", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments_32", "moments_128", "factor", "seal_0", "seal_1", "convert",
-    "decode", "align", "prefill_64", "prefill_128", "wide", "sparse", "merge",
+    "decode_1", "decode_2", "align", "prefill_64", "prefill_128", "wide", "sparse", "merge",
     "store_keys", "score_blocks", "list_blocks",
     "select_rows", "normalize", "elementwise", "rotate", "streams", "top_k",
     "convolve", "gla_64", "gla_128", "delta_64", "delta_128", "delta_step",

@@ -1,9 +1,9 @@
 //! A batch as kernels read it: one array of words, whose layout follows from the batch's shape.
 
-use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record};
+use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record, recurrences};
 use kvern_ops::{Batch, PagePool, Program, Segment};
 
-/// The longest segment whose tokens attend one by one, with the decode kernel.
+/// The longest segment that attends with the decode kernel, unless the whole step has few tokens.
 const SHORT_SEGMENT: usize = 4;
 /// How many segments that are not whole pages can attend with the prefill kernel in one step.
 const PARTIAL_SEGMENTS: usize = 8;
@@ -30,9 +30,10 @@ pub(crate) struct Shape {
     pub tokens: usize,
     pub outputs: usize,
     pub row_indices: usize,
-    segments: usize,
-    /// The tokens that attend with the decode kernel.
+    pub segments: usize,
+    /// The tokens that attend with the decode kernel, and the most of them in one segment.
     pub short_tokens: usize,
+    pub longest_short: usize,
     /// The segments that attend with the prefill kernel, and the most tokens in one.
     pub long_segments: usize,
     pub longest_segment: usize,
@@ -42,7 +43,9 @@ pub(crate) struct Shape {
     pub has_fresh_pages: bool,
     /// The most full pages before a segment's own, rounded up to a power of two.
     pub depth: usize,
+    /// With the prefixes whose states are kept, which come last, and without.
     pub recurrences: usize,
+    pub whole_recurrences: usize,
     pub longest_recurrence: usize,
 }
 
@@ -56,6 +59,8 @@ pub(crate) enum Table {
     TokenSegments,
     /// The indices of the short segments' tokens, and then of the long segments'.
     Listed,
+    /// Where each segment starts in that list.
+    ListedStarts,
     Outputs,
     RowIndices,
     LongSegments,
@@ -70,6 +75,16 @@ pub(crate) enum Table {
 }
 
 impl Shape {
+    /// Whether each token must get the bits that it would get alone.
+    pub fn has_few_tokens(&self) -> bool {
+        self.tokens <= Batch::FEW_TOKENS
+    }
+
+    /// Whether recurrent ops take the kernels for decoding.
+    pub fn has_short_spans(&self) -> bool {
+        self.has_few_tokens() || self.longest_recurrence == 1
+    }
+
     /// In bytes.
     pub fn offset(&self, table: Table) -> usize {
         let lengths = [
@@ -78,6 +93,7 @@ impl Shape {
             self.tokens,
             self.tokens,
             self.tokens,
+            self.segments,
             self.outputs,
             self.row_indices,
             self.long_segments,
@@ -101,18 +117,19 @@ pub(crate) struct Tables {
 impl Tables {
     /// The size that holds any batch of a program, unless its tables are enormous.
     pub fn usual_bytes(program: &Program) -> usize {
-        let for_each_token = SEGMENT_WORDS + RECURRENCE_WORDS + 8;
+        let for_each_token = SEGMENT_WORDS + RECURRENCE_WORDS + 9;
         4 * (program.limits().tokens * for_each_token + 2 * PAGE_ENTRIES)
     }
 
     pub fn fill(&mut self, batch: &Batch) -> Shape {
         let Self { words, filled_pages, is_long } = self;
-        let (segments, recurrences) = (batch.segments(), batch.recurrences());
+        let segments = batch.segments();
+        let short = if batch.has_few_tokens() { Batch::FEW_TOKENS } else { SHORT_SEGMENT };
         let mut partial = 0;
         is_long.clear();
         is_long.extend(segments.iter().map(|segment| {
-            partial += usize::from(segment.len > SHORT_SEGMENT && !segment.is_whole_page());
-            segment.is_whole_page() || (segment.len > SHORT_SEGMENT && partial <= PARTIAL_SEGMENTS)
+            partial += usize::from(segment.len > short && !segment.is_whole_page());
+            segment.is_whole_page() || (segment.len > short && partial <= PARTIAL_SEGMENTS)
         }));
         let of_kind = |long: bool| {
             let indexed = (0u32..).zip(segments).zip(&*is_long);
@@ -129,13 +146,18 @@ impl Tables {
                 [first_token, len, position, slot, spare, table, pool_len + table, 0];
             words.extend(record.map(|field| field as u32));
         }
-        words.extend(recurrences.iter().flat_map(recurrence_record));
+        words.extend(recurrences(batch).flat_map(recurrence_record));
         words.extend(batch.tokens());
         words.extend(
             (0..).zip(segments).flat_map(|(index, segment)| segment.tokens().map(move |_| index)),
         );
         let listed = of_kind(false).chain(of_kind(true));
         words.extend(listed.flat_map(|(_, segment)| segment.tokens().map(|token| token as u32)));
+        let mut listed_tokens = 0;
+        for (_, segment) in of_kind(false).chain(of_kind(true)) {
+            words.push(listed_tokens as u32);
+            listed_tokens += segment.len;
+        }
         words.extend(batch.outputs());
         words.extend(batch.row_indices());
         words.extend(of_kind(true).map(|(index, _)| index));
@@ -161,13 +183,15 @@ impl Tables {
             row_indices: batch.row_indices().len(),
             segments: segments.len(),
             short_tokens: batch.tokens().len() - long_tokens,
+            longest_short: of_kind(false).map(|(_, segment)| segment.len).max().unwrap_or(0),
             long_segments: of_kind(true).count(),
             longest_segment: of_kind(true).map(|(_, segment)| segment.len).max().unwrap_or(0),
             whole_pages: spares.start,
             has_fresh_pages: segments.windows(2).any(|pair| pair[0].slot == pair[1].slot),
             depth: deepest.next_power_of_two(),
-            recurrences: recurrences.len(),
-            longest_recurrence: recurrences.iter().map(|span| span.len).max().unwrap_or(0),
+            recurrences: recurrences(batch).count(),
+            whole_recurrences: batch.recurrences().len(),
+            longest_recurrence: recurrences(batch).map(|span| span.len).max().unwrap_or(0),
         }
     }
 }

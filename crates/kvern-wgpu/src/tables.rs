@@ -1,7 +1,7 @@
 //! A batch as kernels read it: one array of words, and where each table lies in it.
 
 use kvern_formats::{PAGE_TOKENS, Rope};
-use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record, used_rows};
+use kvern_ops::gpu::{RECURRENCE_WORDS, recurrence_record, recurrences, used_rows};
 use kvern_ops::{Batch, Op, PagePool, Program, Rows, Segment};
 
 /// The longest segment that attends with the decode kernel.
@@ -126,7 +126,7 @@ impl Tables {
 
     fn spans(&mut self, batch: &Batch) -> List {
         let mut list = List { start: self.words.len(), ..List::default() };
-        for span in batch.recurrences() {
+        for span in recurrences(batch) {
             self.words.extend(recurrence_record(span));
             list.segments += 1;
             list.longest = list.longest.max(span.len);

@@ -1,12 +1,12 @@
 //! Attention over a paged cache: how the work is cut up, and what each page looks like.
 //!
 //! An item takes a few tokens' queries of one KV head through a range of pages, so that each page
-//! is expanded once for all of them. A lone token's pages are split between items, then merged.
+//! is expanded once for all of them. Among few tokens, pages are split between items, then merged.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use kvern_formats::{BLOCK_TOKENS, DenseType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
+use kvern_formats::{DenseType, Encoding, PAGE_BLOCKS, PAGE_TOKENS, SINK_TOKENS, Side};
 use kvern_ops::{Attend, Batch, Program, Segment};
 
 use super::page::{CodedPage, DensePage, PageView};
@@ -45,7 +45,7 @@ pub struct Item {
     is_sparse: bool,
     /// Whether it takes over from the item before it, with later pages for the same queries.
     continues: bool,
-    /// Where its result waits to be merged, when it has only some of the pages.
+    /// Where its first token's result waits to be merged, when it has only some of the pages.
     partial: Option<usize>,
 }
 
@@ -65,16 +65,19 @@ fn carve<'a>(
     (QueryBlock::new(arena, layer, head, queries), arena.take(room))
 }
 
-/// For each query of a split item: its output, its highest score and its total weight.
+/// For one token of a split item. Each query has its output, its highest score and its total weight.
 fn partial_len(layer: &LayerPlan) -> usize {
     layer.group() * (layer.layout.head_size() + 2)
 }
 
 pub fn attend_needs(program: &Program, op: &Attend, threads: usize) -> Needs {
     let layer = LayerPlan::new(program, &op.attention, 0);
+    let (kv_heads, few) = (layer.layout.kv_heads(), Batch::FEW_TOKENS.min(program.limits().tokens));
+    // Rounding the number of splits up less than doubles the items.
+    let partials =
+        (2 * ITEMS_PER_THREAD * threads).max(few * kv_heads * most_splits(threads, kv_heads));
     Needs {
-        // Rounding the number of splits up less than doubles the items.
-        shared: 2 * ITEMS_PER_THREAD * threads * partial_len(&layer) * size_of::<f32>(),
+        shared: partials * partial_len(&layer) * size_of::<f32>(),
         each_thread: Arena::measure(|arena| {
             carve(arena, &layer, 0, block_tokens(&layer) * layer.group(), op.blocks.is_some())
         }),
@@ -88,48 +91,62 @@ fn plan_items(
     threads: usize,
     items: &mut Vec<Item>,
 ) {
-    // Within the budget a token sees every block, and so attends as any other does.
+    // While a whole page is within the budget, its tokens see every block and attend as any other does.
     let binding_budget = |segment: &Segment| {
-        budget.filter(|&budget| (segment.position + segment.len) / BLOCK_TOKENS > budget)
+        budget.filter(|&budget| (segment.page_index() + 1) * PAGE_BLOCKS > budget)
     };
     let item_tokens =
         |segment: &Segment| if binding_budget(segment).is_some() { 1 } else { block_tokens(layer) };
+    let first_page = |position: usize| {
+        (position + 1).saturating_sub(layer.reach.unwrap_or(usize::MAX)) / PAGE_TOKENS
+    };
     let kv_heads = layer.layout.kv_heads();
-    let unsplit: usize =
-        batch.segments().iter().map(|it| kv_heads * it.len.div_ceil(item_tokens(it))).sum();
-    let most_splits =
-        if threads == 1 { 1 } else { (ITEMS_PER_THREAD * threads).div_ceil(unsplit.max(1)) };
-    let mut partials = 0..;
+    // Splits change the rounding, so among few tokens each is split as it would be alone.
+    let head_items = match batch.has_few_tokens() {
+        true => 1,
+        false => batch.segments().iter().map(|it| it.len.div_ceil(item_tokens(it))).sum(),
+    };
+    let most_splits = most_splits(threads, kv_heads * head_items);
+    let mut partials = 0;
     items.clear();
     // Heads come first, so that a thread's neighbouring items read the same bytes.
     for head in 0..kv_heads {
         for &segment in batch.segments() {
             let (step, budget) = (item_tokens(&segment), binding_budget(&segment));
             for first in (0..segment.len).step_by(step) {
-                let seen = (segment.position + first + 1)
-                    .saturating_sub(layer.reach.unwrap_or(usize::MAX));
-                let start = seen / PAGE_TOKENS;
-                let pages = match budget {
-                    Some(budget) => Choice::pages(budget, segment.position + first),
-                    None => segment.page_index() + 1 - start,
+                let (tokens, position) =
+                    (first..(first + step).min(segment.len), segment.position + first);
+                // The pages are cut alike for all the rows of a page, though a window has left some.
+                let (start, first_seen, end) = match budget {
+                    Some(budget) => (0, 0, Choice::pages(budget, position)),
+                    None => {
+                        let own = segment.page_index();
+                        (first_page(own * PAGE_TOKENS), first_page(position), own + 1)
+                    }
                 };
-                let splits = if segment.len == 1 {
-                    (pages / PAGES_PER_SPLIT).clamp(1, most_splits)
-                } else {
-                    1
+                let splits = match batch.has_few_tokens() || segment.len == 1 {
+                    true => ((end - start) / PAGES_PER_SPLIT).clamp(1, most_splits),
+                    false => 1,
                 };
+                let edge = |split: usize| (start + (end - start) * split / splits).max(first_seen);
                 items.extend((0..splits).map(|split| Item {
                     segment,
                     head,
-                    tokens: first..(first + step).min(segment.len),
-                    pages: start + pages * split / splits..start + pages * (split + 1) / splits,
+                    tokens: tokens.clone(),
+                    pages: edge(split)..edge(split + 1),
                     is_sparse: budget.is_some(),
                     continues: split > 0,
-                    partial: if splits > 1 { partials.next() } else { None },
+                    partial: (splits > 1).then_some(partials + split * tokens.len()),
                 }));
+                partials += if splits > 1 { splits * tokens.len() } else { 0 };
             }
         }
     }
+}
+
+/// For each of so many items.
+fn most_splits(threads: usize, items: usize) -> usize {
+    if threads == 1 { 1 } else { (ITEMS_PER_THREAD * threads).div_ceil(items) }
 }
 
 impl CacheOps {
@@ -213,14 +230,16 @@ impl CacheOps {
 
         for splits in items.chunk_by(|_, next| next.continues) {
             if let Some(first) = splits[0].partial {
-                let partials =
-                    &partials[first * partial_len(layer)..][..splits.len() * partial_len(layer)];
-                merge(
-                    partials,
-                    head_size,
-                    learned(&splits[0]),
-                    &mut output[group_start(&splits[0], 0)..][..group * head_size],
-                );
+                let (item, queries) = (&splits[0], splits[0].tokens.len() * group);
+                let results = partials[first * partial_len(layer)..].chunks_exact(head_size + 2);
+                for query in 0..queries {
+                    let (token, head) = (item.tokens.start + query / group, query % group);
+                    merge(
+                        results.clone().skip(query).step_by(queries).take(splits.len()),
+                        learned(item).map(|logits| logits[head]),
+                        &mut output[group_start(item, token) + head * head_size..][..head_size],
+                    );
+                }
             }
         }
     }
@@ -232,21 +251,21 @@ fn learned_weight(logit: Option<f32>, highest: f32) -> f32 {
     logit.map_or(0.0, |logit| (logit * LOG2_E - highest).exp2())
 }
 
-/// Puts `[splits, group, head_size + 2]` partial results under one softmax. None of them has
-/// counted the `[group]` learned logits.
-fn merge(partials: &[f32], head_size: usize, learned: Option<&[f32]>, output: &mut [f32]) {
-    let group = output.len() / head_size;
-    for (head, output) in output.chunks_exact_mut(head_size).enumerate() {
-        let splits = partials.chunks_exact(head_size + 2).skip(head).step_by(group);
-        let highest = splits.clone().map(|split| split[head_size]).fold(f32::MIN, f32::max);
-        let factor = |split: &[f32]| (split[head_size] - highest).exp2();
-        let total: f32 = splits.clone().map(|split| factor(split) * split[head_size + 1]).sum();
-        let total = total + learned_weight(learned.map(|logits| logits[head]), highest);
-        output.fill(0.0);
-        for split in splits {
-            let factor = factor(split) / total;
-            output.iter_mut().zip(split).for_each(|(output, sum)| *output += factor * sum);
-        }
+/// Puts one query's partial results under one softmax. None of them has counted the learned logit.
+fn merge<'a>(
+    splits: impl Iterator<Item = &'a [f32]> + Clone,
+    learned: Option<f32>,
+    output: &mut [f32],
+) {
+    let head_size = output.len();
+    let highest = splits.clone().map(|split| split[head_size]).fold(f32::MIN, f32::max);
+    let factor = |split: &[f32]| (split[head_size] - highest).exp2();
+    let total: f32 = splits.clone().map(|split| factor(split) * split[head_size + 1]).sum();
+    let total = total + learned_weight(learned, highest);
+    output.fill(0.0);
+    for split in splits {
+        let factor = factor(split) / total;
+        output.iter_mut().zip(split).for_each(|(output, sum)| *output += factor * sum);
     }
 }
 

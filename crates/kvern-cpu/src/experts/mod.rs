@@ -175,7 +175,7 @@ impl<'a> Bank<'a> {
                 Hidden::Runs(runs) => (&[][..], runs.view(0, values / RUN)),
             }
         };
-        let hidden = Activations::new(count, self.hidden_size, floats, runs);
+        let hidden = Activations::new(count, floats, runs);
         for group in self.assignments.groups() {
             let own_rows = Tokens::Consecutive { first: group.first, len: group.len };
             let tokens = &self.assignments.tokens[group.assignments()];

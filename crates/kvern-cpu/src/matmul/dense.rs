@@ -1,5 +1,7 @@
 //! Products of floating-point weights and f32 activations.
 
+use std::array::from_fn;
+
 use fearless_simd::prelude::*;
 use kvern_formats::DenseType;
 
@@ -13,54 +15,85 @@ pub const DENSE_PANEL_DEPTH: usize = PANEL_DEPTH / 2;
 const PREFETCH_BYTES: usize = 4096;
 const CHAINS: usize = 4;
 
-/// The products of a tile and one token, into `sums[2 * LANES]`. This tile may lack rows.
+/// The products of a tile and a few rows of `activations[_, cols]`, into `sums[tokens, 2 * LANES]`.
+/// This tile may lack rows. A token's sums are added in one order, however many others there are.
 pub fn matvec<S: Isa>(
     simd: S,
     ty: DenseType,
     tile: WeightTile<'_>,
     activations: &[f32],
+    tokens: Tokens<'_>,
     sums: &mut [f32],
 ) {
+    let (cols, width) = (tile.stride / ty.bytes(), 2 * S::LANES);
+    let input = |index: usize| &activations[tokens.row(index) * cols..][..cols];
+    // Each token takes a register for each chain.
+    let most_at_once = if S::ROW_BLOCK == 6 { 4 } else { 2 };
+    let mut first = 0;
+    while first < tokens.len() {
+        let sums = &mut sums[first * width..];
+        first += match (tokens.len() - first).min(most_at_once) {
+            4 => multiply_rows::<S, 4>(simd, ty, tile, from_fn(|i| input(first + i)), sums),
+            1 => multiply_rows::<S, 1>(simd, ty, tile, [input(first)], sums),
+            _ => multiply_rows::<S, 2>(simd, ty, tile, from_fn(|i| input(first + i)), sums),
+        };
+    }
+}
+
+/// Returns how many tokens it has taken.
+#[inline(never)]
+fn multiply_rows<S: Isa, const TOKENS: usize>(
+    simd: S,
+    ty: DenseType,
+    tile: WeightTile<'_>,
+    inputs: [&[f32]; TOKENS],
+    sums: &mut [f32],
+) -> usize {
     vectorized!(
         simd,
         for_dense_type!(ty, {
-            let step = CHAINS * S::LANES;
-            for (row, sum) in tile.bytes.chunks_exact(tile.stride).zip(sums) {
-                let (weights, inputs) =
-                    (row.chunks_exact(step * ty.bytes()), activations.chunks_exact(step));
-                let vectors = weights.remainder().chunks_exact(S::LANES * ty.bytes());
-                let last_inputs = inputs.remainder().chunks_exact(S::LANES);
-                let mut rest = 0.0;
-                for (weight, input) in
-                    vectors.remainder().chunks_exact(ty.bytes()).zip(last_inputs.remainder())
-                {
-                    rest += value(ty, weight) * input;
-                }
-                let mut chains = [splat(simd, 0.0); CHAINS];
-                for (weights, inputs) in vectors.zip(last_inputs) {
-                    prefetch_far(
-                        simd,
-                        weights.as_ptr().wrapping_add(PREFETCH_BYTES),
-                        weights.len(),
-                    );
-                    chains[0] =
-                        load_dense(simd, ty, weights).mul_add(load(simd, inputs), chains[0]);
-                }
-                for (weights, inputs) in weights.zip(inputs) {
-                    prefetch_far(
-                        simd,
-                        weights.as_ptr().wrapping_add(PREFETCH_BYTES),
-                        weights.len(),
-                    );
+            let (cols, step) = (tile.stride / ty.bytes(), CHAINS * S::LANES);
+            let (in_steps, in_vectors) = (cols - cols % step, cols - cols % S::LANES);
+            for (index, row) in tile.bytes.chunks_exact(tile.stride).enumerate() {
+                let mut chains = [[splat(simd, 0.0); CHAINS]; TOKENS];
+                let steps = row.chunks_exact(step * ty.bytes());
+                for (column, weights) in (0..in_steps).step_by(step).zip(steps) {
+                    let ahead = weights.as_ptr().wrapping_add(PREFETCH_BYTES);
+                    prefetch_far(simd, ahead, weights.len());
+                    let mut vectors = [splat(simd, 0.0); CHAINS];
                     for i in 0..CHAINS {
-                        let weights = load_dense(simd, ty, &weights[i * S::LANES * ty.bytes()..]);
-                        chains[i] = weights.mul_add(load(simd, &inputs[i * S::LANES..]), chains[i]);
+                        vectors[i] = load_dense(simd, ty, &weights[i * S::LANES * ty.bytes()..]);
+                    }
+                    for token in 0..TOKENS {
+                        let inputs = &inputs[token][column..][..step];
+                        for i in 0..CHAINS {
+                            let input = load(simd, &inputs[i * S::LANES..]);
+                            chains[token][i] = vectors[i].mul_add(input, chains[token][i]);
+                        }
                     }
                 }
-                *sum = ((chains[0] + chains[1]) + (chains[2] + chains[3])).reduce_sum() + rest;
+                for column in (in_steps..in_vectors).step_by(S::LANES) {
+                    let weights = &row[column * ty.bytes()..];
+                    let ahead = weights.as_ptr().wrapping_add(PREFETCH_BYTES);
+                    prefetch_far(simd, ahead, S::LANES * ty.bytes());
+                    let weights = load_dense(simd, ty, weights);
+                    for token in 0..TOKENS {
+                        let input = load(simd, &inputs[token][column..]);
+                        chains[token][0] = weights.mul_add(input, chains[token][0]);
+                    }
+                }
+                for token in 0..TOKENS {
+                    let mut rest = 0.0;
+                    for column in in_vectors..cols {
+                        rest += value(ty, &row[column * ty.bytes()..]) * inputs[token][column];
+                    }
+                    let [a, b, c, d] = chains[token];
+                    sums[token * 2 * S::LANES + index] = ((a + b) + (c + d)).reduce_sum() + rest;
+                }
             }
         })
     );
+    TOKENS
 }
 
 fn value(ty: DenseType, bytes: &[u8]) -> f32 {

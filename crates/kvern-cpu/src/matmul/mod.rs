@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use fearless_simd::Fallback;
 use kvern_formats::{Gating, Matrix, Norm, WeightType};
+use kvern_ops::Batch;
 
 pub use self::operands::Tokens;
 use self::operands::{PANEL_DEPTH, WeightTile};
@@ -69,7 +70,6 @@ impl<'a> Linear<'a> {
 #[derive(Clone, Copy)]
 pub struct Activations<'a> {
     tokens: usize,
-    cols: usize,
     /// `[tokens, cols]`, after the norm. Without a norm it is empty until [`Self::over`].
     floats: &'a [f32],
     /// `[tokens, cols / RUN]`; empty when no matrix is quantised.
@@ -137,8 +137,8 @@ pub fn needs(matrices: &[&Matrix], tokens: usize, has_norm: bool) -> Needs {
 
 impl<'a> Activations<'a> {
     /// Activations that are ready. A form that no matrix will ask for may be empty.
-    pub fn new(tokens: usize, cols: usize, floats: &'a [f32], runs: &'a [ActivationRun]) -> Self {
-        Self { tokens, cols, floats, runs }
+    pub fn new(tokens: usize, floats: &'a [f32], runs: &'a [ActivationRun]) -> Self {
+        Self { tokens, floats, runs }
     }
 
     /// Normalises and rounds the `[tokens, cols]` of `input`, as far as `buffers` have room.
@@ -174,7 +174,7 @@ impl<'a> Activations<'a> {
                 }
             });
         });
-        Self::new(tokens, cols, buffers.floats, buffers.runs)
+        Self::new(tokens, buffers.floats, buffers.runs)
     }
 
     /// Lends the input again, which dense matrices read in place when there is no norm.
@@ -217,7 +217,8 @@ impl<'a> Activations<'a> {
         let width = 2 * S::LANES;
         let stride = matrix.row_bytes();
         let mut bytes = &matrix.data()[rows.start * stride..rows.end * stride];
-        let takes_any_rows = tokens.len() == 1 && !is_quantised(matrix);
+        let has_few_tokens = tokens.len() <= Batch::FEW_TOKENS;
+        let takes_any_rows = has_few_tokens && !is_quantised(matrix);
         if rows.len() < width && !takes_any_rows {
             let padded = &mut workspace.ragged[..width * stride];
             padded[..bytes.len()].copy_from_slice(bytes);
@@ -229,10 +230,7 @@ impl<'a> Activations<'a> {
         let sums = &mut workspace.sums[which][..tokens.len() * width];
         sums.fill(0.0);
         match matrix.ty().dense() {
-            Some(ty) if tokens.len() == 1 => {
-                let row = &self.floats[tokens.row(0) * self.cols..][..self.cols];
-                dense::matvec(simd, ty, tile, row, sums);
-            }
+            Some(ty) if has_few_tokens => dense::matvec(simd, ty, tile, self.floats, tokens, sums),
             Some(ty) => {
                 let panel = bytemuck::cast_slice_mut(panel);
                 dense::matmul(simd, ty, tile, self.floats, tokens, panel, sums);

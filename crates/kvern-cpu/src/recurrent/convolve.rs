@@ -72,7 +72,7 @@ pub fn convolve<S: Isa>(
             }
         });
     });
-    for span in spans {
+    for span in spans.iter().chain(batch.prefixes()) {
         // SAFETY: no span starts from the state that this one ends in.
         let state = unsafe { states.part(span.to * kept * width, kept * width) };
         for (index, kept) in (span.len..).zip(state.chunks_mut(width)) {

@@ -29,7 +29,16 @@ pub enum Rule<'a> {
 }
 
 pub fn needs(head_size: usize) -> Needs {
-    Needs { shared: 0, each_thread: Arena::measure(|arena| Chunk::new(arena, head_size, true)) }
+    Needs { shared: 0, each_thread: Arena::measure(|arena| carve(arena, head_size, true)) }
+}
+
+/// A chunk, and room for two states that nobody keeps.
+fn carve<'a>(
+    arena: &mut Arena<'a>,
+    size: usize,
+    is_delta: bool,
+) -> (Chunk<'a>, [&'a mut [f32]; 2]) {
+    (Chunk::new(arena, size, is_delta), [arena.take(size * size), arena.take(size * size)])
 }
 
 impl<'a> Rule<'a> {
@@ -53,16 +62,36 @@ impl<'a> Rule<'a> {
             let start = |state: usize| (state * heads + head) * size * size;
             // SAFETY: a batch writes no state that a span starts from.
             let from = span.from.map(|from| unsafe { states.view(start(from), size * size) });
-            // SAFETY: no other span ends in this state, and only this item has this head.
-            let to = unsafe { states.part(start(span.to), size * size) };
+            // SAFETY: only this span writes these states, only this item has this head of them, and
+            // it takes each once.
+            let written = |state: usize| unsafe { states.part(start(state), size * size) };
             // SAFETY: only this item has this head of these tokens, and it takes each once.
             let output =
                 |token: usize| unsafe { outputs.part((token * heads + head) * size, size) };
 
-            let mut chunk = Chunk::new(&mut worker.arena(), size, is_delta);
-            if span.len == 1 {
-                self.fill(simd, span.first_token, head, chunk.token(0));
-                return chunk.advance_one(simd, from, to, output(span.first_token));
+            let (mut chunk, [mut latest, mut next]) = carve(&mut worker.arena(), size, is_delta);
+            let is_first_kept = batch.state_after(span, span.first_token).is_some();
+            if is_first_kept {
+                // So is every later one.
+                let mut from = from;
+                for token in span.tokens() {
+                    let to = written(batch.state_after(span, token).expect("it is kept"));
+                    self.fill(simd, token, head, chunk.token(0));
+                    chunk.advance_one(simd, from, to, output(token));
+                    from = Some(to);
+                }
+                return;
+            }
+            let to = written(span.to);
+            if batch.has_few_tokens() {
+                // A chunk would round otherwise than a lone token does.
+                for token in span.tokens() {
+                    let from = if token == span.first_token { from } else { Some(&*latest) };
+                    self.fill(simd, token, head, chunk.token(0));
+                    chunk.advance_one(simd, from, next, output(token));
+                    std::mem::swap(&mut latest, &mut next);
+                }
+                return to.copy_from_slice(latest);
             }
             chunk.load_state(from);
             for first in span.tokens().step_by(CHUNK) {

@@ -1,19 +1,21 @@
-// Attention for tokens that come alone, where the time is that of reading the cache.
+// Attention for a few tokens of each sequence, where the time is that of reading the cache.
 //
-// The grid is `[splits][KV heads x groups of 8 queries][listed tokens]`. A block joins the results
+// The grid is `[splits][passes x KV heads][listed segments]`. A block joins the results
 // of its teams (`decode_work.cuh`), and `merge.cu` those of the splits, if there are several.
 #include <attention/decode_work.cuh>
 
 struct Decode {
     Cache cache;
     Partials partials;
-    const u32* tokens;
+    const u32* tokens;            // as they are listed
+    const u32* starts;            // of each segment, in that list
     const float* queries;         // [tokens][heads][head_size]
     float* output;                // the same
     const float* learned_logits;  // [heads], or null
     float scale;                  // to scores in bits
     // Whether this step has written any page but the tokens' own. If not, reading can start early.
     u32 has_fresh_pages;
+    u32 splits_as_alone, padding;
 };
 
 constexpr u32 MOST_TEAMS = 16;
@@ -33,40 +35,48 @@ struct Shared {
         buffers[VALUES] = buffers[KEYS] + key_bytes;
         team_sums = (float*)shared_memory();
         uint4* operands = (uint4*)(shared_memory() + CONSTANT(join_bytes));
-        queries = {operands, operands + CONSTANT(key_strips) * WARP, p.scale};
-        totals = (float2*)(queries.rotated + CONSTANT(key_strips) * WARP);
+        queries = {operands, operands + Queries::start(SETS), p.scale};
+        totals = (float2*)(queries.rotated + Queries::start(SETS));
         const u32 width = max(p.cache.pages(KEYS).width(), p.cache.pages(VALUES).width());
         windows = (float*)(totals + warps() * QUERIES), scratch = windows + own_warp * width;
     }
 };
 
-// The block prepares `count` neighbouring queries, a warp for each.
-DEVICE void prepare_queries(const Cache& cache, const float* first, u32 count, u32 kv_head, u32 own_warp,
+// The block prepares its `count` queries, a warp for each. `row_of` finds one.
+template <class RowOf>
+DEVICE void prepare_queries(const Cache& cache, RowOf row_of, u32 count, u32 kv_head, u32 own_warp,
                             const Shared& shared) {
     const Pages keys = cache.pages(KEYS);
     const u32 family = keys.codec.coding.family;
-    ROLLED for (u32 query = own_warp; query < QUERIES; query += warps()) {
+    ROLLED for (u32 query = own_warp; query < SETS * QUERIES; query += warps()) {
+        const u32 start = Queries::start(query / QUERIES);
         float* window = query < count ? shared.scratch : nullptr;
-        if (window) load_query(cache, first + query * cache.head_size(), kv_head, window);
+        if (window) load_query(cache, row_of(query), kv_head, window);
         __syncwarp();
-        if (family != BLOCKS) store_query(window, query, shared.queries.plain, false);
+        if (family != BLOCKS) store_query(window, query % QUERIES, shared.queries.plain + start, false);
         if (family != DENSE && window) keys.codec.rotation.apply(window, keys.width(), false);
-        if (family != DENSE) store_query(window, query, shared.queries.rotated, true);
+        if (family != DENSE) store_query(window, query % QUERIES, shared.queries.rotated + start, true);
         __syncwarp();
     }
 }
 
 // The same for keys with a dense rotation, where eight warps have fetched its slices.
-DEVICE void prepare_queries(const Cache& cache, const float* first, u32 count, u32 kv_head, u32 own_warp,
+template <class RowOf>
+DEVICE void prepare_queries(const Cache& cache, RowOf row_of, u32 count, u32 kv_head, u32 own_warp,
                             const Shared& shared, const RotationSlice& slice) {
     const u32 width = cache.pages(KEYS).width();
-    float *windows = shared.windows, *rotated = windows + count * width;
-    if (own_warp < count) load_query(cache, first + own_warp * cache.head_size(), kv_head, windows + own_warp * width);
-    __syncthreads();
-    if (own_warp < RotationSlice::WARPS) slice.apply(windows, rotated, count * width);
-    __syncthreads();
-    if (own_warp < QUERIES)
-        store_query(own_warp < count ? rotated + own_warp * width : nullptr, own_warp, shared.queries.rotated, true);
+    ROLLED for (u32 set = 0; set < SETS; set++) {
+        const u32 first = set * QUERIES, in_set = min(QUERIES, count - min(count, first));
+        float *windows = shared.windows, *rotated = windows + in_set * width;
+        if (set > 0) __syncthreads();
+        if (own_warp < in_set) load_query(cache, row_of(first + own_warp), kv_head, windows + own_warp * width);
+        __syncthreads();
+        if (own_warp < RotationSlice::WARPS) slice.apply(windows, rotated, in_set * width);
+        __syncthreads();
+        if (own_warp >= QUERIES) continue;
+        store_query(own_warp < in_set ? rotated + own_warp * width : nullptr, own_warp,
+                    shared.queries.rotated + Queries::start(set), true);
+    }
 }
 
 // Asks for a tile's rows, where they are not coded.
@@ -75,26 +85,26 @@ DEVICE void prefetch_open_rows(const Pages& pages, const u8* rows, u32 run) {
     if (rows && pages.codec.coding.family != BLOCKS && lane() == 0) prefetch_range(rows + run * bytes, bytes);
 }
 
-// A warp leaves its results for `join_teams`. Strips that its part shares with the last are left to that.
-DEVICE void hand_in(const Attention& attention, const Shared& shared, u32 team, u32 part, u32 first_strip,
+// A warp leaves one set's results for `join_teams`. Strips that its part shares with the last are left to that.
+DEVICE void hand_in(const Attention& attention, u32 set, const Shared& shared, u32 team, u32 part, u32 first_strip,
                     u32 query_count) {
     const u32 part_strips = CONSTANT(part_strips), width = STRIP * CONSTANT(value_strips);
     UNROLL for (u32 q = 0; q < 2; q++) {
         const u32 query = 2 * in_quad() + q;
-        const float total = warp_sum<4>(attention.totals[q]);
+        const float total = warp_sum<4>(attention.totals[set][q]);
         if (query >= query_count) continue;
-        if (quad() == 0 && part == 0) shared.totals[team * QUERIES + query] = {attention.highest[q], total};
+        if (quad() == 0 && part == 0) shared.totals[team * QUERIES + query] = {attention.highest[set][q], total};
         float* row = shared.team_sums + (team * query_count + query) * width + STRIP * first_strip + 4 * quad();
         UNROLL for (u32 strip = 0; strip < HELD_STRIPS; strip++) {
             if (strip >= part_strips || first_strip + strip < part * part_strips) continue;
-            const float (&sums)[4][2] = attention.sums[strip];
+            const float (&sums)[4][2] = attention.sums[set][strip];
             store(row + STRIP * strip, float4{sums[0][q], sums[1][q], sums[2][q], sums[3][q]});
         }
     }
 }
 
 // A warp joins the teams' sums for one query, into its scratch. Returns the highest score and the total.
-DEVICE float2 join_teams(const Pages& values, const Shared& shared, u32 query, u32 query_count) {
+DEVICE float2 join_teams(const Pages& values, const Shared& shared, u32 query, u32 query_count, u32 paged_teams) {
     const float2 own = lane() < teams() ? shared.totals[lane() * QUERIES + query] : float2{LOWEST_SCORE, 0.0f};
     const float highest = warp_max(own.x), weight = fast_exp2(own.x - highest);
     const u32 width = values.width();
@@ -115,31 +125,47 @@ DEVICE float2 join_teams(const Pages& values, const Shared& shared, u32 query, u
         }
     };
     // A slot's rows are not rotated, and the sums of sealed pages are.
-    const bool has_unrotated = values.codec.coding.family == SEALED && paged_teams() < teams();
-    const bool is_unrotated = has_unrotated && lane() >= paged_teams();
+    const bool has_unrotated = values.codec.coding.family == SEALED && paged_teams < teams();
+    const bool is_unrotated = has_unrotated && lane() >= paged_teams;
     if (has_unrotated) {
         add_teams(is_unrotated ? weight : 0.0f, true);
         values.codec.rotation.apply(shared.scratch, width, false);
     }
     add_teams(is_unrotated ? 0.0f : weight, !has_unrotated);
-    return {highest, warp_sum(weight * own.y)};
+    return {highest, warp_sum(__fmul_rn(weight, own.y))};
 }
 
 KERNEL(decode, Decode) {
     const Cache& cache = p.cache;
     const Pages keys = cache.pages(KEYS), values = cache.pages(VALUES);
-    const u32 token = p.tokens[blockIdx.z], kv_head = DIVIDED(blockIdx.y, passes);
-    const u32 first_query = REMAINDER(blockIdx.y, passes) * QUERIES;
-    const u32 query_count = min(QUERIES, cache.group() - first_query);
-    const u32 first_head = kv_head * cache.group() + first_query;
+    const u32 listed = p.starts[blockIdx.z], kv_head = REMAINDER(blockIdx.y, kv_heads);
+    const Segment segment = cache.segments[cache.token_segments[p.tokens[listed]]];
+    const u32 first_query = DIVIDED(blockIdx.y, kv_heads) * SETS * QUERIES, all_queries = segment.len * cache.group();
+    if (first_query >= all_queries) return wait_for_inputs();
+    const Pass pass = {cache, segment.position, first_query, min(SETS * QUERIES, all_queries - first_query)};
+    const auto head_of = [&](u32 query) { return kv_head * cache.group() + pass.head(query); };
     const auto row_of = [&](u32 query) {
-        return (u64(token) * cache.heads() + first_head + query) * cache.head_size();
+        return (u64(segment.first_token + pass.token(query)) * cache.heads() + head_of(query)) * cache.head_size();
+    };
+    const auto store_partial = [&](u32 query, float2 totals, const float* sums) {
+        const u64 partial = (u64(listed + pass.token(query)) * cache.heads() + head_of(query)) * gridDim.x + blockIdx.x;
+        if (lane() == 0) p.partials.totals[partial] = totals;
+        for (u32 i = 4 * lane(); i < values.width(); i += CHUNK) {
+            store(p.partials.sums + partial * values.width() + i, sums ? load<float4>(sums + i) : float4{});
+        }
     };
 
     const u32 own_warp = uniform_warp(), team = DIVIDED(own_warp, parts), part = REMAINDER(own_warp, parts);
     // Parts overlap where they do not divide the strips.
     const u32 part_strips = CONSTANT(part_strips), first_strip = min(part * part_strips, values.strips - part_strips);
-    const Work work(cache, token, kv_head, team);
+    const Work work(pass, segment, kv_head, team, p.splits_as_alone);
+    if (blockIdx.x >= work.splits) {
+        wait_for_inputs();
+        ROLLED for (u32 query = own_warp; query < pass.count; query += warps())
+            store_partial(query, {LOWEST_SCORE, 0.0f}, nullptr);
+        return;
+    }
+    const u32 paged_teams = work.paged_teams();
     const Shared shared(p, own_warp);
     const auto readers = [&](Coding key_coding, Coding value_coding) {
         return Readers{{keys, key_coding, kv_head, 0, keys.strips, shared.buffers[KEYS]},
@@ -152,28 +178,28 @@ KERNEL(decode, Decode) {
     if (p.has_fresh_pages) wait_for_inputs();
     if (work.tile_count != 0) {
         paged.start(work.paged_tile(0, work.page_of(0)));
-    } else if (team >= paged_teams()) {
-        const Tile tile = work.open_tile(team - paged_teams());
+    } else if (team >= paged_teams) {
+        const Tile tile = work.open_tile(team - paged_teams);
         prefetch_open_rows(keys, tile.keys, tile.run), prefetch_open_rows(values, tile.values, tile.run);
     }
     LevelTable::fill(keys.codec, KEYS, false);
     LevelTable::fill(values.codec, VALUES, true);
     wait_for_inputs();
     start_next_kernel();
-    const float* first = p.queries + row_of(0);
-    if (CONSTANT(rotates_together)) prepare_queries(cache, first, query_count, kv_head, own_warp, shared, slice);
-    else prepare_queries(cache, first, query_count, kv_head, own_warp, shared);
+    const auto query_of = [&](u32 query) { return p.queries + row_of(query); };
+    if (CONSTANT(rotates_together)) prepare_queries(cache, query_of, pass.count, kv_head, own_warp, shared, slice);
+    else prepare_queries(cache, query_of, pass.count, kv_head, own_warp, shared);
     __syncthreads();
 
     if (gridDim.x == 1) values.codec.rotation.prefetch(true);
-    Attention attention;
-    if (team < paged_teams()) {
+    Attention attention(pass);
+    if (team < paged_teams) {
         const auto page_of = [&](u32 index) { return work.page_of(index); };
         const auto tile_of = [&](u32 index, u32 page) { return work.paged_tile(index, page); };
         attention.run(paged, page_of, tile_of, work.tile_count, shared.queries, shared.scratch);
     } else {
         const Readers open = readers(open_coding(keys.codec.coding), open_coding(values.codec.coding));
-        ROLLED for (u32 index = team - paged_teams(); index < OPEN_TILES; index += open_teams()) {
+        ROLLED for (u32 index = team - paged_teams; index < OPEN_TILES; index += open_teams()) {
             const Tile tile = work.open_tile(index);
             if (!tile.keys) continue;
             open.start(tile);
@@ -182,23 +208,22 @@ KERNEL(decode, Decode) {
         }
     }
     values.codec.rotation.wait_for_matrix();
-    __syncthreads();
-    hand_in(attention, shared, team, part, first_strip, query_count);
-    __syncthreads();
-
-    ROLLED for (u32 query = own_warp; query < query_count; query += warps()) {
-        __syncwarp();
-        const float2 joined = join_teams(values, shared, query, query_count);
-        if (gridDim.x == 1) {
-            const float learned =
-                p.learned_logits ? learned_weight(p.learned_logits[first_head + query], joined.x) : 0.0f;
+    UNROLL for (u32 set = 0; set < SETS; set++) {
+        if (set * QUERIES >= pass.count) break;
+        const u32 in_set = min(QUERIES, pass.count - set * QUERIES);
+        __syncthreads();
+        hand_in(attention, set, shared, team, part, first_strip, in_set);
+        __syncthreads();
+        ROLLED for (u32 own = own_warp; own < in_set; own += warps()) {
+            __syncwarp();
+            const u32 query = set * QUERIES + own;
+            const float2 joined = join_teams(values, shared, own, in_set, paged_teams);
+            if (gridDim.x > 1) {
+                store_partial(query, joined, shared.scratch);
+                continue;
+            }
+            const float learned = p.learned_logits ? learned_weight(p.learned_logits[head_of(query)], joined.x) : 0.0f;
             store_output(cache, shared.scratch, joined.y + learned, kv_head, p.output + row_of(query));
-            continue;
-        }
-        const u64 partial = (u64(blockIdx.z) * cache.heads() + first_head + query) * gridDim.x + blockIdx.x;
-        if (lane() == 0) p.partials.totals[partial] = joined;
-        for (u32 i = 4 * lane(); i < values.width(); i += CHUNK) {
-            store(p.partials.sums + partial * values.width() + i, load<float4>(shared.scratch + i));
         }
     }
 }

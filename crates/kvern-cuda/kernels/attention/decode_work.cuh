@@ -1,7 +1,10 @@
 // Which positions each warp of the decode kernel attends to.
 //
 // A *team* of warps takes a range of the earlier pages' tiles, with a warp for each part of a wide
-// head's values. The last few teams of the last split take the token's own page and the sinks instead.
+// head's values. The last few teams of the last split take the segment's own page and the sinks instead.
+//
+// The ranges decide the rounding, so they are the same for all the rows of a page, though a window
+// has left some of their tiles behind.
 #pragma once
 #include <attention/decode_tiles.cuh>
 
@@ -10,32 +13,42 @@ constexpr u32 OPEN_TILES = PAGE_TOKENS / RUN + 1;
 
 DEVICE u32 teams() { return CONSTANT(teams); }
 DEVICE u32 open_teams() { return CONSTANT(open_teams); }
-// Of this block.
-DEVICE u32 paged_teams() { return blockIdx.x + 1 == gridDim.x ? teams() - open_teams() : teams(); }
 
 struct Work {
     const Cache& cache;
     Segment segment;
     u32 kv_head;
-    u32 position, first_visible;
-    u32 first_paged;             // the first visible position that is read from an earlier page
-    u32 first_tile, tile_count;  // this team's share of those
+    u32 first_visible, last_position;  // over all the queries
+    u32 first_paged;                   // the first position of an earlier page that any of them sees
+    u32 first_common;                  // and that all of them do
+    u32 splits;                        // those of the grid that have work
+    u32 first_tile, tile_count;        // this team's share of the earlier pages
 
-    DEVICE Work(const Cache& cache, u32 token, u32 kv_head, u32 team)
-        : cache(cache), segment(cache.segments[cache.token_segments[token]]), kv_head(kv_head) {
-        position = segment.position + token - segment.first_token;
-        first_visible = cache.first_visible(position);
-        first_paged = min(max(first_visible, cache.has_sinks() ? SINK_TOKENS : 0), own_start());
+    // With `is_as_alone`, it takes the splits that a lone token at this depth would have.
+    DEVICE Work(const Pass& pass, const Segment& segment, u32 kv_head, u32 team, bool is_as_alone)
+        : cache(pass.cache), segment(segment), kv_head(kv_head) {
+        const auto first_paged_of = [&](u32 position) {
+            return min(max(cache.first_visible(position), cache.has_sinks() ? SINK_TOKENS : 0), own_start());
+        };
+        first_visible = cache.first_visible(pass.position(0)), last_position = pass.position(pass.count - 1);
+        first_paged = first_paged_of(pass.position(0)), first_common = first_paged_of(last_position);
 
-        const u32 all_tiles = own_start() / RUN - first_paged / RUN, all_teams = teams() * gridDim.x - open_teams();
-        const auto tiles_before = [&](u32 index) {
-            return all_tiles / all_teams * index + all_tiles % all_teams * index / all_teams;
+        const u32 start = first_paged_of(own_start()) / RUN, all_tiles = own_start() / RUN - start;
+        // As `Block::lone_splits` on the host.
+        const u32 wanted = DIVIDED(all_tiles + OPEN_TILES + teams() - 1, teams);
+        splits = is_as_alone ? min(wanted <= 2 ? 1 : wanted, gridDim.x) : gridDim.x;
+        const u32 all_teams = teams() * splits - open_teams();
+        const auto edge = [&](u32 index) {
+            return max(start + all_tiles / all_teams * index + all_tiles % all_teams * index / all_teams,
+                       first_paged / RUN);
         };
         const u32 index = blockIdx.x * teams() + team;
-        first_tile = first_paged / RUN + tiles_before(index);
-        tile_count = team < paged_teams() ? tiles_before(index + 1) - tiles_before(index) : 0;
+        first_tile = edge(index);
+        tile_count = team < paged_teams() ? edge(index + 1) - first_tile : 0;
     }
 
+    // Of this block.
+    DEVICE u32 paged_teams() const { return blockIdx.x + 1 == splits ? teams() - open_teams() : teams(); }
     DEVICE u32 own_start() const { return segment.page_index() * PAGE_TOKENS; }
     DEVICE u32 page_of(u32 index) const { return cache.page_table(segment)[RUN * (first_tile + index) / PAGE_TOKENS]; }
 
@@ -46,7 +59,8 @@ struct Work {
 
     DEVICE Tile paged_tile(u32 index, u32 page) const {
         const u32 start = RUN * (first_tile + index), first = max(first_paged, start) - start;
-        return {in_page(KEYS, page), in_page(VALUES, page), start % PAGE_TOKENS / RUN, first, RUN};
+        return {in_page(KEYS, page),  in_page(VALUES, page), start % PAGE_TOKENS / RUN, start, first, RUN,
+                start >= first_common};
     }
 
     // Its keys are null if none of it is visible.
@@ -54,7 +68,7 @@ struct Work {
         const bool is_sinks = index + 1 == OPEN_TILES;
         const u32 sinks = cache.has_sinks() && own_start() != 0 ? SINK_TOKENS : 0;
         const u32 start = is_sinks ? 0 : own_start() + RUN * index;
-        const u32 first = max(first_visible, start), end = is_sinks ? sinks : min(position + 1, start + RUN);
+        const u32 first = max(first_visible, start), end = is_sinks ? sinks : min(last_position + 1, start + RUN);
         if (first >= end) return {};
         const auto rows = [&](u32 side) -> const u8* {
             const Pages pages = cache.pages(side);
@@ -63,6 +77,6 @@ struct Work {
             if (is_sinks) return cache.sinks_slot(segment) + pages.sink_row(kv_head, 0);
             return cache.open_slot(segment) + pages.open_row(kv_head, 0);
         };
-        return {rows(KEYS), rows(VALUES), is_sinks ? 0 : index, first - start, end - start};
+        return {rows(KEYS), rows(VALUES), is_sinks ? 0 : index, start, first - start, end - start, false};
     }
 };

@@ -31,4 +31,4 @@ DEVICE void store_output(const Cache& cache, float* window, float total, u32 kv_
 }
 
 // What a head's learned logit adds to the sum of weights that are relative to the score `highest`.
-DEVICE float learned_weight(float logit, float highest) { return fast_exp2(LOG2_E * logit - highest); }
+DEVICE float learned_weight(float logit, float highest) { return fast_exp2(fmaf(LOG2_E, logit, -highest)); }

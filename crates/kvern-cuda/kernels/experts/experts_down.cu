@@ -31,7 +31,7 @@ KERNEL(experts_down, ExpertsDown) {
     const u32 token = blockIdx.y;
     const Stack& routed = p.stacks[0];
     const u32 turns = divide_up(routed.row_tiles - blockIdx.x, gridDim.x);
-    const Shared shared(1);
+    const Shared shared;
     Choice* choices = (Choice*)(shared_memory() + CONSTANT(choices_offset));
 
     // The kernel before this one had waited for the logits before it let this one start.
@@ -48,7 +48,7 @@ KERNEL(experts_down, ExpertsDown) {
     shared.clear(turns);
     __syncthreads();
     tiles.start_copies(0, Ring::DEPTH);
-    // The biases start the sums of warp 0.
+    // The biases start the sums of class 0.
     if (CONSTANT(has_bias)) {
         ROLLED for (u32 i = threadIdx.x; i < turns * TILE_ROWS; i += WARP * block_warps()) {
             const u32 turn = i / TILE_ROWS;
@@ -57,13 +57,13 @@ KERNEL(experts_down, ExpertsDown) {
             UNROLL_4 for (u32 slot = 0; slot < used(); slot++) {
                 sum += choices[slot].weight * routed.output_of(choices[slot].expert).biases[0][row];
             }
-            shared.sum(turn, 0, 0, i % TILE_ROWS) = sum;
+            shared.sum(turn, 0, i % TILE_ROWS) = sum;
         }
     }
     wait_for_inputs();
     start_next_kernel();
 
-    const auto columns_of = [&](u32, u32 wide_tile) {
+    const auto columns_of = [&](u32 wide_tile) {
         const Part part(wide_tile);
         return Columns{p.hidden + u64(token) * p.hidden_pitch + part.slot * p.slot_pitch,
                        part.column_tile * TILE_COLUMNS, part.is_shared ? CONSTANT(shared_cols) : CONSTANT(routed_cols),
@@ -71,9 +71,9 @@ KERNEL(experts_down, ExpertsDown) {
     };
     round_activations(shared, nullptr, columns_of, [] {});
     __syncthreads();
-    tiles.multiply(shared);
+    multiply_expert(tiles, shared);
     const Output output = {{}, routed.output.rows};
-    finish_rows(shared, turns, 1, 0.0f, [&](u32 turn, u32, float upper, float lower) {
+    finish_rows(shared, turns, 1, 0.0f, [&](u32 turn, float upper, float lower) {
         output.finish(p.stream + u64(token) * output.rows, turn * gridDim.x + blockIdx.x, quad(), upper, lower);
     });
 }

@@ -26,7 +26,7 @@ KERNEL(experts_up, ExpertsUp) {
     const u32 block = blockIdx.x - slot * p.slot_blocks[0], blocks = p.slot_blocks[is_shared];
     const Stack& stack = p.stacks[is_shared];
     const u32 turns = divide_up(stack.row_tiles - block, blocks);
-    const Shared shared(1);
+    const Shared shared;
     u32* chosen = (u32*)(shared_memory() + CONSTANT(choices_offset));
 
     const u8* start = stack.tiles;
@@ -52,7 +52,7 @@ KERNEL(experts_up, ExpertsUp) {
         start = stack.tiles_of(*chosen);
         tiles.start_copies(0, Ring::DEPTH);
     };
-    const auto columns_of = [&](u32, u32 column_tile) {
+    const auto columns_of = [&](u32 column_tile) {
         return Columns{p.input + token * cols, column_tile * TILE_COLUMNS, cols};
     };
     round_activations(shared, p.norm, columns_of, choose);
@@ -65,9 +65,9 @@ KERNEL(experts_up, ExpertsUp) {
         const u32 rows_per_tile = CONSTANT(finish) == GATE_PAIRS ? TILE_ROWS / 2 : TILE_ROWS;
         prefetch_line(bias + (threadIdx.x / 2 * blocks + block) * rows_per_tile);
     }
-    tiles.multiply(shared);
+    multiply_expert(tiles, shared);
     float* hidden = p.hidden + u64(token) * p.hidden_pitch + slot * p.slot_pitch;
-    finish_rows(shared, turns, cols, p.epsilon, [&](u32 turn, u32, float upper, float lower) {
+    finish_rows(shared, turns, cols, p.epsilon, [&](u32 turn, float upper, float lower) {
         output.finish(hidden, turn * blocks + block, quad(), upper, lower);
     });
 }

@@ -51,22 +51,25 @@ struct State {
 };
 
 // The time is that of moving the state, so neighbouring lanes take neighbouring columns.
-DEVICE void take_token(const Gla& p, const Recurrence& span, u64 head) {
+DEVICE void take_few(const Gla& p, const Recurrence& span, u64 head) {
     State state(p.states.from(span), threadIdx.x / COLUMN_THREADS * ROWS, threadIdx.x % COLUMN_THREADS * COLUMNS);
     wait_for_inputs();
-    const u64 strip = head + STRIP * blockIdx.x;
-    float shares[COLUMNS];
-    state.step(p.queries + head, p.keys + head, p.gates + head, p.values + strip, shares);
-    state.save(p.states.to(span));
+    ROLLED for (u32 token = 0; token < span.len; token++, head += gridDim.y * SIZE) {
+        const u64 strip = head + STRIP * blockIdx.x;
+        float shares[COLUMNS];
+        state.step(p.queries + head, p.keys + head, p.gates + head, p.values + strip, shares);
+        if (token + 1 == span.len) state.save(p.states.to(span));
 
-    float* sums = (float*)shared_memory();  // [WARPS][STRIP]
-    UNROLL for (float& share : shares) share = warp_sum<COLUMN_THREADS>(share);
-    if (lane() < COLUMN_THREADS) store(sums + STRIP * warp() + state.column, pack(shares));
-    __syncthreads();
-    if (threadIdx.x >= STRIP) return;
-    float sum = 0.0f;
-    UNROLL for (u32 source = 0; source < WARPS; source++) sum += sums[STRIP * source + threadIdx.x];
-    p.output[strip + threadIdx.x] = p.scale * sum;
+        float* sums = (float*)shared_memory();  // [WARPS][STRIP]
+        UNROLL for (float& share : shares) share = warp_sum<COLUMN_THREADS>(share);
+        if (token > 0) __syncthreads();
+        if (lane() < COLUMN_THREADS) store(sums + STRIP * warp() + state.column, pack(shares));
+        __syncthreads();
+        if (threadIdx.x >= STRIP) continue;
+        float sum = 0.0f;
+        UNROLL for (u32 source = 0; source < WARPS; source++) sum += sums[STRIP * source + threadIdx.x];
+        p.output[strip + threadIdx.x] = p.scale * sum;
+    }
 }
 
 // The time is that of the arithmetic, so a column's threads share a warp, and need no barrier.
@@ -111,6 +114,6 @@ KERNEL(gla, Gla) {
     start_next_kernel();
     const Recurrence span = p.states.recurrences[blockIdx.z];
     const u64 head = (u64(span.first_token) * gridDim.y + blockIdx.y) * SIZE;
-    if (CONSTANT(has_single_tokens)) take_token(p, span, head);
+    if (CONSTANT(has_short_spans)) take_few(p, span, head);
     else take_sequence(p, span, head);
 }

@@ -257,6 +257,27 @@ struct Slab {
     }
 };
 
+// What `step_integers` leaves out, besides the row's factor.
+constexpr float INTEGER_UNIT = 0x1p-16f;
+
+// For a format with row factors, one step's `(code - zero) * scale * INTEGER_UNIT` as an A operand.
+// That is half the arithmetic of `step_weights`. `scales` are the slab's as they are stored.
+DEVICE uint4 step_integers(const WeightFormat& format, const Slab& slab, u32 scales, u32 step) {
+    const auto raising = [&](u32 half) { return INTEGER_UNIT * Slab::inverse_unit(format, half); };
+    const u32 factors = pair_multiply(scales, small_f16_pair(raising(0), raising(1)));
+    const float zero = -INTEGER_UNIT * format.zero;
+    const u32 offsets = pair_multiply(scales, small_f16_pair(zero, zero));
+    u32 pairs[4];
+    slab.integers(format, step, 0, pairs);
+    UNROLL for (u32 r = 0; r < 4; r++) {
+        const u32 factor = pair_repeat(factors, r % 2);
+        pairs[r] = format.zero ? pair_multiply_add(pairs[r], factor, pair_repeat(offsets, r % 2))
+                               : pair_multiply(pairs[r], factor);
+    }
+    slab.add_signs(format, step, pairs);
+    return pack(pairs);
+}
+
 // One step's weights in f16: the A operand of a tensor-core product.
 DEVICE uint4 step_weights(const WeightFormat& format, const Slab& slab, SlabScales scales, u32 step) {
     u32 pairs[4];

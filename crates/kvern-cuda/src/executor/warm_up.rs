@@ -10,8 +10,6 @@ use super::CudaExecutor;
 use crate::plan;
 use crate::tables::Tables;
 
-/// The matvec is compiled for each number of tokens up to this.
-const EXACT_SIZES: usize = 8;
 /// Numbers of earlier pages, from too few for attention to be split, to plenty.
 const DEPTHS: [usize; 2] = [0, 512];
 /// The most sequences in a sample. No kernel depends on there being more.
@@ -46,14 +44,10 @@ impl CudaExecutor {
     }
 }
 
-/// The few smallest, and then those on either side of each power of two.
+/// Those on either side of each power of two.
 fn sizes(most: usize) -> impl Iterator<Item = usize> {
-    (1..=most).filter(move |&size| {
-        size <= EXACT_SIZES
-            || size == most
-            || size.is_power_of_two()
-            || (size - 1).is_power_of_two()
-    })
+    (1..=most)
+        .filter(move |&size| size == most || size.is_power_of_two() || (size - 1).is_power_of_two())
 }
 
 /// So many sequences with so many new tokens each, after `depth` pages.

@@ -1,4 +1,4 @@
-//! Four ops of a delta net layer in one kernel, for steps with one token of each sequence.
+//! Four ops of a delta net layer in one kernel, for steps with few tokens of each sequence.
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::HeadSharing;
@@ -9,8 +9,9 @@ use super::recurrent::States;
 use super::rows::activation_code;
 use crate::kernel::{Kernel, WARP};
 
-/// The kernel's `Shared`: 37 rows of the widest head.
-const SHARED_BYTES: usize = 4 * 37 * 128;
+/// The kernel's `Shared` and `Token`, which are mostly rows of the widest head.
+const SHARED_BYTES: usize = 4 * 33 * 128;
+const TOKEN_BYTES: usize = 4 * (5 * 128 + 8);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -27,6 +28,8 @@ struct Parameters {
     has_tiled_heads: u32,
     epsilon: f32,
     norm_epsilon: f32,
+    whole_spans: u32,
+    padding: u32,
 }
 
 /// Ops that each feed the next.
@@ -87,6 +90,8 @@ impl Step<'_> {
             has_tiled_heads: (delta.sharing == HeadSharing::Tiled).into(),
             epsilon: GatedDeltaNet::EPSILON,
             norm_epsilon: normalize.norm.epsilon,
+            whole_spans: self.shape.whole_recurrences as u32,
+            padding: 0,
         };
         let kernel = Kernel::new("delta_step", 4 * delta.head_size / WARP)
             .with_blocks(2)
@@ -96,7 +101,7 @@ impl Step<'_> {
             .with("gate_activation", activation_code(gate.activation));
         self.push(kernel.launch(
             [delta.heads(), self.shape.recurrences, 1],
-            SHARED_BYTES,
+            SHARED_BYTES + self.shape.longest_recurrence * TOKEN_BYTES,
             parameters,
         ));
         Ok(())

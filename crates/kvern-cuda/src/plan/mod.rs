@@ -167,7 +167,7 @@ pub(crate) fn launches(
     let ops = &program.ops()[ops];
     let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
     while let Some(op) = ops.get(step.index) {
-        if shape.longest_recurrence == 1
+        if shape.has_short_spans()
             && let Some(fused) = DeltaStep::find(&ops[step.index..])
         {
             step.delta_step(&fused)?;

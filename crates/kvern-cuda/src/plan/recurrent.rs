@@ -105,13 +105,13 @@ impl Step<'_> {
         let parameters =
             Gla { states: self.states(op.state)?, buffers, scale: op.scale, padding: 0 };
         let (module, strip) = if op.head_size == 64 { ("gla_64", 64) } else { ("gla_128", 32) };
-        let has_single_tokens = self.shape.longest_recurrence == 1;
-        let shared_bytes = if has_single_tokens {
+        let has_short_spans = self.shape.has_short_spans();
+        let shared_bytes = if has_short_spans {
             4 * GLA_WARPS * strip
         } else {
             4 * STAGED_TOKENS * (3 * op.head_size + strip)
         };
-        let kernel = Kernel::new(module, GLA_WARPS).with("has_single_tokens", has_single_tokens);
+        let kernel = Kernel::new(module, GLA_WARPS).with("has_short_spans", has_short_spans);
         self.push(kernel.launch(
             [op.head_size / strip, op.heads, self.shape.recurrences],
             shared_bytes,

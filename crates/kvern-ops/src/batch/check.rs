@@ -107,7 +107,8 @@ impl Batch {
     fn check_states(&self, count: usize) -> Result<()> {
         let covered: usize = self.recurrences.iter().map(|span| span.len).sum();
         require!(covered == self.tokens.len(), "a span names no states for the recurrent ops");
-        for state in self.recurrences.iter().flat_map(|span| [span.from, Some(span.to)]).flatten() {
+        let spans = self.recurrences.iter().chain(&self.prefixes);
+        for state in spans.flat_map(|span| [span.from, Some(span.to)]).flatten() {
             require!(state < count, "state {state} is not among the {count} reserved");
         }
         Ok(())

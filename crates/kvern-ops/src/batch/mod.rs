@@ -17,6 +17,7 @@ pub struct Batch {
     segments: Vec<Segment>,
     page_tables: [Vec<u32>; 2], // by pool
     recurrences: Vec<Recurrence>,
+    prefixes: Vec<Recurrence>,
     outputs: Vec<u32>,
     row_indices: Vec<u32>,
 }
@@ -25,19 +26,26 @@ impl Batch {
     /// What [`Self::page_tables`] holds for a span that has no table in a pool.
     pub const NO_PAGE: u32 = u32::MAX;
 
+    /// In a batch of up to so many tokens, the CPU and CUDA give each token the very bits that it
+    /// would get alone.
+    #[doc(hidden)]
+    pub const FEW_TOKENS: usize = 16;
+
     /// Empties the batch.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.segments.clear();
         self.page_tables.iter_mut().for_each(Vec::clear);
         self.recurrences.clear();
+        self.prefixes.clear();
         self.outputs.clear();
         self.row_indices.clear();
     }
 
     /// Adds one sequence's tokens. No two spans may share a slot, or write the same page or state.
     pub fn push(&mut self, span: Span<'_>) -> Result<()> {
-        let Span { tokens, position, slot, pages, window_pages, states, outputs } = span;
+        let Span { tokens, position, slot, pages, window_pages, states, outputs, kept_states } =
+            span;
         let count = tokens.len();
         require!(count > 0, "a span has no tokens");
         require!(
@@ -73,18 +81,7 @@ impl Batch {
         }
         let (first_token, table) = (self.tokens.len(), self.page_tables[0].len());
         if let Some((from, to)) = states {
-            let span = Recurrence { first_token, len: count, from, to };
-            for other in self.recurrences.iter().chain([&span]) {
-                require!(other.from != Some(to), "state {to} would be both read and written");
-                require!(
-                    from != Some(other.to),
-                    "state {} would be both read and written",
-                    other.to
-                );
-            }
-            let is_taken = self.recurrences.iter().any(|other| other.to == to);
-            require!(!is_taken, "state {to} would be written twice");
-            self.recurrences.push(span);
+            self.add_recurrence(Recurrence { first_token, len: count, from, to }, kept_states)?;
         }
 
         self.segments.extend((0..count).step_by(PAGE_TOKENS).map(|offset| Segment {
@@ -102,6 +99,28 @@ impl Batch {
         }
         self.outputs
             .extend((self.tokens.len() - outputs..self.tokens.len()).map(|index| index as u32));
+        Ok(())
+    }
+
+    /// Adds a span's states, unless one that is written is also read or written elsewhere.
+    fn add_recurrence(&mut self, span: Recurrence, kept_states: &[usize]) -> Result<()> {
+        let (count, kept) = (span.len, kept_states.len());
+        require!(kept == 0 || kept == count - 1, "{count} tokens cannot keep {kept} more states");
+        let others = || self.recurrences.iter().chain(&self.prefixes);
+        for (index, &to) in kept_states.iter().chain([&span.to]).enumerate() {
+            let is_read = others().chain([&span]).any(|other| other.from == Some(to));
+            require!(!is_read, "state {to} would be both read and written");
+            let is_taken =
+                kept_states[..index].contains(&to) || others().any(|other| other.to == to);
+            require!(!is_taken, "state {to} would be written twice");
+        }
+        if let Some(from) = span.from {
+            let is_written = others().any(|other| other.to == from);
+            require!(!is_written, "state {from} would be both read and written");
+        }
+        self.recurrences.push(span);
+        let prefixes = (1..).zip(kept_states).map(|(len, &to)| Recurrence { len, to, ..span });
+        self.prefixes.extend(prefixes);
         Ok(())
     }
 
@@ -135,6 +154,26 @@ impl Batch {
     /// that is all of them.
     pub fn recurrences(&self) -> &[Recurrence] {
         &self.recurrences
+    }
+
+    /// The first one, two and more tokens of each span that keeps their states, so that a draft can be
+    /// accepted up to any token. A recurrent op writes those states too.
+    #[doc(hidden)]
+    pub fn prefixes(&self) -> &[Recurrence] {
+        &self.prefixes
+    }
+
+    /// Where the state after one of a span's tokens goes, if anywhere.
+    #[doc(hidden)]
+    pub fn state_after(&self, span: &Recurrence, token: usize) -> Option<usize> {
+        let mut ends = [span].into_iter().chain(&self.prefixes);
+        ends.find(|it| it.tokens().end == token + 1).map(|it| it.to)
+    }
+
+    /// Whether there are no more than [`Self::FEW_TOKENS`].
+    #[doc(hidden)]
+    pub fn has_few_tokens(&self) -> bool {
+        self.tokens.len() <= Self::FEW_TOKENS
     }
 
     /// The ascending indices of the tokens that want an output.

@@ -24,12 +24,16 @@ pub struct Span<'a> {
     pub states: Option<(Option<usize>, usize)>,
     /// How many of the last tokens want an output.
     pub outputs: usize,
+    /// Empty, or where to keep the state after each token but the last: see [`crate::Batch::prefixes`].
+    #[doc(hidden)]
+    pub kept_states: &'a [usize],
 }
 
 impl<'a> Span<'a> {
     /// A span that wants no outputs.
     pub fn new(tokens: &'a [u32], position: usize, slot: usize, pages: &'a [u32]) -> Self {
-        Self { tokens, position, slot, pages, window_pages: &[], states: None, outputs: 0 }
+        let (window_pages, kept_states) = (&[], &[]);
+        Self { tokens, position, slot, pages, window_pages, states: None, outputs: 0, kept_states }
     }
 
     /// A span for a program with recurrent ops and no pages, where positions mean nothing. The
@@ -47,6 +51,12 @@ impl<'a> Span<'a> {
     /// the state `to`. They leave `from` as it is, so it can serve as a checkpoint.
     pub fn with_states(self, from: Option<usize>, to: usize) -> Self {
         Self { states: Some((from, to)), ..self }
+    }
+
+    /// The same span, whose recurrent ops also keep the state after each token but the last.
+    #[doc(hidden)]
+    pub fn with_kept_states(self, kept_states: &'a [usize]) -> Self {
+        Self { kept_states, ..self }
     }
 
     /// The same span, wanting outputs for its last `outputs` tokens.

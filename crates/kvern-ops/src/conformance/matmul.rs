@@ -85,7 +85,7 @@ pub fn cases() -> Vec<Case> {
                 products.extend(forms.map(|form| (tokens, 100, 512, form)));
             }
             products.extend([1, 40].map(|tokens| (tokens, 67, 256, Form::Sliced)));
-            products.extend([1, 2, 8, 9, 64].map(|tokens| (tokens, 128, 512, Form::Fused)));
+            products.extend([1, 2, 8, 9, 16, 17, 64].map(|tokens| (tokens, 128, 512, Form::Fused)));
             products.extend([1, 40].map(|tokens| (tokens, 48, 512, Form::Large)));
             products.extend([1, 40].map(|tokens| (tokens, 48, 256, Form::Unaligned)));
             products.extend([1, 40].map(|tokens| (tokens, 96, 256, Form::GatedMixed)));

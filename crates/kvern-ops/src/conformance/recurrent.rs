@@ -95,7 +95,14 @@ pub fn cases() -> Vec<Case> {
             scenarios.push((Layer::DeltaBlock { size, sharing }, steps));
         }
     }
-    scenarios.into_iter().map(case).collect()
+    let (sharing, gates) = (HeadSharing::Tiled, Gates::Spread);
+    let drafted = [
+        Layer::Convolve { width: 130, taps: 4, dilation: 3, activation: Activation::Silu },
+        Layer::Linear { heads: 2, size: 64, gates },
+        Layer::Delta { heads: 2, key_heads: 1, size: 128, sharing, gates },
+        Layer::DeltaBlock { size: 64, sharing },
+    ];
+    scenarios.into_iter().map(case).chain(drafted.map(drafted_case)).collect()
 }
 
 /// Cases at head sizes other than 64 and 128, which a GPU may leave to the CPU.
@@ -110,8 +117,8 @@ pub fn other_head_size_cases() -> Vec<Case> {
     layers.map(|layer| case((layer, vec![vec![37, 1], vec![1, 6]]))).collect()
 }
 
-fn case((layer, steps): (Layer, Steps)) -> Case {
-    let (op, shape) = match layer {
+fn describe(layer: Layer) -> (OpKind, String) {
+    match layer {
         Layer::Convolve { width, taps, dilation, activation } => (
             OpKind::Convolve,
             format!("width={width},taps={taps},dilation={dilation},activation={activation:?}"),
@@ -129,7 +136,18 @@ fn case((layer, steps): (Layer, Steps)) -> Case {
             OpKind::GatedDeltaNet,
             format!("head_size={size},sharing={sharing:?},whole_layer=true"),
         ),
-    };
+    }
+}
+
+fn drafted_case(layer: Layer) -> Case {
+    let (op, shape) = describe(layer);
+    Case::new(op, format!("{shape},kept_states=true"), move |backend| {
+        check_kept_states(backend, layer)
+    })
+}
+
+fn case((layer, steps): (Layer, Steps)) -> Case {
+    let (op, shape) = describe(layer);
     let (sequences, tokens) = (steps[0].len(), steps.iter().flatten().sum::<usize>());
     let name = format!("{shape},sequences={sequences},tokens={tokens},steps={}", steps.len());
     // The largest cases meet no edge that the small ones miss.
@@ -278,6 +296,32 @@ fn check(backend: &dyn Backend, layer: Layer, steps: &Steps) -> Check {
         &actual,
         &run(&Reference::default(), &program, &sequences, &[lengths])?,
     )
+}
+
+/// Two spans keep the state after each token, one of them from zeros, and a third does not.
+fn check_kept_states(backend: &dyn Backend, layer: Layer) -> Check {
+    const STATES: usize = 12;
+    let mut batch = Batch::default();
+    batch.push(Span::recurrent(&[0; 5], Some(0), 2).with_kept_states(&[6, 3, 5, 4]))?;
+    batch.push(Span::recurrent(&[0; 2], Some(1), 7))?;
+    batch.push(Span::recurrent(&[0; 3], None, 8).with_kept_states(&[11, 9]))?;
+    let program = layer.program(batch.tokens().len())?;
+    let (len, output) = (program.state_len(STATE), program.buffers().len() - 1);
+    let mut random = Random::new(1);
+    let inputs = layer.inputs(&program, &mut random, batch.tokens().len());
+    let before = random.normal(STATES * len, 1.0);
+    let run = |backend: &dyn Backend| -> Check<Ending> {
+        let mut loaded = Loaded::new(backend, &program)?;
+        loaded.executor.reserve(Capacity::default().with_states(STATES))?;
+        loaded.executor.write_cache(STATE, Region::Slots, 0, bytemuck::cast_slice(&before))?;
+        inputs.iter().enumerate().try_for_each(|(id, rows)| loaded.write(BufferId(id), rows))?;
+        loaded.run(&batch)?;
+        let mut state = before.clone();
+        let bytes = bytemuck::cast_slice_mut(&mut state);
+        loaded.executor.read_cache(STATE, Region::Slots, 0, bytes)?;
+        Ok(Ending { output: loaded.rows(BufferId(output), &batch)?, state })
+    };
+    expect_endings(&program, &[run(backend)?], &[run(&Reference::default())?])
 }
 
 pub fn expect_endings(program: &Program, actual: &[Ending], expected: &[Ending]) -> Check {

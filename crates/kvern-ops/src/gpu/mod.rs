@@ -4,7 +4,15 @@ mod times;
 
 pub use times::KernelTimes;
 
-use crate::{Attend, CacheId, CacheSpec, DeviceInfo, Error, Op, Program, Recurrence, Result, Rows};
+use crate::{
+    Attend, Batch, CacheId, CacheSpec, DeviceInfo, Error, Op, Program, Recurrence, Result, Rows,
+};
+
+/// The spans that recurrent kernels take. A prefix repeats the start of its span beside it, and so
+/// writes the same outputs.
+pub fn recurrences(batch: &Batch) -> impl Iterator<Item = &Recurrence> {
+    batch.recurrences().iter().chain(batch.prefixes())
+}
 
 /// The size of [`recurrence_record`].
 pub const RECURRENCE_WORDS: usize = 4;

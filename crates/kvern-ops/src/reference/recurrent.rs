@@ -23,8 +23,11 @@ impl Step<'_> {
             let mut state: Vec<f64> = (0..len).map(start).collect();
             for token in span.tokens() {
                 outputs.push(advance(&mut state, token).into_iter().map(|v| v as f32).collect());
+                if let Some(to) = self.batch.state_after(span, token) {
+                    let kept = states[to * len..].iter_mut();
+                    kept.zip(&state).for_each(|(kept, &v)| *kept = v as f32);
+                }
             }
-            states[span.to * len..].iter_mut().zip(state).for_each(|(kept, v)| *kept = v as f32);
         }
         self.store(output, outputs);
     }

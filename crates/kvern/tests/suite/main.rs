@@ -4,6 +4,7 @@
 mod allocation;
 mod batching;
 mod checkpoints;
+mod company;
 mod families;
 mod generation;
 mod layer_types;

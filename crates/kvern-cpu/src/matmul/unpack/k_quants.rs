@@ -60,9 +60,10 @@ impl Unpack for Q6K {
         // Each half of the block has four runs. Runs 0 and 2 share bytes, as do 1 and 3.
         for part in 0..2 {
             let bit_pairs = block.eight_words(128 + 32 * part);
-            for odd in 0..2 {
-                let words = block.eight_words(64 * part + 32 * odd);
-                for high in 0..2 {
+            let both = [block.eight_words(64 * part), block.eight_words(64 * part + 32)];
+            for high in 0..2 {
+                for odd in 0..2 {
+                    let words = both[odd];
                     let mut run = Run::new(words, d, d);
                     for i in 0..8 {
                         let upper = (bit_pairs[i] >> (4 * high + 2 * odd) as u32) & 0x0303_0303;

@@ -1,4 +1,4 @@
-//! Attention for tokens that come alone.
+//! Attention for a few tokens of each sequence.
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Encoding, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side};
@@ -10,7 +10,7 @@ use crate::plan::Step;
 use crate::plan::pages::{Cache, has_dense_rotation};
 use crate::tables::Table;
 
-/// The queries of a KV head that a block takes.
+/// The queries of a KV head in a set: the columns of one tensor-core product.
 const QUERIES: usize = 8;
 /// The positions in a tile.
 const TILE: usize = 32;
@@ -31,11 +31,14 @@ struct Decode {
     cache: Cache,
     partials: Partials,
     tokens: u64,
+    starts: u64,
     queries: u64,
     output: u64,
     learned_logits: u64,
     scale: f32,
     has_fresh_pages: u32,
+    splits_as_alone: u32,
+    padding: u32,
 }
 
 /// How a block is laid out.
@@ -73,6 +76,16 @@ impl Heads<'_> {
         self.value_strips.div_ceil(HELD_STRIPS)
     }
 
+    /// The blocks that one token takes for each split.
+    pub(super) fn token_blocks(&self) -> usize {
+        self.layout.kv_heads() * self.group.div_ceil(QUERIES)
+    }
+
+    /// The size of one set's queries in shared memory.
+    fn operand_bytes(&self) -> usize {
+        2 * 16 * WARP * self.key_strips
+    }
+
     /// On one multiprocessor. With more, their registers would spill.
     fn most_decode_warps(&self) -> usize {
         if self.widest_window() <= 128 { 12 } else { 8 }
@@ -98,6 +111,21 @@ impl Block {
     /// Where only one team fits, the token's own page takes a whole block, and the others a second.
     pub fn least_splits(&self) -> usize {
         if self.teams == 1 { 2 } else { 1 }
+    }
+
+    /// The splits with which one token fills the card.
+    pub fn filling_splits(&self, heads: &Heads) -> usize {
+        (heads.traits.multiprocessors / heads.token_blocks())
+            .clamp(self.least_splits(), MOST_SPLITS)
+    }
+
+    /// The splits of a lone token that has so many tiles in earlier pages.
+    fn lone_splits(&self, heads: &Heads, tiles: usize) -> usize {
+        match (tiles + OPEN_TILES).div_ceil(self.teams) {
+            // A second tile for each team takes less time than a merge.
+            ..=2 => 1,
+            wanted => wanted.min(self.filling_splits(heads)),
+        }
     }
 
     /// For many tokens: one of two that share a multiprocessor, so that each reads the cache while
@@ -136,17 +164,17 @@ impl Block {
         (table_copies, table_bytes): (usize, usize),
     ) -> Self {
         let (keys, values) = (heads.layout.page(Side::Key), heads.layout.page(Side::Value));
-        let (warps, queries) = (teams * parts, heads.group.min(QUERIES));
+        let warps = teams * parts;
         let buffer_bytes = [
             buffer_bytes(keys, heads.key_strips),
             buffer_bytes(values, heads.value_strips.div_ceil(parts)),
         ];
-        let sums_bytes = 4 * teams * queries * STRIP_COLUMNS * heads.value_strips;
+        let sums_bytes = 4 * teams * QUERIES * STRIP_COLUMNS * heads.value_strips;
         let join_bytes = sums_bytes.max(table_bytes + warps * (buffer_bytes[0] + buffer_bytes[1]));
 
         let rotates_together = has_dense_rotation(keys) && warps >= ROTATING_WARPS;
-        let windows = if rotates_together { warps.max(2 * queries) } else { warps };
-        let (operand_bytes, totals_bytes) = (2 * 16 * WARP * heads.key_strips, 8 * warps * QUERIES);
+        let windows = if rotates_together { warps.max(2 * QUERIES) } else { warps };
+        let (operand_bytes, totals_bytes) = (heads.operand_bytes(), 8 * warps * QUERIES);
         let shared_bytes =
             join_bytes + operand_bytes + totals_bytes + 4 * windows * heads.widest_window();
         Self {
@@ -165,28 +193,36 @@ impl Block {
 }
 
 impl Step<'_> {
-    /// For the first `tokens` of the listed ones.
-    pub(super) fn decode(&mut self, op: &Attend, heads: &Heads, tokens: usize) -> Result<()> {
+    /// For the short segments, or with `takes_all` for the long ones too.
+    pub(super) fn decode(&mut self, op: &Attend, heads: &Heads, takes_all: bool) -> Result<()> {
+        let shape = self.shape;
+        let (tokens, segments, longest) = match takes_all {
+            true => (shape.tokens, shape.segments, shape.longest_short.max(shape.longest_segment)),
+            false => {
+                (shape.short_tokens, shape.segments - shape.long_segments, shape.longest_short)
+            }
+        };
         if tokens == 0 {
             return Ok(());
         }
-        let passes = heads.group.div_ceil(QUERIES);
-        let head_blocks = heads.layout.kv_heads() * passes;
         let multiprocessors = self.traits.multiprocessors;
-        let filling = multiprocessors / (head_blocks * tokens);
         let paged_tiles = self.paged_positions(op).div_ceil(TILE);
-        let most_splits = (heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
-        let is_crowded = filling < 2;
+        // Teams and splits decide the rounding, so few tokens get those of a lone one.
+        let is_crowded = !shape.has_few_tokens();
         let halved = is_crowded.then(|| Block::halved(heads)).flatten();
         let block = halved.unwrap_or_else(|| Block::of(heads));
+        let has_second_set = !is_crowded
+            && longest > 1
+            && longest * heads.group > QUERIES
+            && block.shared_bytes + heads.operand_bytes() <= self.traits.shared_bytes;
+        let (module, sets) = if has_second_set { ("decode_2", 2) } else { ("decode_1", 1) };
+        let head_blocks =
+            heads.layout.kv_heads() * (longest * heads.group).div_ceil(sets * QUERIES);
         let splits = if is_crowded {
-            block.best_splits(head_blocks * tokens, paged_tiles, most_splits, multiprocessors)
-        } else if paged_tiles + OPEN_TILES <= 2 * block.teams {
-            // A second tile for each team takes less time than a merge.
-            1
+            let most = (heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
+            block.best_splits(heads.token_blocks() * segments, paged_tiles, most, multiprocessors)
         } else {
-            let wanted = (paged_tiles + OPEN_TILES).div_ceil(block.teams).min(filling);
-            wanted.clamp(block.least_splits(), most_splits)
+            block.lone_splits(heads, paged_tiles)
         };
 
         let [sums, totals, ..] = self.work(heads.work(self.program));
@@ -194,27 +230,30 @@ impl Step<'_> {
             cache: self.cache(&op.attention)?,
             partials: Partials { sums, totals },
             tokens: self.table(Table::Listed),
+            starts: self.table(Table::ListedStarts),
             queries: self.buffer(op.attention.query),
             output: self.buffer(op.output),
             learned_logits: self.floats(op.learned_logits.as_ref()),
             scale: op.scale * std::f32::consts::LOG2_E,
-            has_fresh_pages: self.shape.has_fresh_pages.into(),
+            has_fresh_pages: shape.has_fresh_pages.into(),
+            splits_as_alone: (!is_crowded).into(),
+            padding: 0,
         };
         let kernel = self
-            .cache_kernel("decode", block.teams * block.parts, &op.attention)
+            .cache_kernel(module, block.teams * block.parts, &op.attention)
             .with_blocks(block.sharing)
             .with("teams", block.teams)
             .with("open_teams", block.open_teams)
             .with("parts", block.parts)
             .with("part_strips", heads.value_strips.div_ceil(block.parts))
-            .with("passes", passes)
             .with("table_copies", block.table_copies)
             .with("buffers_offset", block.table_bytes)
             .with("key_buffer_bytes", block.buffer_bytes[0])
             .with("value_buffer_bytes", block.buffer_bytes[1])
             .with("join_bytes", block.join_bytes)
             .with("rotates_together", block.rotates_together);
-        let launch = kernel.launch([splits, head_blocks, tokens], block.shared_bytes, parameters);
+        let shared_bytes = block.shared_bytes + (sets - 1) * heads.operand_bytes();
+        let launch = kernel.launch([splits, head_blocks, segments], shared_bytes, parameters);
         self.push(self.stage_rotation(launch, Side::Value, &op.attention));
         if splits > 1 {
             self.merge(op, heads, parameters.partials, 0..tokens, splits, false)?;

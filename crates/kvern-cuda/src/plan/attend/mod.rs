@@ -1,4 +1,4 @@
-//! Attention: the decode kernel for tokens that come alone, the prefill kernel for the rest, the
+//! Attention: the decode kernel for a few tokens of a sequence, the prefill kernel for the rest, the
 //! sparse kernel for chosen blocks, and the merge of their splits.
 
 mod decode;
@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{CacheLayout, Encoding, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
 use kvern_ops::gpu::follows_its_append;
-use kvern_ops::{Attend, Program, Result};
+use kvern_ops::{Attend, Batch, Program, Result};
 
 use super::pages::{Cache, SIDES, strips};
 use super::{Needs, Step};
@@ -93,7 +93,9 @@ impl<'a> Heads<'a> {
     /// How many pairs of a token and a split there are partial results for.
     fn partial_rows(&self, program: &Program) -> usize {
         let tokens = program.limits().tokens;
-        let least = tokens * decode::Block::of(self).least_splits();
+        let block = decode::Block::of(self);
+        let for_few = tokens.min(Batch::FEW_TOKENS) * block.filling_splits(self);
+        let least = for_few.max(tokens * block.least_splits());
         // More splits only fill the card, so they add no more than each multiprocessor's queries.
         least.max(
             (self.traits.multiprocessors * prefill::QUERIES / self.heads).min(MOST_SPLITS * tokens),
@@ -134,17 +136,21 @@ impl Step<'_> {
         if self.shape.whole_pages > 0 && heads.layout.is_sealed() && !are_staged {
             self.fill_spare_slots(&op.attention)?;
         }
-        // Within the budget a token sees every block, and so attends as any other does.
+        // Within the budget a token sees every block, and so attends as any other does. But few
+        // tokens must not round otherwise for having a deeper one among them.
         let most_blocks = (self.shape.depth + 1) * PAGE_BLOCKS;
-        if let Some(lists) = op.blocks.filter(|&lists| most_blocks > self.width(lists)) {
+        if let Some(lists) = op
+            .blocks
+            .filter(|&lists| most_blocks > self.width(lists) || self.shape.has_few_tokens())
+        {
             return self.sparse(op, &heads, lists);
         }
         match prefill::Block::of(&heads) {
             Some(block) => {
-                self.decode(op, &heads, self.shape.short_tokens)?;
+                self.decode(op, &heads, false)?;
                 self.prefill(op, &heads, &block)
             }
-            None => self.decode(op, &heads, self.shape.tokens),
+            None => self.decode(op, &heads, true),
         }
     }
 

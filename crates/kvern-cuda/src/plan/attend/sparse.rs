@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use kvern_formats::{BLOCK_TOKENS, Side};
 use kvern_ops::{Attend, BufferId, Result};
 
-use super::{Heads, MOST_SPLITS, Partials};
+use super::{Heads, MOST_SPLITS, Partials, decode};
 use crate::kernel::WARP;
 use crate::plan::Step;
 use crate::plan::pages::Cache;
@@ -70,7 +70,10 @@ impl Step<'_> {
         let rounds = (budget + 1).div_ceil(ROUND_BLOCKS);
         let room = (heads.partial_rows(self.program) / tokens).min(MOST_SPLITS);
         let filling = block.sharing * self.traits.multiprocessors / (head_blocks * tokens);
-        let splits = filling.min(rounds).min(room).max(1);
+        let splits = match self.shape.has_few_tokens() {
+            true => rounds.min(decode::Block::of(heads).filling_splits(heads)),
+            false => filling.min(rounds).min(room).max(1),
+        };
 
         let [sums, totals, ..] = self.work(heads.work(self.program));
         let parameters = Sparse {

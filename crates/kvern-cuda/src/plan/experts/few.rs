@@ -7,7 +7,7 @@ use kvern_formats::WeightType;
 use super::{ExpertsOp, Router, Stack};
 use crate::kernel::Kernel;
 use crate::plan::Step;
-use crate::plan::product::matvec::{Block, Job, MOST_TOKENS};
+use crate::plan::product::matvec::{self, Block, Job, MOST_TOKENS};
 use crate::plan::product::{Finish, Formats, Pass, with_finish};
 
 /// The warps of the kernel for f32 routers, four for each column tile that it reads at once.
@@ -110,9 +110,12 @@ fn up_job(passes: UpPasses<'_>) -> Job<'_> {
     }
 }
 
-/// The sizes of the experts' logits, of the shared one's, and of the hidden values.
-pub(super) fn work(op: &ExpertsOp) -> [usize; 3] {
-    [op.mixture.experts(), 1, op.hidden_pitch()].map(|values| 4 * MOST_TOKENS * values)
+/// The sizes of the experts' logits, of the shared one's, of the hidden values, and of what a
+/// router's matvec reads.
+pub(super) fn work(op: &ExpertsOp) -> [usize; 4] {
+    let [logits, shared_logits, hidden] =
+        [op.mixture.experts(), 1, op.hidden_pitch()].map(|values| 4 * MOST_TOKENS * values);
+    [logits, shared_logits, hidden, matvec::work(op.mixture.width())]
 }
 
 impl Step<'_> {
@@ -125,8 +128,8 @@ impl Step<'_> {
     }
 
     pub(super) fn few_experts(&mut self, op: &ExpertsOp, tokens: usize) {
-        let [logits, shared_logits, hidden] = self.work(work(op));
-        self.logits(op, tokens, [logits, shared_logits]);
+        let [logits, shared_logits, hidden, rounded] = self.work(work(op));
+        self.logits(op, tokens, [logits, shared_logits], rounded);
         let router = self.router(op, [logits, shared_logits]);
         for passes in op.up_launches() {
             self.experts_up(op, tokens, passes, router, hidden);
@@ -135,12 +138,12 @@ impl Step<'_> {
     }
 
     /// GGUF files keep their routers in f32, for which there is a kernel. Others take the matvec.
-    fn logits(&mut self, op: &ExpertsOp, tokens: usize, logits: [u64; 2]) {
+    fn logits(&mut self, op: &ExpertsOp, tokens: usize, logits: [u64; 2], rounded: u64) {
         let router = &op.routers[0].source;
         let turns = router.column_tiles().div_ceil(LOGIT_WARPS / 4);
         let are_f32 = op.routers.iter().all(|pass| pass.source.ty() == WeightType::F32);
         if !are_f32 || turns > LOGIT_TURNS || !router.cols().is_multiple_of(2) {
-            return self.matvec(&self.router_products(op, logits));
+            return self.matvec(&self.router_products(op, logits), rounded);
         }
         let shared = op.routers.get(1);
         let parameters = Logits {

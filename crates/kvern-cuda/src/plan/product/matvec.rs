@@ -1,7 +1,7 @@
 //! Products for a few tokens.
 
 use bytemuck::{Pod, Zeroable};
-use kvern_ops::Op;
+use kvern_ops::{Batch, Op};
 
 use super::{Formats, Group, MOST_GRID_BYTES, Operands, Product, with_finish};
 use crate::driver::Traits;
@@ -9,9 +9,14 @@ use crate::kernel::{Kernel, Launch, WARP};
 use crate::plan::Step;
 use crate::tiles::{TILE_COLUMNS, TILE_ROWS};
 
-/// The most tokens that the matvec takes: the columns of one tensor-core product.
-pub(in crate::plan) const MOST_TOKENS: usize = 8;
+/// The most tokens that the matvecs take.
+pub(in crate::plan) const MOST_TOKENS: usize = Batch::FEW_TOKENS;
+/// The columns of one tensor-core product.
+const GROUP_TOKENS: usize = 8;
+/// The kernels' `RoundedGroup`.
+const GROUP_BYTES: usize = GROUP_TOKENS * (2 * TILE_COLUMNS + 64 + 8);
 const WARPS: usize = 16;
+const ROUNDING_WARPS: usize = 4;
 /// The tiles that each warp has on their way.
 pub(crate) const RING_DEPTH: usize = 2;
 /// A token's choices of experts: a `Choice` for each lane.
@@ -27,7 +32,21 @@ struct Matvec {
     early_tiles: u32,
 }
 
-/// What a block of a kernel on `matvec.cuh` multiplies.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct MatvecFew {
+    product: Product,
+    rounded: u64,
+    epsilon: f32,
+    padding: u32,
+}
+
+/// The size of a few tokens' rounded activations.
+pub(in crate::plan) fn work(cols: usize) -> usize {
+    cols.div_ceil(TILE_COLUMNS) * MOST_TOKENS / GROUP_TOKENS * GROUP_BYTES
+}
+
+/// What a block of a kernel on `matvec_ring.cuh` multiplies.
 #[derive(Clone, Copy)]
 pub(in crate::plan) struct Job<'a> {
     pub formats: Formats<'a>,
@@ -37,16 +56,15 @@ pub(in crate::plan) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Every block holds all of its activations, and a tile of zeros.
+    /// A block for one token holds all of its activations, and a tile of zeros.
     fn activation_bytes(&self) -> usize {
-        self.tokens * self.column_tiles * (2 * TILE_COLUMNS + 80) + 256
+        self.column_tiles * (2 * TILE_COLUMNS + 80) + 256
     }
 
-    /// Half of the shared memory is left for weights on their way. A lone token makes do with a
-    /// quarter, since the matmul would be slower still.
+    /// A quarter of the shared memory is left for weights on their way.
     pub fn fits(&self, traits: Traits) -> bool {
-        let room = traits.shared_bytes / 4 * if self.tokens == 1 { 3 } else { 2 };
-        self.tokens <= MOST_TOKENS && self.activation_bytes() + self.formats.grid_bytes(0) <= room
+        let held = self.activation_bytes() + self.formats.grid_bytes(0);
+        self.tokens <= MOST_TOKENS && held <= traits.shared_bytes / 4 * 3
     }
 }
 
@@ -81,25 +99,29 @@ impl<'a> Block<'a> {
         let room = shared_bytes - job.activation_bytes() - table_bytes;
         let tile_bytes = job.formats.sources().map(|source| source.format.tile_bytes as usize);
         let place_bytes = tile_bytes.max().unwrap_or(0);
-        // Of one warp: its ring with the signals, and its sums for one turn.
-        let own_ring = RING_DEPTH * (place_bytes + 8);
-        let own_sums = 4 * job.tokens * TILE_ROWS;
-        let least_turns = blocks(1).div_ceil(multiprocessors).min(16 / job.tokens);
-        let warps = (room / (own_ring + least_turns * own_sums)).clamp(1, most_warps);
-        let most_turns = (room.saturating_sub(warps * own_ring) / (warps * own_sums)).max(1);
+        // The warps decide the order of the sums, and so must not depend on the step. Each needs its
+        // ring with the signals, and room for one turn of the most tokens.
+        let (own_ring, token_sums) = (RING_DEPTH * (place_bytes + 8), 4 * TILE_ROWS);
+        let warps = (room / (own_ring + MOST_TOKENS * token_sums)).clamp(1, most_warps);
+        let ring_bytes = warps * own_ring + table_bytes;
+        let (fixed_bytes, summed_tokens) = match job.tokens {
+            1 => (ring_bytes + job.activation_bytes(), 1),
+            tokens => (ring_bytes, tokens.next_multiple_of(2)),
+        };
+        let turn_bytes = warps.min(job.column_tiles) * summed_tokens * token_sums;
+        let most_turns = (shared_bytes.saturating_sub(fixed_bytes) / turn_bytes).max(1);
         let free_blocks = blocks(most_turns).next_multiple_of(multiprocessors);
         let turns =
             (1..most_turns).find(|&turns| blocks(turns) <= free_blocks).unwrap_or(most_turns);
 
-        let ring_bytes = warps * own_ring + table_bytes;
-        let needed = ring_bytes + job.activation_bytes() + turns * warps * own_sums;
+        let needed = fixed_bytes + turns * turn_bytes;
         // A block takes over half, or else two would share a multiprocessor while another has none.
         let shared_bytes = needed.max(shared_bytes / 2 + 1024);
         Self { job, warps, place_bytes, grid_room, ring_bytes, turns, free_blocks, shared_bytes }
     }
 
     pub fn kernel(&self, module: &'static str) -> Kernel {
-        let Job { formats, tokens, column_tiles, has_norm } = self.job;
+        let Job { formats, column_tiles, has_norm, .. } = self.job;
         let choices_offset = self.warps * RING_DEPTH * self.place_bytes;
         let grids_offset = choices_offset + CHOICES_BYTES;
         let rounded_at_once = column_tiles.div_ceil(self.warps).min(if has_norm { 2 } else { 4 });
@@ -111,7 +133,6 @@ impl<'a> Block<'a> {
             .with("choices_offset", choices_offset)
             .with("column_tiles", column_tiles)
             .with("rounded_at_once", rounded_at_once)
-            .with("is_one_token", tokens == 1)
             .with("has_norm", has_norm)
     }
 }
@@ -132,22 +153,42 @@ impl Step<'_> {
         operands.groups().iter().all(|group| operands.job(group).fits(self.traits))
     }
 
-    pub(in crate::plan) fn matvec(&mut self, operands: &Operands) {
+    /// `rounded` is scratch of the size that [`work`] gives.
+    pub(in crate::plan) fn matvec(&mut self, operands: &Operands, rounded: u64) {
+        if operands.tokens > 1 {
+            let kernel = Kernel::new("round_tiles", ROUNDING_WARPS)
+                .with("cols", operands.cols())
+                .with("has_norm", operands.norm.is_some());
+            let grid =
+                [operands.cols().div_ceil(ROUNDING_WARPS * TILE_COLUMNS), operands.tokens, 1];
+            let norm = self.floats(operands.norm.map(|norm| &norm.weight));
+            self.push(kernel.launch(grid, 0, [operands.input, norm, rounded]));
+        }
         for group in operands.groups() {
-            self.push(self.matvec_launch(operands, &group));
+            self.push(self.matvec_launch(operands, &group, rounded));
         }
     }
 
-    fn matvec_launch(&self, operands: &Operands, group: &Group) -> Launch {
+    fn matvec_launch(&self, operands: &Operands, group: &Group, rounded: u64) -> Launch {
         let block =
             Block::new(operands.job(group), self.traits, WARPS, |turns| group.blocks(turns));
-        let kernel = block.kernel("matvec").with("cols", operands.cols());
+        let module = match operands.tokens {
+            1 => "matvec",
+            ..=GROUP_TOKENS => "matvec_few_1",
+            _ => "matvec_few_2",
+        };
+        let kernel = block.kernel(module).with("cols", operands.cols());
         let kernel = with_finish(kernel, group.finish(), operands.gate, group.sources());
         let mut product = self.product_parameters(operands, group, block.turns);
         // The last matrix spreads over the multiprocessors that are left.
         let last = &mut product.targets[group.passes.len() - 1];
         last.blocks = last.row_tiles.min(block.free_blocks as u32 - last.first_block);
         let grid = [(last.first_block + last.blocks) as usize, 1, 1];
+        let epsilon = operands.norm.map_or(0.0, |norm| norm.epsilon);
+        if operands.tokens > 1 {
+            let parameters = MatvecFew { product, rounded, epsilon, padding: 0 };
+            return kernel.launch(grid, block.shared_bytes, parameters);
+        }
         // Activations queue behind the weights that were asked for first. After attention, which
         // leaves most of the card free, those have long since arrived.
         let starts_early = matches!(self.previous_op(), Some(Op::Attend(_)));
@@ -155,7 +196,7 @@ impl Step<'_> {
             product,
             input: operands.input,
             norm: self.floats(operands.norm.map(|norm| &norm.weight)),
-            epsilon: operands.norm.map_or(0.0, |norm| norm.epsilon),
+            epsilon,
             early_tiles: if starts_early { RING_DEPTH as u32 } else { 1 },
         };
         kernel.launch(grid, block.shared_bytes, parameters)

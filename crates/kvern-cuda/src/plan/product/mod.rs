@@ -291,6 +291,7 @@ impl Needs {
         let input = program.buffer(op.input)?;
         self.add_floats(op.norm.map(|norm| &norm.weight));
         self.add_work(matmul::work(self.traits, input.max_rows, input.width));
+        self.add_work([matvec::work(input.width)]);
         self.add_passes(op.passes.iter().map(|(pass, _)| pass))
     }
 }
@@ -308,7 +309,8 @@ impl Step<'_> {
             return;
         }
         if self.fits_matvec(&operands) {
-            self.matvec(&operands);
+            let [rounded] = self.work([matvec::work(operands.cols())]);
+            self.matvec(&operands, rounded);
         } else {
             let work = self.work(matmul::work(self.traits, operands.tokens, operands.cols()));
             self.matmul(&operands, work);
