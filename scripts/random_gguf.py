@@ -1,6 +1,6 @@
 """Writes a GGUF with a real model's shape and random weights, for speed runs.
 
-    python scripts/random_gguf.py llama-3.1-8b OUT.gguf [LAYERS] [--type IQ3_S]
+    python scripts/random_gguf.py llama-3.1-8b OUT.gguf [LAYERS] [--type IQ3_S] [--mtp]
 
 llama.cpp loads it too (Qwen4 is untried), so both engines can be timed on one file where the real weights
 cannot be had. Its vocabulary is made up, and it says nothing about quality. It needs
@@ -493,6 +493,21 @@ def model_tensors(shape: Shape, mix: Mix) -> list[Tensor]:
     return tensors
 
 
+def mtp_tensors(shape: Shape, mix: Mix) -> list[Tensor]:
+    """One more layer, with attention, and what leads into it and out of it."""
+    hidden = shape.hidden_size
+    types = LayerTypes(mix.main, mix.values[0], mix.down[0])
+    tensors = FAMILIES[shape.architecture](shape, types, FULL_ATTENTION_INTERVAL - 1)
+    tensors.append(Tensor("nextn.eh_proj.weight", (2 * hidden, hidden), Q8_0))
+    tensors += norms(hidden, "nextn.enorm")
+    if shape.architecture == "qwen4exp":
+        tensors += norms(STREAMS * hidden, "nextn.hnorm")
+        tensors += stream_gate(shape, mix.main, "nextn.hc_head")
+    else:
+        tensors += norms(hidden, "nextn.hnorm", "nextn.shared_head_norm")
+    return [replace(it, name=f"blk.{shape.layers}.{it.name}") for it in tensors]
+
+
 def gemma4_settings(shape: Shape) -> Metadata:
     windows = [int((index + 1) % GEMMA_INTERVAL > 0) for index in range(shape.layers)]
     return {
@@ -724,6 +739,7 @@ def main() -> None:
         help="Q4_K_M by default. The others follow llama-quantize's IQ3_S mix, with the "
         "named type as the main one. gpt-oss always has its official file's types.",
     )
+    parser.add_argument("--mtp", action="store_true", help="add a Qwen's MTP block")
     args = parser.parse_args()
 
     shape = SHAPES[args.shape]
@@ -739,8 +755,15 @@ def main() -> None:
         "general.name": f"random {args.shape}",
         "general.file_type": mix.file_type,
     }
+    tensors = model_tensors(shape, mix)
+    if args.mtp:
+        if not shape.delta_value_heads:
+            parser.error("only the Qwens from 3.5 on have an MTP block")
+        tensors += mtp_tensors(shape, mix)
+        settings = shape.settings | {"nextn_predict_layers": 1}
+        shape = replace(shape, layers=shape.layers + 1, settings=settings)
     metadata |= vocabulary(shape.vocabulary) | model_settings(shape)
-    write(args.output, metadata, model_tensors(shape, mix))
+    write(args.output, metadata, tensors)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use kvern::model::Mixer;
 use kvern::{
-    Device, DeviceKind, Generator, Model, Sampler, SamplerOptions, Session, SessionOptions, Stop,
-    Summary, Tokenizer,
+    Device, DeviceKind, DraftOptions, Generator, Model, Sampler, SamplerOptions, Session,
+    SessionOptions, Stop, Summary, Tokenizer,
 };
 
 use crate::flags::{Count, SessionFlags};
@@ -17,11 +17,13 @@ pub fn generator(
     model: &Model,
     tokenizer: &Tokenizer,
     session_flags: &SessionFlags,
+    drafts: DraftOptions,
     sampling: SamplerOptions,
     prompt: &[u32],
 ) -> Result<Generator> {
     let sampler = Sampler::new(sampling)?;
     let mut options = session_flags.options(model.trained_context);
+    options.drafts = drafts;
     // A context that nobody asked for need not fit the GPU whole.
     options.context = Count(session_flags.ctx_size).positive();
     // Loading can take long, so a prompt that cannot fit is refused first.
@@ -66,6 +68,7 @@ pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, ses
     let places: Vec<_> = places.iter().map(describe).collect();
     log_cache(model, options, &format!("up to {context} tokens, {}", places.join(", ")));
 
+    log_drafters(model, &options.drafts);
     if session.step_tokens() > options.step_tokens.max(SessionOptions::default().step_tokens) {
         note!("step: up to {} tokens; -ub sets another", session.step_tokens());
     }
@@ -80,6 +83,18 @@ pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, ses
     if context > model.trained_context {
         let trained = model.trained_context;
         note!("note: the model was trained for {trained} tokens, and may go astray after them");
+    }
+}
+
+fn log_drafters(model: &Model, drafts: &DraftOptions) {
+    let drafters = [
+        drafts.uses_lookup().then(|| "look-up".to_owned()),
+        drafts.uses_mtp(model).then(|| "the model's MTP block".to_owned()),
+        drafts.used_model().map(|small| format!("the model {}", small.name)),
+    ];
+    let drafters = Vec::from_iter(drafters.into_iter().flatten());
+    if !drafters.is_empty() {
+        note!("drafts: by {}", drafters.join(" and "));
     }
 }
 
@@ -116,6 +131,13 @@ fn log_cache(model: &Model, options: &SessionOptions, extent: &str) {
 pub fn log_summary(summary: Summary, session: &Session) {
     if summary.stop == Some(Stop::ContextFull) {
         note!("stopped: the context of {} tokens is full; raise -c for more", session.context());
+    }
+    if summary.drafted_tokens > 0 {
+        note!(
+            "drafts: {} of {} tokens were right",
+            summary.accepted_tokens,
+            summary.drafted_tokens
+        );
     }
     let speed = |tokens: usize, time: Duration| match tokens {
         0 => String::new(),

@@ -175,6 +175,9 @@ typedef struct KvernSessionOptions {
     int64_t gpu_layers;
     // The limit on a mixture's larger steps. With 0, `step_tokens` holds even at its default.
     size_t mixture_step_tokens;
+    // The most tokens that are guessed ahead and checked in one step: 0 for none, up to 15, or -1 for
+    // the default. Those change the speed, and not the text.
+    int64_t draft_tokens;
 } KvernSessionOptions;
 
 // Where a session runs, and what it has allocated.

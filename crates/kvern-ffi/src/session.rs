@@ -54,6 +54,9 @@ pub struct KvernSessionOptions {
     pub gpu_layers: i64,
     /// The limit on a mixture's larger steps. With 0, `step_tokens` holds even at its default.
     pub mixture_step_tokens: usize,
+    /// The most tokens that are guessed ahead and checked in one step: 0 for none, up to 15, or -1 for
+    /// the default. Those change the speed, and not the text.
+    pub draft_tokens: i64,
 }
 
 // SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers and pointers.
@@ -74,6 +77,7 @@ impl Defaults for KvernSessionOptions {
             step_tokens: options.step_tokens,
             gpu_layers: -1,
             mixture_step_tokens: options.mixture_step_tokens,
+            draft_tokens: -1,
         }
     }
 }
@@ -145,6 +149,9 @@ unsafe fn session_options(pointer: *const KvernSessionOptions) -> Result<Session
     options.context = Some(given.context).filter(|&tokens| tokens > 0);
     options.step_tokens = given.step_tokens;
     options.mixture_step_tokens = given.mixture_step_tokens;
+    options.drafts.max_tokens =
+        arguments::optional_count(given.draft_tokens, "options.draft_tokens")?
+            .map(|tokens| tokens.try_into().unwrap_or(usize::MAX));
     options.gpu_layers = arguments::optional_count(given.gpu_layers, "options.gpu_layers")?
         .and_then(|layers| layers.try_into().ok());
     Ok(options)

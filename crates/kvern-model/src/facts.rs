@@ -49,6 +49,7 @@ impl Model {
             trained_context: _,
             classifier: _,
             logit_scale: _,
+            mtp: _,
         } = self;
         let mut list = List { place: "the embedding".into(), facts: Vec::new() };
         list.matrices([embedding]);

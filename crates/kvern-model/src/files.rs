@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gguf::{self, Gguf};
 use crate::hf::{self, Folder};
 use crate::{
-    ChatTemplate, Model, Pooling, RecommendedSampling, RopeOptions, Tokenizer, disk, families,
+    ChatTemplate, Model, Pooling, RecommendedSampling, RopeOptions, Tokenizer, disk, families, mtp,
 };
 
 /// A model on disk. Its network, tokenizer and chat template load independently, so a file whose
@@ -49,7 +49,8 @@ impl ModelFiles {
     }
 
     /// Describes the network. Matrices are views of the files, and their pages are not touched.
-    /// Only the experts in gpt-oss's safetensors are read, since they have to be converted.
+    /// Only the experts in gpt-oss's safetensors and an MTP block's projection are read, since they
+    /// have to be converted. A GGUF with no such block takes that of an `mtp-*.gguf` beside it.
     pub fn model(&self) -> Result<Model> {
         self.model_with_rope(&RopeOptions::default())
     }
@@ -59,9 +60,40 @@ impl ModelFiles {
     pub fn model_with_rope(&self, options: &RopeOptions) -> Result<Model> {
         options.check(self.path())?;
         match &self.source {
-            Source::Gguf(file) => families::from_gguf(file, options),
+            Source::Gguf(_) if self.is_mtp_block() => {
+                let cause = "this is only an MTP block, which drafts for a model";
+                Err(Error::new(ErrorKind::Invalid, self.path(), cause, "give the model's own file"))
+            }
+            Source::Gguf(file) => {
+                let mut model = families::from_gguf(file, options)?;
+                if model.mtp.is_none() && model.may_have_mtp() {
+                    model.mtp = mtp::find_beside(file.path(), &model, options);
+                }
+                Ok(model)
+            }
             Source::HuggingFace(folder) => families::from_hf(folder, options),
         }
+    }
+
+    /// Whether this is a GGUF with an MTP block, and no layers.
+    #[doc(hidden)]
+    pub fn is_mtp_block(&self) -> bool {
+        let Source::Gguf(file) = &self.source else { return false };
+        file.tensors().is_ok_and(|tensors| tensors.has(".nextn.") && !tensors.has("blk.0."))
+    }
+
+    /// Gives a model the block of such a file, unless that belongs to another model.
+    #[doc(hidden)]
+    pub fn attach_mtp_block(&self, model: &mut Model, options: &RopeOptions) -> Result<()> {
+        let Source::Gguf(file) = &self.source else {
+            return Err(Error::unsupported(
+                self.path(),
+                "an MTP block in a folder of its own",
+                "a GGUF",
+            ));
+        };
+        model.mtp = Some(mtp::load(file, model, options)?);
+        Ok(())
     }
 
     /// Builds the tokenizer. Fails with [`ErrorKind::NoVocabulary`] if the model has none.
@@ -139,10 +171,10 @@ fn open_folder(path: &Path) -> Result<Source> {
     }
 }
 
-/// One path for each model in a folder. A vision projector (`mmproj`) is not a model.
+/// One path for each model in a folder. A vision projector (`mmproj`) is not a model, nor an MTP block.
 fn gguf_models(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut models = disk::list(folder, "gguf")?;
-    models.retain(|path| !disk::file_name(path).contains("mmproj"));
+    models.retain(|path| !disk::file_name(path).contains("mmproj") && !mtp::is_side_file(path));
     models.dedup_by_key(|path| gguf::first_part(path));
     Ok(models)
 }

@@ -29,6 +29,7 @@ mod files;
 mod gguf;
 mod hf;
 mod model;
+mod mtp;
 mod pooling;
 mod rope_options;
 mod sampling;
@@ -49,6 +50,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use facts::Fact;
 pub use files::ModelFiles;
 pub use model::{Layer, Model};
+#[doc(hidden)]
+pub use mtp::MtpBlock;
 pub use pooling::Pooling;
 pub use rope_options::{RopeOptions, RopeScaling};
 #[doc(hidden)]

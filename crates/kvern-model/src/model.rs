@@ -1,8 +1,10 @@
 //! The description of a network: its weights, and the numbers that the forward pass needs.
 
+use std::sync::Arc;
+
 use kvern_formats::{Matrix, Mixture, Norm};
 
-use crate::{FeedForward, LayerEmbedding, LayerInput, Mixer, NgramBlock, StreamGate};
+use crate::{FeedForward, LayerEmbedding, LayerInput, Mixer, MtpBlock, NgramBlock, StreamGate};
 
 /// A decoder-only network. Matrices are `[output features, input features]`, and every shape
 /// has been checked. Cloning shares the weights.
@@ -48,6 +50,9 @@ pub struct Model {
     /// A reranker's `[labels, width]`: one row for relevance, or one for yes and one for no.
     #[doc(hidden)]
     pub classifier: Option<Matrix>,
+    /// A block that only drafts. It has no part in the logits, and is not counted among the weights.
+    #[doc(hidden)]
+    pub mtp: Option<Arc<MtpBlock>>,
 }
 
 /// Two blocks or three, each of which adds its result to the residual stream.
@@ -109,6 +114,12 @@ impl Model {
         let Inventory { matrices, vectors } = self.inventory();
         let matrices = matrices.iter().map(|matrix| matrix.data().len() as u64);
         matrices.chain(vectors.iter().map(|&vector| size_of_val(vector) as u64)).sum()
+    }
+
+    /// Whether its family has MTP blocks, though it may have been loaded without one.
+    #[doc(hidden)]
+    pub fn may_have_mtp(&self) -> bool {
+        crate::families::has_mtp(&self.architecture)
     }
 
     /// Every matrix and every vector. A tied output counts once.

@@ -188,6 +188,21 @@ impl Tensors {
         Ok(values)
     }
 
+    /// Moves some tensors into a set of their own.
+    pub fn split_off(&mut self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        let unclaimed = self.unclaimed.extract_if(.., |name, _| is_wanted(name)).collect();
+        Self { model_path: Arc::clone(&self.model_path), unclaimed }
+    }
+
+    /// Whether any name has this in it.
+    pub fn has(&self, part: &str) -> bool {
+        self.unclaimed.keys().any(|name| name.contains(part))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unclaimed.is_empty()
+    }
+
     /// Drops tensors that are known to have no part in the logits.
     pub fn discard(&mut self, is_redundant: impl Fn(&str) -> bool) {
         self.unclaimed.retain(|name, _| !is_redundant(name));

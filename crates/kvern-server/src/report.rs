@@ -52,7 +52,7 @@ pub fn timings(summary: &Summary) -> Value {
     let prompt_n = prompt_tokens - reused_tokens;
     let prompt_ms = milliseconds(summary.prompt_time);
     let predicted_ms = milliseconds(summary.decode_time);
-    json!({
+    let mut timings = json!({
         "cache_n": reused_tokens,
         "prompt_n": prompt_n,
         "prompt_ms": prompt_ms,
@@ -62,7 +62,12 @@ pub fn timings(summary: &Summary) -> Value {
         "predicted_ms": predicted_ms,
         "predicted_per_token_ms": ratio(predicted_ms, decode_steps as f64),
         "predicted_per_second": ratio(1e3 * decode_steps as f64, predicted_ms),
-    })
+    });
+    if summary.drafted_tokens > 0 {
+        timings["draft_n"] = summary.drafted_tokens.into();
+        timings["draft_n_accepted"] = summary.accepted_tokens.into();
+    }
+    timings
 }
 
 /// The same while the prompt is still being computed.
@@ -92,6 +97,8 @@ pub struct Totals {
     pub reused_tokens: usize,
     pub predicted_tokens: usize,
     pub decode_steps: usize,
+    /// Those of them that were drafted, and so took no pass of their own.
+    pub accepted_tokens: usize,
     pub longest: usize,
     pub prompt_time: Duration,
     pub decode_time: Duration,
@@ -105,6 +112,7 @@ impl Totals {
         self.reused_tokens += summary.reused_tokens;
         self.predicted_tokens += ending.predicted();
         self.decode_steps += summary.decode_steps;
+        self.accepted_tokens += summary.accepted_tokens;
         self.longest = self.longest.max(summary.prompt_tokens + summary.decode_steps);
         self.prompt_time += summary.prompt_time;
         self.decode_time += summary.decode_time;

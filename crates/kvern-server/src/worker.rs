@@ -92,6 +92,7 @@ pub struct Status {
     pub usage: Usage,
     pub totals: Totals,
     pub cache_bytes: u64,
+    pub can_draft: bool,
     /// Why the device has failed for good, if it has.
     pub failure: Option<String>,
 }
@@ -178,6 +179,7 @@ impl Worker {
             usage: self.engine.usage(),
             totals: self.totals,
             cache_bytes: self.engine.session().memory().cache,
+            can_draft: self.engine.session().can_draft(),
             failure: self.engine.failure().map(str::to_owned),
         };
         let previous = std::mem::replace(&mut *self.status.lock(), status);

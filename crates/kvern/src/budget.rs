@@ -1,5 +1,6 @@
 //! What the host's memory and a GPU's each have to hold for a session: the weights, scratch,
-//! and for all of its sequences their pages, slots, windows and recurrent states.
+//! and for all of its sequences their pages, slots, windows and recurrent states. A draft model
+//! has all of those too.
 
 use kvern_formats::PAGE_TOKENS;
 use kvern_ops::{CacheId, CacheShape};
@@ -17,6 +18,7 @@ pub(crate) struct Budgets {
     /// On the device and the host together.
     pub weights: u64,
     pub scratch: u64,
+    caches: Vec<(CacheShape, Retention)>,
 }
 
 impl Budgets {
@@ -28,14 +30,7 @@ impl Budgets {
         sequences: usize,
     ) -> Self {
         let retention = Retention::of(&forward.program, options);
-        let empty = |size| Budget {
-            size,
-            sequences,
-            retention,
-            weights: 0,
-            scratch: 0,
-            caches: Vec::new(),
-        };
+        let empty = |size| Budget { size, sequences, weights: 0, scratch: 0, caches: Vec::new() };
         let mut host = empty(device.cpu().info().memory_bytes);
         let mut gpu = empty(device.info().memory_bytes);
         let mut weights = 0;
@@ -61,13 +56,39 @@ impl Budgets {
         for (index, cache) in forward.program.caches().iter().enumerate() {
             let is_on_gpu = gpu_caches.contains(&CacheId(index));
             if is_on_gpu {
-                gpu.caches.push(cache.shape);
+                gpu.caches.push((cache.shape, retention));
             }
             if !is_on_gpu || device.info().kind != DeviceKind::DiscreteGpu {
-                host.caches.push(cache.shape);
+                host.caches.push((cache.shape, retention));
             }
         }
-        Self { host, gpu, weights, scratch }
+        let caches =
+            Vec::from_iter(forward.program.caches().iter().map(|it| (it.shape, retention)));
+        let mut budgets = Self { host, gpu, weights, scratch, caches };
+        if let Some((split, options)) = split.draft.as_deref() {
+            budgets.add(Self::of(split.forward, split, device, options, sequences));
+        }
+        budgets
+    }
+
+    fn add(&mut self, other: Self) {
+        for (own, other) in [(&mut self.host, other.host), (&mut self.gpu, other.gpu)] {
+            own.weights += other.weights;
+            own.scratch += other.scratch;
+            own.caches.extend(other.caches);
+        }
+        self.weights += other.weights;
+        self.scratch += other.scratch;
+        self.caches.extend(other.caches);
+    }
+
+    /// On the device and the host together, where the sequences share so many tokens.
+    pub fn needs(&self, tokens: usize) -> MemoryUse {
+        MemoryUse::new(
+            self.weights,
+            cache_bytes(&self.caches, self.host.sequences, tokens),
+            self.scratch,
+        )
     }
 
     /// The same, where a GPU has only what it may take now, if its backend says what that is.
@@ -89,17 +110,24 @@ impl Budgets {
 pub(crate) struct Budget {
     pub size: Option<u64>,
     pub sequences: usize,
-    retention: Retention,
     weights: u64,
     scratch: u64,
-    caches: Vec<CacheShape>,
+    caches: Vec<(CacheShape, Retention)>,
+}
+
+fn cache_bytes(caches: &[(CacheShape, Retention)], sequences: usize, tokens: usize) -> u64 {
+    let sizes =
+        caches.iter().map(|(shape, kept)| shape.bytes(kept.shared_capacity(sequences, tokens)));
+    sizes.fold(0, u64::saturating_add)
 }
 
 impl Budget {
     pub fn needs(&self, tokens: usize) -> MemoryUse {
-        let capacity = self.retention.shared_capacity(self.sequences, tokens);
-        let caches = self.caches.iter().map(|shape| shape.bytes(capacity));
-        MemoryUse::new(self.weights, caches.fold(0, u64::saturating_add), self.scratch)
+        MemoryUse::new(
+            self.weights,
+            cache_bytes(&self.caches, self.sequences, tokens),
+            self.scratch,
+        )
     }
 
     /// What is left: nothing if they do not fit, and without limit where the size is not known.

@@ -63,6 +63,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the system stopped a GPU's work, which a later try may get past.
+    pub(crate) fn is_interruption(&self) -> bool {
+        matches!(self, Self::Backend(kvern_ops::Error::Interrupted(_)))
+    }
+
     /// Whether the cache lacked pages or memory, which others may yet free.
     pub(crate) fn is_shortage(&self) -> bool {
         matches!(self, Self::PoolFull | Self::Backend(kvern_ops::Error::OutOfMemory(_)))

@@ -143,10 +143,15 @@ pub struct Summary {
     pub prompt_time: Duration,
     /// The tokens of the text. One that ends it is not counted.
     pub generated_tokens: usize,
-    /// The passes through the model after the prompt, whose own logits give the first token.
+    /// The tokens that went through the model after the prompt, whose own logits give the first token.
+    /// Without drafts, each takes a pass.
     pub decode_steps: usize,
-    /// The time of those passes and of sampling, without the caller's own.
+    /// The time of that and of sampling, without the caller's own.
     pub decode_time: Duration,
+    /// The tokens that were drafted and checked.
+    pub drafted_tokens: usize,
+    /// How many of those were right.
+    pub accepted_tokens: usize,
     /// Why the text ended, once it has.
     pub stop: Option<Stop>,
 }
@@ -177,6 +182,13 @@ impl Generation<'_> {
             self.events = self.generator.next_events();
             self.summary.decode_time += started.elapsed();
             self.summary.decode_steps = self.summary.generated_tokens;
+            let latest = match self.events.back() {
+                Some(Event::Done(outcome)) => Some(outcome.summary),
+                _ => self.generator.request.and_then(|id| self.generator.engine.summary(id)),
+            };
+            let latest = latest.unwrap_or(self.summary);
+            self.summary.drafted_tokens = latest.drafted_tokens;
+            self.summary.accepted_tokens = latest.accepted_tokens;
         }
         match self.events.pop_front() {
             Some(Event::Token(token)) => {

@@ -59,6 +59,7 @@ mod budget;
 mod cache;
 mod chat;
 mod device;
+mod drafts;
 mod engine;
 mod error;
 mod fit;
@@ -90,6 +91,9 @@ pub use kvern_ops::{
 
 pub use chat::Chat;
 pub use device::{Device, DeviceChoice};
+#[doc(hidden)]
+pub use drafts::DraftTotals;
+pub use drafts::{DraftModel, DraftOptions};
 pub use engine::{
     Constraint, Engine, EngineOptions, Event, Outcome, Progress, Request, RequestId, SlotInfo,
     Token, Usage,

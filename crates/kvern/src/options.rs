@@ -2,7 +2,7 @@
 
 use crate::error::require;
 use crate::step::{DEFAULT_STEP_TOKENS, MOST_MIXTURE_STEP_TOKENS};
-use crate::{CachePlacement, CacheType, Error, LayerTypes, Model, OpKind, Result};
+use crate::{CachePlacement, CacheType, DraftOptions, Error, LayerTypes, Model, OpKind, Result};
 
 /// Positions are 32-bit numbers on a GPU.
 pub(crate) const MAX_CONTEXT: usize = 1 << 30;
@@ -38,7 +38,7 @@ pub struct SessionOptions {
     /// [`Self::step_outputs`] is as large. [`crate::Session::step_tokens`] says what was chosen.
     pub mixture_step_tokens: usize,
     /// The most tokens of one step that give logits. Each takes four bytes for each token of the
-    /// vocabulary. An engine has at least one for each slot.
+    /// vocabulary. An engine has at least one for each slot, and drafts take 16.
     pub step_outputs: usize,
     /// For a model with sliding windows or recurrent layers, how many earlier positions each
     /// sequence can go back to: the latest page boundary, and one near the end of each of the
@@ -52,6 +52,8 @@ pub struct SessionOptions {
     pub cache_placement: CachePlacement,
     /// Ops that run on the CPU even where the GPU could run them.
     pub cpu_ops: Vec<OpKind>,
+    /// How an engine or a generator over the session guesses tokens ahead.
+    pub drafts: DraftOptions,
 }
 
 impl Default for SessionOptions {
@@ -68,6 +70,7 @@ impl Default for SessionOptions {
             gpu_layers: None,
             cache_placement: CachePlacement::Auto,
             cpu_ops: Vec::new(),
+            drafts: DraftOptions::default(),
         }
     }
 }

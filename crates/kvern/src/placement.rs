@@ -26,14 +26,20 @@ pub struct Placement {
 
 /// A forward pass, divided between the CPU and the GPU but not yet loaded.
 pub(crate) struct Split<'a> {
-    forward: &'a Forward,
+    pub forward: &'a Forward,
     cpu: &'a dyn Backend,
     gpu: Option<(&'a dyn Backend, Routing)>,
     gpu_layers: usize,
+    /// That of any draft model, with its options.
+    pub draft: Option<Box<(Split<'a>, SessionOptions)>>,
 }
 
 impl<'a> Split<'a> {
     pub fn new(forward: &'a Forward, device: &'a Device, options: &SessionOptions) -> Result<Self> {
+        let mut draft = None;
+        if let Some((forward, (_, options))) = forward.draft.as_ref().zip(options.draft_model()) {
+            draft = Some(Box::new((Self::new(forward, device, &options)?, options)));
+        }
         let cpu = device.cpu();
         let layers = forward.layer_starts.len();
         let gpu_layers = options.gpu_layers.unwrap_or(layers).min(layers);
@@ -43,7 +49,7 @@ impl<'a> Split<'a> {
                 "no layer runs on a GPU, so the cache cannot lie on one: choose a GPU, or let the \
                  cache go to the host"
             );
-            return Ok(Self { forward, cpu, gpu: None, gpu_layers: 0 });
+            return Ok(Self { forward, cpu, gpu: None, gpu_layers: 0, draft });
         };
         let mut routing_options = RoutingOptions::default();
         // The embedding goes with the first layer.
@@ -53,7 +59,7 @@ impl<'a> Split<'a> {
         routing_options.cpu_ops.clone_from(&options.cpu_ops);
         routing_options.cache = options.cache_placement;
         let routing = Routing::plan(&forward.program, gpu, &routing_options)?;
-        Ok(Self { forward, cpu, gpu: Some((gpu, routing)), gpu_layers })
+        Ok(Self { forward, cpu, gpu: Some((gpu, routing)), gpu_layers, draft })
     }
 
     pub fn placement(&self) -> Placement {

@@ -17,7 +17,8 @@ use crate::{Device, MemoryUse, Model, Result, SessionOptions};
 pub struct Plan {
     /// The context that was planned for, in tokens.
     pub context: usize,
-    /// On the device and the host together. The cache includes recurrent states and checkpoints.
+    /// On the device and the host together. The cache includes recurrent states and checkpoints, and
+    /// all three sizes include what drafts take.
     pub memory: MemoryUse,
     /// The cache's size over the keys and values that it holds. Scales, means, padding and the
     /// sequence's f16 rows all count. Recurrent states do not, and a model with nothing else has 32.
@@ -50,10 +51,9 @@ pub(crate) fn plan_sequences(
     let split = Split::new(&forward, device, options)?;
     let budgets = Budgets::of(&forward, &split, device, options, sequences);
     let capacity = retention.shared_capacity(sequences, context);
-    let cache = shapes().map(|shape| shape.bytes(capacity)).sum();
     Ok(Plan {
         context,
-        memory: MemoryUse::new(budgets.weights, cache, budgets.scratch),
+        memory: budgets.needs(context),
         bits_per_value: bits_per_value(shapes(), capacity, context),
         page_bits_per_value: bits_per_value(
             shapes(),

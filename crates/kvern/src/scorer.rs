@@ -53,6 +53,7 @@ impl Scorer {
         compare_with_f16: bool,
     ) -> Result<Self> {
         let mut options = SessionOptions { step_outputs: PAGE_TOKENS, ..options.clone() };
+        options.drafts.max_tokens = Some(0);
         let chosen = Track::new(Session::new(model, device, &options)?)?;
         (options.key_type, options.value_type) = (CacheType::F16, CacheType::F16);
         options.layer_types.clear();

@@ -9,14 +9,16 @@ use kvern_ops::{BufferId, TopK};
 
 use crate::cache::{Cache, Retention};
 use crate::error::require;
-use crate::forward::Forward;
+use crate::forward::{Forward, MtpOps};
 use crate::logits::{Row, Shortlist, shortlist_len};
 use crate::options::check_length;
 use crate::placement::Split;
 use crate::saved::Origin;
 use crate::step::choose_step;
 use crate::vetting::vet;
-use crate::{Device, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit};
+use crate::{
+    Device, DraftOptions, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit,
+};
 
 /// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
 /// an error to use it.
@@ -54,7 +56,7 @@ pub struct Session {
     origin: Origin,
     placement: Placement,
     /// How many of the program's ops change a cache, and how many give the hidden states and the
-    /// logits. One more gives their shortlists.
+    /// logits. One more gives their shortlists. An MTP block's cache comes after all of those.
     cache_ops: usize,
     hidden_ops: usize,
     logit_ops: usize,
@@ -67,6 +69,10 @@ pub struct Session {
     vocab_size: usize,
     context: usize,
     step_tokens: usize,
+    drafts: DraftOptions,
+    can_draft: bool,
+    mtp_ops: Option<MtpOps>,
+    draft_session: Option<Box<Session>>,
     /// By slot: which sequence is there, if a caller has its id.
     serials: Vec<Option<u64>>,
     /// `[outputs, vocabulary]`, of the last step.
@@ -101,12 +107,25 @@ impl Session {
             None => split,
         };
         let retention = Retention::of(&forward.program, options);
+        let placement = split.placement();
+        let cache = Cache::new(split.load()?, &forward.program, retention, context);
+        let mut draft_session = None;
+        if let Some((model, options)) = options.draft_model() {
+            let mut session = Self::for_sequences(model, device, &options, sequences)?;
+            // It follows the text past what it was trained for, since its mistakes cost only time.
+            session.context = context;
+            draft_session = Some(Box::new(session));
+        }
         Ok(Self {
-            placement: split.placement(),
-            cache: Cache::new(split.load()?, &forward.program, retention, context),
+            placement,
+            cache: cache.saving_only(forward.own_caches),
+            drafts: options.drafts.clone(),
+            can_draft: options.drafts.are_on(model),
+            mtp_ops: forward.mtp.clone(),
+            draft_session,
             origin: Origin::new(model, options),
             cache_ops: forward.cache_ops_end,
-            logit_ops: forward.program.ops().len() - 1,
+            logit_ops: forward.logit_ops_end,
             hidden_ops: forward.hidden_ops_end,
             hidden_buffer: forward.hidden,
             output_norm: model.output_norm.clone(),
@@ -139,7 +158,13 @@ impl Session {
 
     /// What is allocated now, on the device and the host together.
     pub fn memory(&self) -> MemoryUse {
-        self.cache.memory()
+        let own = self.cache.memory();
+        let Some(draft) = self.draft_session.as_ref().map(|it| it.memory()) else { return own };
+        MemoryUse::new(
+            own.weights + draft.weights,
+            own.cache + draft.cache,
+            own.scratch + draft.scratch,
+        )
     }
 
     /// Starts an empty sequence.
@@ -244,7 +269,7 @@ impl Session {
         Ok(())
     }
 
-    fn extend(&mut self, slot: usize, mut tokens: &[u32], outputs: usize) -> Result<()> {
+    pub(crate) fn extend(&mut self, slot: usize, mut tokens: &[u32], outputs: usize) -> Result<()> {
         let start = self.cache.tokens(slot).len();
         let end = start + tokens.len();
         self.check_vocabulary(tokens)?;
@@ -286,7 +311,7 @@ impl Session {
             self.cache.compute(0..self.cache_ops)?;
             return if wait { Ok(self.cache.executor().finish()?) } else { Ok(()) };
         }
-        self.cache.compute(0..self.logit_ops)?;
+        self.cache.compute(0..self.logit_ops.max(self.cache_ops))?;
         self.logits.resize(outputs * self.vocab_size, 0.0);
         self.cache
             .executor()
@@ -311,6 +336,28 @@ impl Session {
         &self.origin
     }
 
+    pub(crate) fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    pub(crate) fn draft_options(&self) -> &DraftOptions {
+        &self.drafts
+    }
+
+    /// Whether it has any drafter.
+    #[doc(hidden)]
+    pub fn can_draft(&self) -> bool {
+        self.can_draft
+    }
+
+    pub(crate) fn has_mtp(&self) -> bool {
+        self.mtp_ops.is_some()
+    }
+
+    pub(crate) fn draft_session(&mut self) -> Option<&mut Session> {
+        self.draft_session.as_deref_mut()
+    }
+
     pub(crate) fn set_context(&mut self, context: usize) {
         self.context = context;
     }
@@ -325,7 +372,14 @@ impl Session {
             _ => (self.hidden_ops, 0),
         };
         self.shortlists.resize(shortlists * self.shortlist_width(), 0.0);
-        self.cache.compute(0..ops)
+        self.cache.compute(0..ops.max(self.cache_ops))
+    }
+
+    /// The same for a pass of the MTP block, which the session must have.
+    pub(crate) fn submit_mtp(&mut self, is_first_pass: bool) -> Result<()> {
+        let MtpOps { first_pass, later_passes } = self.mtp_ops.clone().expect("it has the block");
+        self.shortlists.resize(self.cache.outputs() * self.shortlist_width(), 0.0);
+        self.cache.compute(if is_first_pass { first_pass } else { later_passes })
     }
 
     /// Waits for that step, and fetches a shortlist for each of its outputs. It commits nothing.

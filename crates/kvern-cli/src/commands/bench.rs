@@ -116,7 +116,7 @@ pub fn execute(args: &Args) -> Result<()> {
     ensure!(!tests.is_empty(), "there is nothing to measure: give -p or -n a count above 0");
     let mut paths = args.model.clone();
     for repository in &args.hf_repo {
-        paths.push(hub::fetch(repository, args.offline)?);
+        paths.push(hub::fetch(repository, hub::Wanted::Model, args.offline)?);
     }
     ensure!(!paths.is_empty(), NO_MODEL);
     // A bad path should not wait for the measurements before it.

@@ -7,7 +7,8 @@ use kvern::{Generator, Message};
 use kvern_chat::{ChatFormat, ChatRequest};
 
 use crate::flags::{
-    AnswerFlags, ChatFlags, ModelFlags, PromptFlags, RopeFlags, SamplingFlags, SessionFlags,
+    AnswerFlags, ChatFlags, DraftFlags, ModelFlags, PromptFlags, RopeFlags, SamplingFlags,
+    SessionFlags,
 };
 use crate::output::note;
 use crate::{start_up, streaming};
@@ -28,13 +29,16 @@ pub struct Args {
     session: SessionFlags,
     #[command(flatten)]
     rope: RopeFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
     let mut first_turn = args.prompt.prompt()?;
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
-    let files = args.model.open()?;
-    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
+    let files = args.model.open_with(args.drafts.wanted())?;
+    let (model, drafts) = args.drafts.load(&files, &args.model, &args.rope)?;
+    let tokenizer = files.tokenizer()?;
     let format = match args.chat.format(&files, &tokenizer)? {
         Some(format) => format,
         None => {
@@ -45,7 +49,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let mut request = args.chat.request(&args.answer)?;
     request.messages.extend(system.clone());
     let sampling = args.sampling.options(&files, &model, &tokenizer)?;
-    let generator = start_up::generator(&model, &tokenizer, &args.session, sampling, &[])?;
+    let generator = start_up::generator(&model, &tokenizer, &args.session, drafts, sampling, &[])?;
     let mut chat = Chat { args, generator, format, request, awaited_results: 0 };
 
     let is_interactive = io::stdin().is_terminal();

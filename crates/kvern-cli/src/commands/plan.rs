@@ -4,7 +4,7 @@ use anyhow::Result;
 use kvern::{CacheType, Engine, EngineOptions};
 use serde::Serialize;
 
-use crate::flags::{Count, Format, ModelFlags, RopeFlags, SessionFlags};
+use crate::flags::{Count, DraftFlags, Format, ModelFlags, RopeFlags, SessionFlags};
 use crate::output::{Table, mebibytes, note, print_json};
 
 #[derive(clap::Args)]
@@ -22,6 +22,8 @@ pub struct Args {
     session: SessionFlags,
     #[command(flatten)]
     rope: RopeFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 #[derive(Serialize)]
@@ -39,9 +41,11 @@ struct Row {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let model = args.rope.load(&args.model.open()?)?;
+    let files = args.model.open_with(args.drafts.wanted())?;
+    let (model, drafts) = args.drafts.load(&files, &args.model, &args.rope)?;
     let device = args.session.device()?;
     let mut options = args.session.options(model.trained_context);
+    options.drafts = drafts;
     let (keys, values) = (args.session.cache_type_k, args.session.cache_type_v);
     let mut pairs: Vec<_> =
         CacheType::ALL.iter().map(|&ty| (keys.unwrap_or(ty), values.unwrap_or(ty))).collect();

@@ -8,7 +8,8 @@ use kvern::{EncodeOptions, Generation, Generator, Message, Request, Summary};
 use kvern_chat::{Compiler, Rules};
 
 use crate::flags::{
-    AnswerFlags, ChatFlags, ModelFlags, PromptFlags, RopeFlags, SamplingFlags, SessionFlags,
+    AnswerFlags, ChatFlags, DraftFlags, ModelFlags, PromptFlags, RopeFlags, SamplingFlags,
+    SessionFlags,
 };
 use crate::output::note;
 use crate::{start_up, streaming};
@@ -44,6 +45,8 @@ pub struct Args {
     session: SessionFlags,
     #[command(flatten)]
     rope: RopeFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
@@ -51,8 +54,9 @@ pub fn execute(args: &Args) -> Result<()> {
         bail!("no prompt was given: pass -p TEXT or -f FILE, or use `kvern chat`");
     };
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
-    let files = args.model.open()?;
-    let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
+    let files = args.model.open_with(args.drafts.wanted())?;
+    let (model, drafts) = args.drafts.load(&files, &args.model, &args.rope)?;
+    let tokenizer = files.tokenizer()?;
     let format = if args.no_conversation { None } else { args.chat.format(&files, &tokenizer)? };
     let mut chat = args.chat.request(&args.answer)?;
     let prompt = if let Some(format) = &format {
@@ -70,7 +74,8 @@ pub fn execute(args: &Args) -> Result<()> {
     ensure!(!prompt.is_empty(), "the prompt is empty: give the model some text to continue");
 
     let sampling = args.sampling.options(&files, &model, &tokenizer)?;
-    let mut generator = start_up::generator(&model, &tokenizer, &args.session, sampling, &prompt)?;
+    let mut generator =
+        start_up::generator(&model, &tokenizer, &args.session, drafts, sampling, &prompt)?;
     if format.is_none() && !args.no_conversation {
         note!("note: the model has no chat template, so it continues the prompt as it is");
     }

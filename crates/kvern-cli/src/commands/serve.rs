@@ -9,7 +9,9 @@ use clap::ValueEnum;
 use kvern::{Engine, EngineOptions, ModelFiles, Pooling};
 use kvern_server::{Server, ServerOptions};
 
-use crate::flags::{ChatFlags, Count, ModelFlags, RopeFlags, SamplingFlags, SessionFlags};
+use crate::flags::{
+    ChatFlags, Count, DraftFlags, ModelFlags, RopeFlags, SamplingFlags, SessionFlags,
+};
 use crate::output::note;
 use crate::start_up;
 
@@ -27,6 +29,8 @@ pub struct Args {
     session: SessionFlags,
     #[command(flatten)]
     rope: RopeFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
     #[command(flatten)]
     _always: AlwaysFlags,
 }
@@ -121,9 +125,9 @@ pub fn execute(args: &Args, verbose: bool) -> Result<()> {
     options.thinking = args.chat.thinking();
     options.thinking_budget = args.chat.reasoning_budget.0;
     options.separate_reasoning = args.chat.separates_reasoning().unwrap_or(true);
-    let files = args.model.open()?;
+    let files = args.model.open_with(args.drafts.wanted())?;
     options.pooling = flags.pooling(&files)?;
-    let model = args.rope.load(&files)?;
+    let (model, drafts) = args.drafts.load(&files, &args.model, &args.rope)?;
     let tokenizer = files.tokenizer()?;
     options.sampler = args.sampling.options(&files, &model, &tokenizer)?;
     options.max_tokens = args.sampling.n_predict.0;
@@ -142,6 +146,7 @@ pub fn execute(args: &Args, verbose: bool) -> Result<()> {
     engine_options.pool_tokens = Count(args.session.ctx_size).positive();
     let mut session_options = args.session.options(model.trained_context);
     session_options.context = None;
+    session_options.drafts = drafts;
     if matches!(options.pooling, Some(Pooling::None | Pooling::Mean | Pooling::First)) {
         session_options.step_outputs = POOLED_STEP_TOKENS;
     }

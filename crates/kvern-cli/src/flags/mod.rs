@@ -1,6 +1,7 @@
 //! The groups of flags that several commands share.
 
 mod chat;
+mod drafts;
 mod rope;
 mod sampling;
 
@@ -12,9 +13,10 @@ use clap::{Args, ValueEnum};
 use kvern::{CachePlacement, CacheType, Device, DeviceChoice, ModelFiles, OpKind, SessionOptions};
 
 pub use self::chat::{AnswerFlags, ChatFlags};
+pub use self::drafts::DraftFlags;
 pub use self::rope::RopeFlags;
 pub use self::sampling::SamplingFlags;
-use crate::hub::{self, Repository};
+use crate::hub::{self, Repository, Wanted};
 use crate::output::note;
 
 #[derive(Args)]
@@ -35,9 +37,15 @@ pub const NO_MODEL: &str = "no model was given: pass -m PATH, or -hf OWNER/NAME[
 
 impl ModelFlags {
     pub fn open(&self) -> Result<ModelFiles> {
+        self.open_with(Wanted::Model)
+    }
+
+    pub fn open_with(&self, wanted: Wanted) -> Result<ModelFiles> {
         Ok(match (&self.model, &self.hf_repo) {
             (Some(path), _) => ModelFiles::open(path)?,
-            (None, Some(repository)) => ModelFiles::open(hub::fetch(repository, self.offline)?)?,
+            (None, Some(repository)) => {
+                ModelFiles::open(hub::fetch(repository, wanted, self.offline)?)?
+            }
             (None, None) => bail!(NO_MODEL),
         })
     }
@@ -117,7 +125,8 @@ impl PlacementFlags {
         Ok(Device::open(choice, threads.positive())?)
     }
 
-    /// Options with this placement, and steps as large as `-b` and `-ub` allow and `context` needs.
+    /// Options with this placement, and steps as large as `-b` and `-ub` allow and `context` needs. They
+    /// have no drafts.
     pub fn options(
         &self,
         context: usize,
@@ -133,6 +142,7 @@ impl PlacementFlags {
         let limit = batch_size.map_or(context, |tokens| tokens.get().min(context));
         options.step_tokens = options.step_tokens.min(limit);
         options.mixture_step_tokens = options.mixture_step_tokens.min(limit);
+        options.drafts.max_tokens = Some(0);
         options.gpu_layers = self.n_gpu_layers.0;
         options.cpu_ops.clone_from(&self.cpu_ops);
         options.cache_placement = match self.kv_buffer {

@@ -51,6 +51,10 @@ pub struct RopeFlags {
 impl RopeFlags {
     /// The model in these files, under these flags.
     pub fn load(&self, files: &ModelFiles) -> Result<Model> {
+        Ok(files.model_with_rope(&self.options())?)
+    }
+
+    pub fn options(&self) -> RopeOptions {
         let given = |flag: Option<Override>| flag.and_then(|Override(number)| number);
         let mut options = RopeOptions::default();
         options.scaling = self.rope_scaling.map(|scaling| match scaling {
@@ -66,7 +70,7 @@ impl RopeFlags {
         options.yarn_attn_factor = given(self.yarn_attn_factor);
         options.yarn_beta_slow = given(self.yarn_beta_slow);
         options.yarn_beta_fast = given(self.yarn_beta_fast);
-        Ok(files.model_with_rope(&options)?)
+        options
     }
 }
 

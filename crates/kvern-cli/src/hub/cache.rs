@@ -51,7 +51,7 @@ impl Cache {
     }
 
     /// A complete model, from the newest snapshot that has one.
-    pub fn find(&self, quant: Option<&str>) -> Option<PathBuf> {
+    pub fn find(&self, quant: Option<&str>, wanted: select::Wanted) -> Option<PathBuf> {
         let entries = fs::read_dir(self.folder.join("snapshots")).ok()?.flatten();
         let mut snapshots: Vec<_> = entries.map(|entry| entry.path()).collect();
         snapshots.sort_by_key(|path| path.metadata().and_then(|found| found.modified()).ok());
@@ -60,7 +60,7 @@ impl Cache {
         snapshots.iter().rev().find_map(|snapshot| {
             let names = files_under(snapshot);
             let names: Vec<_> = names.iter().map(String::as_str).collect();
-            let selection = select::model(&names, quant).ok()?;
+            let selection = select::files(&names, quant, wanted).ok()?;
             let shards = selection.shards(snapshot).ok()?;
             let mut needed = selection.files.iter().chain(&shards);
             needed.all(|name| names.contains(&name.as_str())).then(|| selection.path(snapshot))

@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow, bail};
 
 use self::cache::Cache;
 use self::client::{Client, Listing};
+pub use self::select::Wanted;
 use crate::output::note;
 
 /// `OWNER/NAME[:QUANT]`
@@ -48,9 +49,9 @@ impl fmt::Display for Repository {
 }
 
 /// The path of a repository's model, after downloading what the cache lacks.
-pub fn fetch(repository: &Repository, offline: bool) -> Result<PathBuf> {
+pub fn fetch(repository: &Repository, wanted: Wanted, offline: bool) -> Result<PathBuf> {
     let cache = Cache::of(&repository.id)?;
-    let cached = || cache.find(repository.quant.as_deref());
+    let cached = || cache.find(repository.quant.as_deref(), wanted);
     if offline || is_set("HF_HUB_OFFLINE") {
         return cached().ok_or_else(|| {
             anyhow!(
@@ -62,7 +63,8 @@ pub fn fetch(repository: &Repository, offline: bool) -> Result<PathBuf> {
     }
     let client = Client::new(&repository.id);
     // A newer revision that cannot be had, as after a token is lost, leaves the older one usable.
-    let newest = client.list().and_then(|listing| download(repository, &listing, &client, &cache));
+    let newest =
+        client.list().and_then(|listing| download(repository, wanted, &listing, &client, &cache));
     newest.or_else(|error| {
         let Some(path) = cached() else { return Err(error) };
         note!("hub: using the cached {repository}, since {error}");
@@ -72,6 +74,7 @@ pub fn fetch(repository: &Repository, offline: bool) -> Result<PathBuf> {
 
 fn download(
     repository: &Repository,
+    wanted: Wanted,
     listing: &Listing,
     client: &Client,
     cache: &Cache,
@@ -84,7 +87,7 @@ fn download(
         cache.obtain(commit, file, |partial| client.download(commit, file, partial))
     };
     let names: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
-    let selection = select::model(&names, repository.quant.as_deref())
+    let selection = select::files(&names, repository.quant.as_deref(), wanted)
         .map_err(|reason| anyhow!("{} {reason}", repository.id))?;
     selection.files.iter().try_for_each(|name| fetch_file(name))?;
     let snapshot = cache.snapshot(commit);

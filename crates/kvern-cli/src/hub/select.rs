@@ -50,8 +50,49 @@ impl Selection {
     }
 }
 
-/// Chooses a model among a repository's files. The error continues a sentence about the repository.
-pub fn model(names: &[&str], quant: Option<&str>) -> Result<Selection, String> {
+/// What a repository is asked for. A block is an MTP block in a file of its own.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Model,
+    /// With any block that lies beside it.
+    ModelAndBlock,
+    Block,
+    ModelOrBlock,
+}
+
+/// Chooses among a repository's files. The error continues a sentence about the repository.
+pub fn files(names: &[&str], quant: Option<&str>, wanted: Wanted) -> Result<Selection, String> {
+    let is_block = |name: &&str| file_name(name).starts_with("mtp-") && name.ends_with(".gguf");
+    let (blocks, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(is_block);
+    match wanted {
+        Wanted::Model => model(&others, quant),
+        Wanted::Block if blocks.is_empty() => {
+            Err("has no MTP block, in a file named mtp-*.gguf".into())
+        }
+        Wanted::Block => model(&blocks, quant),
+        Wanted::ModelOrBlock => {
+            model(&others, quant).or_else(|error| model(&blocks, quant).or(Err(error)))
+        }
+        Wanted::ModelAndBlock => {
+            let mut selection = model(&others, quant)?;
+            let first = Path::new(&selection.files[0]);
+            let is_beside = |name: &&str| Path::new(name).parent() == first.parent();
+            let beside = Vec::from_iter(blocks.into_iter().filter(is_beside));
+            let block = model(&beside, quant).or_else(|_| model(&beside, None));
+            if selection.files[0].ends_with(".gguf") {
+                selection.files.extend(block.into_iter().flat_map(|block| block.files));
+            }
+            Ok(selection)
+        }
+    }
+}
+
+/// In lower case.
+fn file_name(path: &str) -> String {
+    path.rsplit('/').next().unwrap_or(path).to_lowercase()
+}
+
+fn model(names: &[&str], quant: Option<&str>) -> Result<Selection, String> {
     let mut ggufs: Vec<_> = names.iter().filter_map(|name| Gguf::parse(name)).collect();
     ggufs.sort_by_key(|gguf| (gguf.stem.len(), gguf.stem));
     ggufs.dedup();
@@ -90,7 +131,7 @@ struct Gguf<'a> {
 impl<'a> Gguf<'a> {
     fn parse(name: &'a str) -> Option<Self> {
         let stem = name.strip_suffix(".gguf")?;
-        let file_name = stem.rsplit('/').next()?.to_lowercase();
+        let file_name = file_name(stem);
         // Image encoders and calibration data lie beside the models, under the same quant names.
         if file_name.contains("mmproj") || file_name.starts_with("imatrix") {
             return None;
@@ -148,6 +189,18 @@ mod tests {
             model(GGUFS, Some("Q4_K")).unwrap_err(),
             "has no Q4_K file: choose one of BF16, IQ4_K, Q4_K_M, Q6_K, f16"
         );
+    }
+
+    #[test]
+    fn an_mtp_block_comes_with_its_model_and_is_never_taken_for_one() {
+        let names =
+            ["mtp-m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf", "model-long-name-Q4_K_M.gguf", "m-Q2_K.gguf"];
+        let chosen = |quant, wanted| files(&names, quant, wanted).map(|found| found.files).ok();
+        assert_eq!(chosen(None, Wanted::Model).unwrap(), [names[2]]);
+        assert_eq!(chosen(Some("Q8_0"), Wanted::Model), None);
+        assert_eq!(chosen(Some("Q2_K"), Wanted::ModelAndBlock).unwrap(), [names[3], names[0]]);
+        assert_eq!(chosen(None, Wanted::Block).unwrap(), [names[0]]);
+        assert_eq!(chosen(Some("Q8_0"), Wanted::ModelOrBlock).unwrap(), [names[1]]);
     }
 
     #[test]

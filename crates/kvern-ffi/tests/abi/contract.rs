@@ -56,9 +56,9 @@ fn the_structs_keep_the_layouts_of_version_1() {
     assert_layout!(KvernDeviceInfo, 40,
         size 0 name 8 description 16 memory_bytes 24 kind 32 shares_host_memory 36);
     assert_layout!(KvernMessage, 32, size 0 role 8 content 16 content_length 24);
-    assert_layout!(KvernSessionOptions, 56,
+    assert_layout!(KvernSessionOptions, 64,
         size 0 key_type 8 value_type 16 context 24 step_tokens 32 gpu_layers 40
-        mixture_step_tokens 48);
+        mixture_step_tokens 48 draft_tokens 56);
     assert_layout!(KvernSessionInfo, 64, size 0 context 8 layers 16 gpu_layers 24 fallback_ops 32
         weight_bytes 40 cache_bytes 48 scratch_bytes 56);
     assert_layout!(KvernSavedInfo, 24, size 0 tokens 8 bytes 16);

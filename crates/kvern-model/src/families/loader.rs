@@ -65,6 +65,8 @@ pub(super) struct Loader {
     /// For a family with no norms on its blocks' inputs or its output, the one that stands in for them.
     pub neutral_norm: Option<Norm>,
     pub is_gguf: bool,
+    /// Whether the tensors may include an MTP block.
+    pub has_mtp: bool,
     /// The usual name of a tensor, and the one that this family has in its place.
     pub own_names: &'static [[&'static str; 2]],
     name: String,
@@ -83,8 +85,10 @@ impl Loader {
             neutral_norm: None,
             name: file.name()?,
             is_gguf: true,
+            has_mtp: false,
             own_names: &[],
-            vocab_size: tensors.rows("token_embd.weight")?,
+            // A file with only an MTP block may lack it. For any other, `finish` says that it is missing.
+            vocab_size: tensors.rows("token_embd.weight").unwrap_or(0),
             tied_output: !tensors.contains("output.weight"),
             prefix: String::new(),
             tensors,
@@ -122,11 +126,28 @@ impl Loader {
             neutral_norm: None,
             name,
             is_gguf: false,
+            has_mtp: false,
             own_names: &[],
             vocab_size,
             tied_output,
             prefix,
         })
+    }
+
+    /// A loader with the same settings, for some of the tensors.
+    pub fn split_off(&mut self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        Self {
+            tensors: self.tensors.split_off(is_wanted),
+            neutral_norm: self.neutral_norm.clone(),
+            name: self.name.clone(),
+            prefix: String::new(),
+            ..*self
+        }
+    }
+
+    /// Sets what precedes the names of the tensors that are asked for next.
+    pub fn enter(&mut self, prefix: &str) {
+        prefix.clone_into(&mut self.prefix);
     }
 
     /// Drops the parts of a model that see and hear.
@@ -191,6 +212,7 @@ impl Loader {
             output_gate: None,
             logit_scale: 1.0,
             classifier,
+            mtp: None,
         })
     }
 

@@ -10,6 +10,7 @@ mod lfm2;
 mod llama;
 mod loader;
 mod mistral3;
+mod mtp;
 mod muse_glimmer;
 mod qwen;
 mod qwen35;
@@ -23,10 +24,12 @@ mod spark;
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
+use crate::mtp::Parent;
 use crate::settings::Settings;
-use crate::{Model, RopeOptions};
+use crate::{Model, MtpBlock, RopeOptions};
 
 type FromGguf = fn(&Gguf, &Section, &RopeOptions) -> Result<Model>;
+type MtpFromGguf = fn(&Gguf, &Section, &RopeOptions) -> Result<(MtpBlock, Parent)>;
 type FromHf = fn(&Folder, Json, &RopeOptions) -> Result<Model>;
 
 /// By `general.architecture`, which also names the section of its keys.
@@ -49,6 +52,13 @@ const GGUF: &[(&str, FromGguf)] = &[
     (rwkv6qwen2::ARCHITECTURE, rwkv6qwen2::from_gguf),
     (smollm3::ARCHITECTURE, smollm3::from_gguf),
     (spark::ARCHITECTURE, spark::from_gguf),
+];
+
+/// Those whose MTP block may have a file of its own.
+const MTP: &[(&str, MtpFromGguf)] = &[
+    (qwen35::DENSE, qwen35::mtp_from_gguf),
+    (qwen35::MIXTURE, qwen35::mtp_from_gguf),
+    (qwen4::ARCHITECTURE, qwen4::mtp_from_gguf),
 ];
 
 /// By `model_type` in `config.json`.
@@ -95,6 +105,20 @@ const HF: &[(&str, FromHf)] = &[
 pub(crate) fn from_gguf(file: &Gguf, options: &RopeOptions) -> Result<Model> {
     refuse_ollama(file)?;
     let (architecture, load) = find(file.metadata(), "general.architecture", GGUF)?;
+    load(file, &file.metadata().section(architecture), options)
+}
+
+pub(crate) fn architecture(file: &Gguf) -> Result<&str> {
+    file.metadata().required_text("general.architecture")
+}
+
+/// Whether kvern can use the MTP blocks of an architecture.
+pub(crate) fn has_mtp(architecture: &str) -> bool {
+    MTP.iter().any(|(name, _)| *name == architecture)
+}
+
+pub(crate) fn mtp_from_gguf(file: &Gguf, options: &RopeOptions) -> Result<(MtpBlock, Parent)> {
+    let (architecture, load) = find(file.metadata(), "general.architecture", MTP)?;
     load(file, &file.metadata().section(architecture), options)
 }
 

@@ -7,13 +7,15 @@ use serde_json::json;
 
 use super::experts::{ExpertShape, names};
 use super::loader::{Extras, Loader, MIXER_NORM, POST_ATTENTION_NORM};
+use super::mtp::{self, Design};
 use super::rope::{self, Rotation};
 use super::shape::{Pattern, Shape, require_silu, shared_heads};
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
+use crate::mtp::Parent;
 use crate::settings::Settings;
-use crate::{DeltaNet, Layer, Linear, Mixer, Model, RopeOptions};
+use crate::{DeltaNet, Layer, Linear, Mixer, Model, MtpBlock, RopeOptions};
 
 pub(super) const DENSE: &str = "qwen35";
 pub(super) const MIXTURE: &str = "qwen35moe";
@@ -52,17 +54,37 @@ pub(super) struct Mixers {
 
 impl Mixers {
     pub fn load(&self, loader: &mut Loader, index: usize) -> Result<Mixer> {
+        match self.pattern.is_full(index) {
+            true => self.attention(loader),
+            false => Ok(Mixer::DeltaNet(delta_net(loader, self.delta)?)),
+        }
+    }
+
+    pub fn attention(&self, loader: &mut Loader) -> Result<Mixer> {
         let extras = Extras { head_norms: true, gate: true, ..Extras::default() };
-        Ok(match self.pattern.is_full(index) {
-            true => Mixer::Attention(loader.attention(&self.rotation, extras)?),
-            false => Mixer::DeltaNet(delta_net(loader, self.delta)?),
-        })
+        Ok(Mixer::Attention(loader.attention(&self.rotation, extras)?))
+    }
+}
+
+impl Design for Mixers {
+    fn layer(&self, loader: &mut Loader) -> Result<Layer> {
+        Ok(Layer::new(self.attention(loader)?, loader.feed_forward(POST_ATTENTION_NORM)?))
     }
 }
 
 pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<Model> {
     let experts = (keys.prefix() == MIXTURE).then(|| experts_from_gguf(keys));
     assemble(open_gguf(file, keys, experts.transpose()?, options)?)
+}
+
+pub(super) fn mtp_from_gguf(
+    file: &Gguf,
+    keys: &Section,
+    options: &RopeOptions,
+) -> Result<(MtpBlock, Parent)> {
+    let experts = (keys.prefix() == MIXTURE).then(|| experts_from_gguf(keys));
+    let (loader, mixers) = open_gguf(file, keys, experts.transpose()?, options)?;
+    mtp::from_side_file(loader, &mixers)
 }
 
 pub(super) fn open_gguf(
@@ -82,7 +104,7 @@ pub(super) fn open_gguf(
         Some(is_recurrent) => Pattern::Listed(is_recurrent),
         None => Pattern::Every(keys.size("full_attention_interval")?.unwrap_or(USUAL_INTERVAL)),
     };
-    // The last blocks may be for drafting further tokens, and have no part in the logits.
+    // The last blocks may be for drafting further tokens, and only the first of those is used.
     let (blocks, drafting) = (shape.layers, keys.integer(DRAFTING)?.unwrap_or(0));
     if drafting >= blocks as u64 {
         return Err(keys.bad_value(DRAFTING, drafting, format!("below the {blocks} blocks")));
@@ -90,9 +112,11 @@ pub(super) fn open_gguf(
     shape.layers -= drafting as usize;
     let mut loader = Loader::from_gguf(file, shape)?;
     let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
-    loader
-        .tensors
-        .discard(|name| block(name).is_some_and(|index| (shape.layers..blocks).contains(&index)));
+    loader.tensors.discard(|name| {
+        block(name).is_some_and(|index| (shape.layers + 1..blocks).contains(&index))
+    });
+
+    loader.has_mtp = drafting > 0;
 
     let turned = keys.size("rope.dimension_count")?.unwrap_or(shape.head_size).min(shape.head_size);
     let rope = rope::from_gguf(keys, &mut loader.tensors, turned, RopePairing::Halves)?;
@@ -170,16 +194,20 @@ pub(super) fn open_hf(
 
     let mut loader = Loader::from_hf(folder, &config, shape)?;
     loader.norm_offset = 1.0;
-    loader.tensors.discard(|name| name.starts_with("model.visual.") || name.starts_with("mtp."));
+    loader.has_mtp = true;
+    loader.tensors.discard(|name| name.starts_with("model.visual."));
+    loader.tensors.rename("model.mtp.", "mtp.")?;
     let rotation = loader.rotation(&rope, options)?;
     Ok((loader, Mixers { pattern, rotation, delta }))
 }
 
-fn assemble((loader, mixers): (Loader, Mixers)) -> Result<Model> {
+fn assemble((mut loader, mixers): (Loader, Mixers)) -> Result<Model> {
     let architecture = if loader.shape.experts.is_some() { MIXTURE } else { DENSE };
-    loader.finish(architecture, |loader, index| {
+    let mtp = mtp::take_own(&mut loader, &mixers);
+    let model = loader.finish(architecture, |loader, index| {
         Ok(Layer::new(mixers.load(loader, index)?, loader.feed_forward(POST_ATTENTION_NORM)?))
-    })
+    })?;
+    Ok(Model { mtp, ..model })
 }
 
 fn delta_net(loader: &mut Loader, delta: DeltaShape) -> Result<DeltaNet> {

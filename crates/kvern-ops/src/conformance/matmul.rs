@@ -157,7 +157,7 @@ fn product(backend: &dyn Backend, Product { ty, tokens, rows, cols, form }: Prod
         Form::Fused | Form::Biased => {
             let mut targets = vec![Target::new(matrix, output)];
             // Over many tokens, some short row's error would lie far above the usual by chance.
-            let second_rows = if form == Form::Biased { 136 } else { 40 };
+            let second_rows = if form == Form::Biased || tokens > 9 { 136 } else { 40 };
             for (ty, rows) in [(ty, second_rows), (WeightType::Q6K, 64)] {
                 let output = program.add_buffer(extent, rows)?;
                 targets.push(Target::new(random.matrix(ty, rows, cols)?, output));

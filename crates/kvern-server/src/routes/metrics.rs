@@ -16,7 +16,12 @@ pub async fn get(Ready(app): Ready) -> Response {
     let decode_time = totals.decode_time.as_secs_f64();
     let prompt_speed = ratio(evaluated, prompt_time);
     let decode_speed = ratio(totals.decode_steps as f64, decode_time);
-    let busy_slots = ratio(totals.decode_steps as f64, usage.steps as f64);
+    let busy_slots = ratio(
+        totals.decode_steps.saturating_sub(totals.accepted_tokens) as f64,
+        usage.steps as f64,
+    );
+    let drafts = &usage.drafts;
+    let accepted = drafts.accepted.iter().sum::<u64>() as f64;
     let counters = [
         ("llamacpp:prompt_tokens_total", evaluated, "Prompt tokens computed"),
         (
@@ -29,6 +34,9 @@ pub async fn get(Ready(app): Ready) -> Response {
         ("llamacpp:tokens_predicted_seconds_total", decode_time, "Time spent generating"),
         ("llamacpp:n_decode_total", usage.steps as f64, "Passes through the model"),
         ("llamacpp:n_tokens_max", totals.longest as f64, "The longest sequence so far"),
+        ("llamacpp:spec_decode_num_drafts_total", drafts.drafts as f64, "Drafts checked"),
+        ("llamacpp:spec_decode_num_draft_tokens_total", drafts.tokens as f64, "Tokens drafted"),
+        ("llamacpp:spec_decode_num_accepted_tokens_total", accepted, "Drafted tokens accepted"),
         ("kvern:prompt_tokens_cached_total", totals.reused_tokens as f64, "Prompt tokens reused"),
         ("kvern:requests_completed_total", totals.completed as f64, "Requests that ran to an end"),
         ("kvern:requests_cancelled_total", totals.cancelled as f64, "Requests whose client left"),
@@ -52,6 +60,14 @@ pub async fn get(Ready(app): Ready) -> Response {
     for (kind, metrics) in [("counter", &counters[..]), ("gauge", &gauges)] {
         for (name, value, help) in metrics {
             text += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n{name} {value}\n");
+        }
+    }
+    if drafts.drafts > 0 {
+        let name = "llamacpp:spec_decode_num_accepted_tokens_per_pos_total";
+        text +=
+            &format!("# HELP {name} The same by their place in a draft.\n# TYPE {name} counter\n");
+        for (position, count) in drafts.accepted.iter().enumerate() {
+            text += &format!("{name}{{position=\"{position}\"}} {count}\n");
         }
     }
     let started = [("process-start-time-unix", app.started.to_string())];

@@ -14,7 +14,7 @@ use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::output;
 use crate::report::milliseconds;
-use crate::worker::{Command, SlotAction, SlotOutcome, SlotTask};
+use crate::worker::{Command, SlotAction, SlotOutcome, SlotTask, Status};
 
 type Parameters = Query<HashMap<String, String>>;
 
@@ -26,7 +26,7 @@ pub async fn list(Ready(app): Ready, query: Parameters) -> Result<Response> {
         let message = "this server does not list its slots: start it without --no-slots";
         return Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, message));
     }
-    let slots = app.status.get().slots;
+    let Status { slots, can_draft, .. } = app.status.get();
     if query.get("fail_on_no_slot").is_some_and(|value| value != "0" && value != "false")
         && slots.iter().all(|slot| slot.request.is_some())
     {
@@ -38,7 +38,7 @@ pub async fn list(Ready(app): Ready, query: Parameters) -> Result<Response> {
             "id": id,
             "id_task": slot.request.map_or(-1, |request| u64::from(request) as i64),
             "n_ctx": app.context,
-            "speculative": false,
+            "speculative": can_draft,
             "is_processing": is_busy,
             "n_past": slot.tokens,
             "next_token": [{

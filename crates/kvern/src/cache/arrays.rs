@@ -1,5 +1,7 @@
 //! Which pages and states of a sequence a snapshot holds, and in what order.
 
+use std::ops::Range;
+
 use kvern_formats::{BLOCK_TOKENS, Encoding, PAGE_BLOCKS, PAGE_TOKENS, PageLayout, Side};
 use kvern_ops::{CacheId, CacheShape, Region};
 
@@ -50,13 +52,17 @@ impl Cache {
         pages
     }
 
-    /// Layer by layer, keys before values.
+    /// Those that a snapshot holds: layer by layer, keys before values.
     pub(super) fn arrays(&self, outline: &Outline) -> Vec<Array> {
+        self.arrays_of(0..self.saved_caches, outline)
+    }
+
+    pub(super) fn arrays_of(&self, caches: Range<usize>, outline: &Outline) -> Vec<Array> {
         let length = outline.tokens.len();
         let in_window = self.saved_window_pages(outline);
         let all = Vec::from_iter(0..length.div_ceil(PAGE_TOKENS));
         let mut arrays = Vec::new();
-        for (index, shape) in self.shapes.iter().enumerate() {
+        for (index, shape) in caches.clone().zip(&self.shapes[caches]) {
             let is_window = shape.window().is_some();
             let mut push = |region, item_bytes, items, positions| {
                 let cache = CacheId(index);

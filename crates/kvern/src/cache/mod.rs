@@ -5,7 +5,7 @@
 //!
 //! | File | Its job |
 //! |---|---|
-//! | `step.rs` | Extending sequences: compute, and then commit |
+//! | `step.rs` | Extending sequences: compute, commit, and accept drafted tokens |
 //! | `sharing.rs` | Reusing what other sequences have computed: publish and adopt |
 //! | `eviction.rs` | Making room, within the pool's limit and the device's memory |
 //! | `snapshot.rs` | A sequence as bytes: export and import |
@@ -36,6 +36,8 @@ pub(crate) struct Cache {
     executor: Box<dyn Executor>,
     /// One for each of the program's caches.
     shapes: Vec<CacheShape>,
+    /// How many of those a snapshot holds. The rest are an MTP block's, and serve only drafts.
+    saved_caches: usize,
     retention: Retention,
     pool: Pool,
     /// By slot.
@@ -45,6 +47,8 @@ pub(crate) struct Cache {
     /// The step that is being put together, or that has been computed but not committed.
     batch: Batch,
     pending: Vec<Pending>,
+    /// The free states that it writes, in the order of its tokens.
+    new_states: Vec<usize>,
 }
 
 impl Cache {
@@ -58,13 +62,20 @@ impl Cache {
         Self {
             executor,
             shapes: program.caches().iter().map(|cache| cache.shape).collect(),
+            saved_caches: program.caches().len(),
             retention,
-            pool: Pool::new(retention.capacity(context)),
+            pool: Pool::new(retention.capacity(context), retention.draft_states),
             sequences: Vec::new(),
             prefixes: PrefixTree::default(),
             batch: Batch::default(),
             pending: Vec::new(),
+            new_states: Vec::new(),
         }
+    }
+
+    /// The same, whose snapshots hold only the program's first `count` caches.
+    pub fn saving_only(self, count: usize) -> Self {
+        Self { saved_caches: count, ..self }
     }
 
     /// For reading a step's results, and for waiting.

@@ -40,18 +40,21 @@ pub(super) struct Pool {
     free_slots: Vec<usize>,
     /// What one sequence takes at its full context.
     each_sequence: Capacity,
+    /// Those of its states that all sequences share.
+    shared_states: usize,
     /// The most pages of [`PagePool::Full`]. Without it, each slot may fill its context.
     pub page_limit: Option<usize>,
 }
 
 impl Pool {
-    pub fn new(each_sequence: Capacity) -> Self {
+    pub fn new(each_sequence: Capacity, shared_states: usize) -> Self {
         Self {
             capacity: Capacity::default(),
             pages: Default::default(),
             states: Items::default(),
             free_slots: Vec::new(),
             each_sequence,
+            shared_states,
             page_limit: None,
         }
     }
@@ -76,7 +79,8 @@ impl Pool {
         let lacking = count.saturating_sub(self.free_slots.len());
         let mut grown = self.capacity;
         grown.slots += lacking;
-        grown.states += lacking * self.each_sequence.states;
+        grown.states += lacking * (self.each_sequence.states - self.shared_states);
+        grown.states += if old_slots == 0 { self.shared_states } else { 0 };
         self.grow(executor, grown)?;
         let reused = self.free_slots.split_off(self.free_slots.len() - (count - lacking));
         Ok(reused.into_iter().chain(old_slots..grown.slots).collect())
@@ -96,6 +100,10 @@ impl Pool {
             0 => Ok(()),
             more => self.grow(executor, self.capacity.with_states(self.capacity.states + more)),
         }
+    }
+
+    pub fn free_states(&self) -> usize {
+        self.states.free.len()
     }
 
     /// Looks ahead: the state that [`Self::take_state`] will give once it has given `skipped` others.

@@ -24,6 +24,8 @@ pub(crate) struct Retention {
     pub is_sealed: bool,
     /// The most that a sequence keeps. Layers that keep every position need none.
     pub checkpoints: usize,
+    /// The states that all sequences share, for drafted tokens.
+    pub draft_states: usize,
     step_tokens: usize,
 }
 
@@ -31,10 +33,12 @@ impl Retention {
     pub fn of(program: &Program, options: &SessionOptions) -> Self {
         let shapes = || program.caches().iter().map(|cache| &cache.shape);
         let forgets = shapes().any(|shape| !matches!(shape, CacheShape::Full(_)));
+        let has_state = shapes().any(|shape| matches!(shape, CacheShape::State(_)));
         Self {
+            draft_states: if has_state { options.drafts.spare_states() } else { 0 },
             has_full: shapes().any(|shape| matches!(shape, CacheShape::Full(_))),
             window: shapes().filter_map(CacheShape::window).max(),
-            has_state: shapes().any(|shape| matches!(shape, CacheShape::State(_))),
+            has_state,
             is_sealed: shapes().filter_map(CacheShape::layout).any(|layout| layout.is_sealed()),
             checkpoints: if forgets { options.checkpoints } else { 0 },
             step_tokens: options.step_tokens,
@@ -84,6 +88,6 @@ impl Retention {
         let states = if self.has_state { 2 + self.checkpoints } else { 0 };
         Capacity::new(if self.has_full { pages } else { 0 }, sequences)
             .with_window_pages(window_pages.min(most_pages))
-            .with_states(states * sequences)
+            .with_states(states * sequences + self.draft_states)
     }
 }

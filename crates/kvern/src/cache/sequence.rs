@@ -4,6 +4,7 @@
 //! back to an earlier token. A *checkpoint* is a page boundary at which they can: the sequence goes
 //! on holding the window's pages and the state that it had there. Making one copies nothing.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use kvern_formats::PAGE_TOKENS;
@@ -29,6 +30,9 @@ pub(super) struct Sequence {
     pub window_pages: Vec<u32>,
     /// The recurrent state after the last token. A checkpoint at that position shares it.
     pub state: Option<usize>,
+    /// Tokens that have been computed after those but not accepted, each with the state after it. They
+    /// stay in one page, so dropping them leaves only rows that will be written again.
+    pub ahead: VecDeque<(u32, Option<usize>)>,
     /// In the order of their positions.
     pub checkpoints: Vec<Checkpoint>,
     /// Others may hold the pages before this position too, so those are never written again.
@@ -127,6 +131,7 @@ impl Sequence {
 
     /// Goes back to [`Self::exact_prefix`], and returns it.
     pub fn rewind(&mut self, retention: &Retention, pool: &mut Pool, length: usize) -> usize {
+        self.drop_ahead(pool);
         let kept = self.exact_prefix(retention, length);
         if kept < self.tokens.len() {
             let staying =
@@ -148,6 +153,13 @@ impl Sequence {
             pool.release_pages(kind, dropped.filter(|&page| page != Batch::NO_PAGE));
         }
         kept
+    }
+
+    pub fn drop_ahead(&mut self, pool: &mut Pool) {
+        self.ahead
+            .drain(..)
+            .filter_map(|(_, state)| state)
+            .for_each(|state| pool.release_state(state));
     }
 
     fn has_window_at(&self, retention: &Retention, position: usize) -> bool {

@@ -50,9 +50,11 @@ impl Cache {
         ranges
     }
 
-    /// The size of what [`Self::read_slot`] gives.
+    /// How much of what [`Self::read_slot`] gives a snapshot holds, from its start.
     pub(super) fn slot_rows_bytes(&self, length: usize) -> usize {
-        self.slot_ranges(0, length).iter().map(|range| range.bytes.len()).sum()
+        let saved =
+            self.slot_ranges(0, length).into_iter().filter(|it| it.cache.0 < self.saved_caches);
+        saved.map(|range| range.bytes.len()).sum()
     }
 
     /// The rows that a slot holds for a sequence of `length` tokens. For whole pages, these are
@@ -64,9 +66,12 @@ impl Cache {
         Ok(rows)
     }
 
-    /// Puts what [`Self::read_slot`] gave for `length` tokens into any slot.
+    /// Puts what [`Self::read_slot`] gave for `length` tokens into any slot. Zeros stand in for
+    /// what a snapshot leaves out.
     pub(super) fn write_slot(&mut self, slot: usize, length: usize, rows: &[u8]) -> Result<()> {
         let ranges = self.slot_ranges(slot, length);
-        Ok(self.executor.write_cache_ranges(&ranges, rows)?)
+        let mut rows = rows.to_vec();
+        rows.resize(ranges.iter().map(|range| range.bytes.len()).sum(), 0);
+        Ok(self.executor.write_cache_ranges(&ranges, &rows)?)
     }
 }

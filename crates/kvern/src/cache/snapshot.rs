@@ -81,7 +81,7 @@ impl Cache {
                 write(&bytes)?;
             }
         }
-        write(&self.read_slot(slot, length)?)
+        write(&self.read_slot(slot, length)?[..self.slot_rows_bytes(length)])
     }
 
     /// Replaces a busy sequence by a snapshot that has been checked, whose next bytes `read` gives.
@@ -143,10 +143,13 @@ impl Cache {
     ) -> Result<()> {
         let length = outline.tokens.len();
         let mut bytes = Vec::new();
-        for array in self.arrays(outline) {
+        for array in self.arrays_of(0..self.shapes.len(), outline) {
             for (first, count) in array.runs(&self.sequences[slot]) {
                 bytes.resize(count * array.item_bytes, 0);
-                read(&mut bytes)?;
+                match array.cache.0 < self.saved_caches {
+                    true => read(&mut bytes)?,
+                    false => bytes.fill(0),
+                }
                 self.executor.write_cache(
                     array.cache,
                     array.region,

@@ -2,6 +2,9 @@
 //!
 //! Computing writes only rows and states that no sequence holds yet. So a step that fails, or that
 //! is never committed, changes nothing. No sequence may change between the two.
+//!
+//! A commit leaves drafted tokens *ahead* of their sequence. They are then accepted one by one, or
+//! dropped, and neither computes or copies anything.
 
 use std::ops::Range;
 
@@ -16,6 +19,8 @@ pub(super) struct Pending {
     slot: usize,
     /// Where its tokens are in the batch.
     tokens: Range<usize>,
+    /// How many of the last of them are drafted.
+    drafted: usize,
     anchor: Option<usize>,
 }
 
@@ -24,9 +29,10 @@ impl Cache {
     pub fn begin_step(&mut self) {
         self.batch.clear();
         self.pending.clear();
+        self.new_states.clear();
     }
 
-    /// Allocates what the `index`-th sequence of a step needs in order to reach `length` tokens.
+    /// Allocates what a sequence needs in order to reach `length` tokens, after `index` of a step's states.
     /// That is more than [`Self::reserve`] sets aside: its window's next pages, and a state to end in.
     pub(super) fn reserve_in_step(
         &mut self,
@@ -60,18 +66,48 @@ impl Cache {
         outputs: usize,
         anchor: Option<usize>,
     ) -> Result<()> {
-        let index = self.pending.len();
-        let position = self.tokens(slot).len();
-        self.reserve_in_step(index, slot, position + tokens.len())?;
+        self.push_span(Pending { slot, tokens: 0..0, drafted: 0, anchor }, tokens, outputs)
+    }
+
+    /// Adds a sequence's next token and then a draft, all of which give logits.
+    pub fn push_drafted(&mut self, slot: usize, token: u32, draft: &[u32]) -> Result<()> {
+        let tokens = [&[token], draft].concat();
+        let pending = Pending { slot, tokens: 0..0, drafted: draft.len(), anchor: None };
+        self.push_span(pending, &tokens, tokens.len())
+    }
+
+    /// Adds one token that gives logits, after any that are ahead already.
+    pub fn push_ahead(&mut self, slot: usize, token: u32) -> Result<()> {
+        self.push_span(Pending { slot, tokens: 0..0, drafted: 1, anchor: None }, &[token], 1)
+    }
+
+    fn push_span(&mut self, mut pending: Pending, tokens: &[u32], outputs: usize) -> Result<()> {
+        let (slot, first_state) = (pending.slot, self.new_states.len());
+        let position = self.tokens(slot).len() + self.sequences[slot].ahead.len();
+        // One after the tokens that are certain, and one after each that is not.
+        let states = pending.drafted + usize::from(tokens.len() > pending.drafted);
+        let last_state = first_state + states.max(1) - 1;
+        self.reserve_in_step(last_state, slot, position + tokens.len())?;
+        self.new_states.extend((first_state..=last_state).filter_map(|i| self.pool.free_state(i)));
+
         let sequence = &self.sequences[slot];
         let mut span = Span::new(tokens, position, slot, &sequence.pages)
             .with_window_pages(&sequence.window_pages)
             .with_outputs(outputs);
-        span.states = self.pool.free_state(index).map(|to| (sequence.state, to));
+        if let Some((&to, kept)) = self.new_states[first_state..].split_last() {
+            let from = sequence.ahead.back().map_or(sequence.state, |&(_, state)| state);
+            span = span.with_states(from, to).with_kept_states(kept);
+        }
         let first = self.batch.tokens().len();
         self.batch.push(span)?;
-        self.pending.push(Pending { slot, tokens: first..first + tokens.len(), anchor });
+        pending.tokens = first..first + tokens.len();
+        self.pending.push(pending);
         Ok(())
+    }
+
+    /// How many states a step could write without allocating. A model that has none sets no limit.
+    pub fn free_states(&self) -> usize {
+        if self.retention.has_state { self.pool.free_states() } else { usize::MAX }
     }
 
     /// How many of the step's tokens give logits.
@@ -87,13 +123,35 @@ impl Cache {
     /// Gives each sequence the tokens that have been computed for it.
     pub fn commit(&mut self) {
         // All the new states are taken before any old one is freed, which would reorder the free ones.
-        for _ in self.batch.recurrences() {
+        for _ in &self.new_states {
             self.pool.take_state();
         }
-        for (index, Pending { slot, tokens, anchor }) in self.pending.drain(..).enumerate() {
-            let tokens = &self.batch.tokens()[tokens];
-            let state = self.batch.recurrences().get(index).map(|span| span.to);
-            self.sequences[slot].advance(&self.retention, &mut self.pool, tokens, state, anchor);
+        let mut states = self.new_states.drain(..);
+        for Pending { slot, tokens, drafted, anchor } in self.pending.drain(..) {
+            let sequence = &mut self.sequences[slot];
+            let (certain, draft) =
+                self.batch.tokens()[tokens.clone()].split_at(tokens.len() - drafted);
+            if !certain.is_empty() {
+                sequence.advance(&self.retention, &mut self.pool, certain, states.next(), anchor);
+            }
+            sequence.ahead.extend(draft.iter().map(|&token| (token, states.next())));
         }
+    }
+
+    /// The first token that is ahead of a sequence.
+    pub fn next_ahead(&self, slot: usize) -> Option<u32> {
+        self.sequences[slot].ahead.front().map(|&(token, _)| token)
+    }
+
+    /// Gives the sequence that token, of which there must be one.
+    pub fn accept(&mut self, slot: usize) {
+        let sequence = &mut self.sequences[slot];
+        let (token, state) = sequence.ahead.pop_front().expect("a token is ahead");
+        sequence.advance(&self.retention, &mut self.pool, &[token], state, None);
+    }
+
+    /// Forgets the tokens that are ahead of a sequence. That must come before its next step is begun.
+    pub fn drop_ahead(&mut self, slot: usize) {
+        self.sequences[slot].drop_ahead(&mut self.pool);
     }
 }

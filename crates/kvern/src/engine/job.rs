@@ -6,14 +6,17 @@ use kvern_model::StreamDecoder;
 
 use super::lines::LineLimits;
 use super::prompt_outputs::PromptOutputs;
+use super::scheduler::Task;
 use super::stop_strings::StopStrings;
 use super::{Constraint, Outcome, Progress, Request, Token};
+use crate::drafts::Guesses;
 use crate::logits::Row;
 use crate::{Error, Result, Sampler, Stop, Summary, Tokenizer};
 
 pub(super) struct Job {
     pub summary: Summary,
     pub prompt_outputs: PromptOutputs,
+    pub guesses: Guesses,
     /// How much of the prompt has been computed for it. `None` until it starts.
     computed: Option<usize>,
     reports_progress: bool,
@@ -30,6 +33,14 @@ pub(super) struct Job {
     stop_strings: StopStrings,
 }
 
+impl Task<Job> {
+    /// Records that a step has computed `count` more of its tokens.
+    pub fn record_step(&mut self, count: usize) {
+        self.job
+            .record_step(count, self.started.map(|started| started.elapsed()).unwrap_or_default());
+    }
+}
+
 impl Job {
     /// Takes the request's stop strings and its constraint.
     pub fn new(request: &mut Request, mut sampler: Sampler, tokenizer: &Tokenizer) -> Result<Self> {
@@ -39,6 +50,7 @@ impl Job {
         Ok(Self {
             summary: Summary { prompt_tokens, reused_tokens: prompt_tokens, ..Summary::default() },
             prompt_outputs: PromptOutputs::of(request),
+            guesses: Guesses::default(),
             computed: None,
             reports_progress: request.reports_progress,
             max_tokens: request.max_tokens,
@@ -73,7 +85,7 @@ impl Job {
     }
 
     /// Records that a step has computed `count` tokens, `elapsed` after the request started.
-    pub fn record_step(&mut self, count: usize, elapsed: Duration) {
+    fn record_step(&mut self, count: usize, elapsed: Duration) {
         let summary = &mut self.summary;
         if summary.generated_tokens == 0 {
             *self.computed.get_or_insert(0) += count;
@@ -85,9 +97,11 @@ impl Job {
     }
 
     /// Adds the next token to `tokens`, if the text goes on. [`Summary::stop`] is set once it has ended.
+    /// A benchmark may have a token `pretended`, which is then taken in place of the sampled one.
     pub fn next_token(
         &mut self,
         row: &mut Row<'_>,
+        pretended: Option<u32>,
         tokens: &mut Vec<u32>,
         tokenizer: &Tokenizer,
         context: usize,
@@ -96,7 +110,10 @@ impl Job {
             self.summary.stop = Some(Stop::MaxTokens);
             return Ok(None);
         }
-        let id = self.sample(row, tokens)?;
+        let sampled = self.sample(row, tokens)?;
+        let may_pretend =
+            |&id: &u32| self.constraint.is_none() && !tokenizer.is_end_of_generation(id);
+        let id = pretended.filter(may_pretend).unwrap_or(sampled);
         if tokenizer.is_end_of_generation(id) {
             self.summary.stop = Some(Stop::End);
             return Ok(None);

@@ -9,8 +9,10 @@ mod sizes;
 mod slots;
 mod stepping;
 mod stop_strings;
+mod tokens;
 
 use std::fmt;
+use std::time::Instant;
 
 use kvern_formats::{CacheLayout, PAGE_TOKENS};
 use kvern_ops::CacheShape;
@@ -20,6 +22,8 @@ pub use self::request::{Constraint, Event, Outcome, Progress, Request, RequestId
 use self::scheduler::{Chunk, Scheduler, StepLimits, Task};
 use self::sizes::Sizes;
 pub use self::slots::SlotInfo;
+use self::tokens::Sampling;
+use crate::drafts::{DraftTotals, Drafter};
 use crate::error::require;
 use crate::options::{MAX_CONTEXT, check_length};
 use crate::plan::plan_sequences;
@@ -63,6 +67,8 @@ pub struct Usage {
     pub steps: u64,
     /// How often a running request has had to give up its pages to an older one, and wait again.
     pub preemptions: u64,
+    #[doc(hidden)]
+    pub drafts: DraftTotals,
 }
 
 /// Generates many texts at once. Each step gives every running text a token and takes a chunk of
@@ -106,6 +112,11 @@ pub struct Engine {
     fetches_logits: bool,
     /// The step that has been launched but not settled, if any.
     in_flight: Vec<Chunk>,
+    /// When, if its time is one for the drafter to learn from.
+    launched: Option<Instant>,
+    drafter: Drafter,
+    /// A generator's settled step, while its draft is right and the caller has yet to ask for the next token.
+    paused: Option<Sampling>,
     /// Those that are yet to be returned.
     events: Vec<(RequestId, Event)>,
     failure: Option<String>,
@@ -146,6 +157,9 @@ impl Engine {
         let mut engine = Self::with_session(session, tokenizer, options.slots, limits)?;
         engine.pool_pages = sizes.pool_tokens.div_ceil(PAGE_TOKENS);
         engine.session.cache_mut().limit_pool(engine.pool_pages);
+        if let Some(draft) = engine.session.draft_session() {
+            draft.cache_mut().limit_pool(engine.pool_pages);
+        }
         let has_own_caches = placement.shared_caches + placement.cpu_caches == 0;
         engine.has_pool_on_card = has_own_caches && device.info().kind == DeviceKind::DiscreteGpu;
         // Otherwise launching a step would block, and only hold the last one's events back.
@@ -153,7 +167,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// The engine of a [`Generator`](crate::Generator). Its one slot shares nothing, and it computes
+    /// The engine of a [`Generator`](crate::Generator). Its one slot shares nothing, and it commits
     /// nothing ahead of the caller.
     pub(crate) fn with_one_slot(session: Session, tokenizer: Tokenizer) -> Result<Self> {
         let tokens = session.step_tokens();
@@ -170,6 +184,9 @@ impl Engine {
     ) -> Result<Self> {
         Ok(Self {
             scheduler: Scheduler::new(session.cache_mut(), slots, limits)?,
+            drafter: Drafter::new(&mut session, slots)?,
+            launched: None,
+            paused: None,
             pool_pages: session.context().div_ceil(PAGE_TOKENS),
             session,
             tokenizer,
@@ -202,6 +219,9 @@ impl Engine {
     /// because growing that stops every request. The engine must be idle.
     pub fn warm_up(&mut self) -> Result<()> {
         require!(self.is_idle(), "an engine can be warmed up only while it is idle");
+        if let Some(draft) = self.session.draft_session() {
+            draft.cache_mut().executor().warm_up()?;
+        }
         let cache = self.session.cache_mut();
         cache.executor().warm_up()?;
         if self.has_pool_on_card {
@@ -277,6 +297,7 @@ impl Engine {
             self.settle();
         }
         if let Some(slot) = self.scheduler.slot_of(id) {
+            self.paused = None;
             self.scheduler.finish(self.session.cache_mut(), slot);
         }
         self.events.retain(|(other, _)| *other != id);
@@ -301,6 +322,7 @@ impl Engine {
             held_tokens: self.session.cache().taken_pages() * PAGE_TOKENS,
             steps: self.scheduler.steps,
             preemptions: self.scheduler.preemptions,
+            drafts: self.drafter.totals,
         }
     }
 

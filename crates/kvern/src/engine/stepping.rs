@@ -2,18 +2,23 @@
 //!
 //! While one is in flight, nothing may change the cache or the running requests.
 
+use std::time::Instant;
+
 use super::scheduler::Chunk;
+use super::tokens::Sampling;
 use super::{Engine, Event, RequestId};
-use crate::{Error, Result, Stop, ops};
+use crate::{Error, Result, ops};
 
 impl Engine {
     /// Makes one pass through the model, and returns what came of it. That is nothing while there
-    /// are only parts of prompts to compute.
+    /// are only parts of prompts to compute, and several tokens of a request whose draft was right.
     ///
     /// On a GPU the next pass may be under way when this returns, so that the device is busy while
     /// the caller handles the events.
     pub fn step(&mut self) -> Vec<(RequestId, Event)> {
-        if self.in_flight.is_empty() && self.events.is_empty() {
+        if let Some(sampling) = self.paused.take() {
+            self.take_tokens(sampling);
+        } else if self.in_flight.is_empty() && self.events.is_empty() {
             self.launch();
         }
         self.settle();
@@ -28,7 +33,7 @@ impl Engine {
 
     /// Schedules a step, and hands it to the device.
     fn launch(&mut self) {
-        let chunks = self.scheduler.schedule(self.session.cache_mut());
+        let mut chunks = self.scheduler.schedule(self.session.cache_mut());
         for (id, error) in self.scheduler.take_failures() {
             self.report_failure(id, error);
         }
@@ -40,6 +45,7 @@ impl Engine {
             let progress = task.job.record_launch(chunk.positions.start);
             self.events.extend(progress.map(|progress| (task.id, Event::Progress(progress))));
         }
+        self.launched = self.add_drafts(&mut chunks).then(Instant::now);
         match self.submit_chunks(&chunks) {
             Ok(()) => self.in_flight = chunks,
             Err(error) => self.recover(&chunks, error),
@@ -66,17 +72,22 @@ impl Engine {
 
     fn collect_chunks(&mut self, chunks: &[Chunk]) -> Result<()> {
         self.session.collect()?;
+        if let Some(launched) = self.launched.take() {
+            let drafted = chunks.iter().map(|chunk| chunk.draft.tokens.len()).sum();
+            self.drafter.record_step(drafted, launched.elapsed());
+        }
         self.session.cache_mut().commit();
         let mut row = 0;
         for chunk in chunks {
             self.take_result(chunk, row);
-            row += chunk.outputs;
+            row += chunk.outputs + chunk.draft.tokens.len();
         }
         Ok(())
     }
 
     /// A failed step changes nothing, so each request can be tried alone to find the one at fault.
     fn recover(&mut self, chunks: &[Chunk], error: Error) {
+        self.launched = None;
         if let [only] = chunks {
             return self.abort(only.slot, error);
         }
@@ -91,11 +102,9 @@ impl Engine {
     /// Takes the outputs of a committed chunk, which are the step's from `first_row` on, and samples
     /// if it has reached its request's last token.
     fn take_result(&mut self, chunk: &Chunk, first_row: usize) {
-        let context = self.session.context();
         let task = self.scheduler.task_mut(chunk.slot);
         let id = task.id;
-        let elapsed = task.started.map(|started| started.elapsed()).unwrap_or_default();
-        task.job.record_step(chunk.positions.len(), elapsed);
+        task.record_step(chunk.positions.len());
         self.events
             .extend(task.job.progress(chunk.positions.end).map(|it| (id, Event::Progress(it))));
         if task.job.summary.generated_tokens == 0 && chunk.outputs > 0 {
@@ -111,45 +120,33 @@ impl Engine {
             }
         }
         task.wants_every_output &= !chunk.has_output;
-        if chunk.has_output && task.job.prompt_outputs.is_embedding() {
-            task.job.summary.stop = Some(Stop::MaxTokens);
-        } else if chunk.has_output {
-            let mut row = self.session.row(first_row + chunk.outputs - 1);
-            if !row.shortlist.is_finite() {
-                return self.abort(chunk.slot, Error::NonFiniteLogits);
-            }
-            let fetched = if self.fetches_logits { row.whole().map(drop) } else { Ok(()) };
-            let token = fetched.and_then(|()| {
-                task.job.next_token(&mut row, &mut task.tokens, &self.tokenizer, context)
-            });
-            match token {
-                Ok(token) => self.events.extend(token.map(|token| (id, Event::Token(token)))),
-                Err(error) => {
-                    // The sequence itself is sound, so it stays.
-                    self.scheduler.finish(self.session.cache_mut(), chunk.slot);
-                    return self.report_failure(id, error);
-                }
-            }
+        match chunk.has_output {
+            true => self.take_tokens(Sampling::new(chunk.clone(), first_row + chunk.outputs - 1)),
+            false => self.end_chunk(chunk),
         }
-        if task.job.summary.stop.is_some() {
+    }
+
+    /// Ends a request that has stopped, or readies it for its next step.
+    pub(super) fn end_chunk(&mut self, chunk: &Chunk) {
+        if self.scheduler.task(chunk.slot).job.summary.stop.is_some() {
             let task = self.scheduler.finish(self.session.cache_mut(), chunk.slot);
-            self.events.push((id, Event::Done(task.job.finish(chunk.slot))));
+            self.events.push((task.id, Event::Done(task.job.finish(chunk.slot))));
         } else {
             self.scheduler.advance(self.session.cache_mut(), chunk);
         }
     }
 
-    fn abort(&mut self, slot: usize, error: Error) {
+    pub(super) fn abort(&mut self, slot: usize, error: Error) {
         let cache = self.session.cache_mut();
-        let task = match error {
+        let task = match error.is_interruption() {
             // Nothing is wrong with the sequence, so a later request can go on from it.
-            Error::Backend(ops::Error::Interrupted(_)) => self.scheduler.finish(cache, slot),
-            _ => self.scheduler.abort(cache, slot),
+            true => self.scheduler.finish(cache, slot),
+            false => self.scheduler.abort(cache, slot),
         };
         self.report_failure(task.id, error);
     }
 
-    fn report_failure(&mut self, id: RequestId, error: Error) {
+    pub(super) fn report_failure(&mut self, id: RequestId, error: Error) {
         self.check_device(&error);
         self.events.push((id, Event::Failed(error)));
     }

@@ -5,6 +5,7 @@ mod builder;
 mod ends;
 mod feed_forward;
 mod liveness;
+mod mtp;
 mod recurrent;
 mod streams;
 #[cfg(test)]
@@ -14,9 +15,10 @@ use std::collections::HashMap;
 
 use kvern_formats::Activation::Identity;
 use kvern_model::{Layer, Mixer, Model};
-use kvern_ops::{BufferId, CacheId, Columns, Elementwise, Limits, Op, Program, Rows, TopK};
+use kvern_ops::{Batch, BufferId, CacheId, Columns, Elementwise, Limits, Op, Program, Rows, TopK};
 
 use self::builder::Builder;
+pub(crate) use self::mtp::MtpOps;
 use crate::error::require;
 use crate::logits::shortlist_len;
 use crate::options::MAX_CHECKPOINTS;
@@ -31,14 +33,22 @@ pub(crate) struct Forward {
     pub hidden_ops_end: usize,
     /// `[outputs, vocabulary]`
     pub logits: BufferId,
-    /// Each output's likeliest tokens, from the program's last op, which only an engine runs.
+    /// Each output's likeliest tokens, from an op that only an engine runs.
     pub shortlists: BufferId,
+    /// How many ops come before that one.
+    pub logit_ops_end: usize,
     /// The first op of each layer, and last that of the output projection.
     pub layer_starts: Vec<usize>,
     /// The largest cache of each layer.
     pub layer_caches: Vec<CacheId>,
     /// The ops from here on change no cache, so a step that wants no logits stops here.
     pub cache_ops_end: usize,
+    /// Where the model's MTP block is used.
+    pub mtp: Option<MtpOps>,
+    /// How many of the program's caches are the model's own. That block's follow.
+    pub own_caches: usize,
+    /// That of any draft model.
+    pub draft: Option<Box<Forward>>,
 }
 
 impl Forward {
@@ -51,13 +61,18 @@ impl Forward {
             "a sequence keeps at most {MAX_CHECKPOINTS} checkpoints"
         );
         options.check_layer_types(model)?;
-        let limits = Limits::new(step_tokens, step_outputs.min(step_tokens));
+        options.drafts.check()?;
+        let for_drafts = if options.drafts.are_on(model) { Batch::FEW_TOKENS } else { 0 };
+        let limits = Limits::new(step_tokens, step_outputs.max(for_drafts).min(step_tokens));
         let plain = Self::build(model, options, Builder::with_own_buffers(limits))?;
         let assignment = liveness::assign_buffers(
             &plain.program,
             &[plain.hidden, plain.logits, plain.shortlists],
         );
-        Self::build(model, options, Builder::with_shared_buffers(limits, assignment)?)
+        let shared =
+            Self::build(model, options, Builder::with_shared_buffers(limits, assignment)?)?;
+        let draft = options.draft_model().map(|(model, options)| Self::new(model, &options));
+        Ok(Self { draft: draft.transpose()?.map(Box::new), ..shared })
     }
 
     fn build(model: &Model, options: &SessionOptions, mut builder: Builder) -> Result<Self> {
@@ -91,17 +106,30 @@ impl Forward {
                     )));
                 }
             });
-            let is_last = index + 1 == model.layers.len();
-            stream = builder.after_mixer(layer, is_last, layer_values, stream)?;
+            let selects_rows = index + 1 == model.layers.len() && !model.may_have_mtp();
+            stream = builder.after_mixer(layer, selects_rows, layer_values, stream)?;
         }
 
         layer_starts.push(builder.program.ops().len());
-        let hidden = builder.enter(model.output_gate.as_ref(), stream)?.input;
+        // An MTP block reads every token's stream. Which rows a product has decides its rounding, so
+        // they go so far even without the block.
+        let mut wanted = stream;
+        if model.may_have_mtp() {
+            builder.rows = Rows::Outputs;
+            let width = builder.program.buffer(stream)?.width;
+            wanted = builder.emit(width, |output| Op::SelectRows { input: stream, output })?;
+        }
+        let hidden = builder.enter(model.output_gate.as_ref(), wanted)?.input;
         let hidden_ops_end = builder.program.ops().len();
         let logits = builder.logits(model, hidden)?;
+        let logit_ops_end = builder.program.ops().len();
         let count = shortlist_len(model.vocab_size);
         let shortlists =
             builder.emit(TopK::output_width(count), |output| TopK::new(logits, count, output))?;
+        let own_caches = builder.program.caches().len();
+        let block = model.mtp.as_ref().filter(|_| options.drafts.uses_mtp(model));
+        let mtp =
+            block.map(|block| builder.mtp(model, block, options, stream, [logits, shortlists]));
         let program = builder.program;
         let changes_cache = |op: &Op| op.cache().is_some() && !matches!(op, Op::Attend(_));
         let cache_ops_end =
@@ -115,6 +143,10 @@ impl Forward {
             layer_starts,
             layer_caches,
             cache_ops_end,
+            logit_ops_end,
+            mtp: mtp.transpose()?,
+            own_caches,
+            draft: None,
         })
     }
 }
@@ -124,7 +156,7 @@ impl Builder {
     fn after_mixer(
         &mut self,
         layer: &Layer,
-        is_last: bool,
+        selects_rows: bool,
         layer_values: Option<BufferId>,
         mut stream: BufferId,
     ) -> Result<BufferId> {
@@ -141,7 +173,7 @@ impl Builder {
             input = Some((block, own));
         }
         // Past the last mixer no token affects another, so only the wanted ones go on.
-        if is_last {
+        if selects_rows {
             self.rows = Rows::Outputs;
             stream = self.emit(width, |output| Op::SelectRows { input: stream, output })?;
             if let Some((block, own)) = &mut input {

@@ -192,7 +192,8 @@ fn windows_and_states_take_no_more_for_a_long_context() {
     // Gemma has one layer of 256 values that keeps every position, and two with a window of 100.
     let page = 128 * 2 * 256 * 2;
     let windows = 2 * (3 + 1 + 4) * page;
-    let states = 5 * 2 * (2 * 64 * 64 + 2 * 128) * 4;
+    // Two states for a step, three checkpoints, and three for drafts.
+    let states = 8 * 2 * (2 * 64 * 64 + 2 * 128) * 4;
     for (name, for_each_page, fixed) in [("gemma3", page, windows), ("rwkv6qwen2", 0, states)] {
         let (model, mut options) = (Family::new(name).model(), options(F16, F16));
         for device in devices() {

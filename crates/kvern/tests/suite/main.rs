@@ -5,6 +5,7 @@ mod allocation;
 mod batching;
 mod checkpoints;
 mod company;
+mod drafts;
 mod families;
 mod generation;
 mod layer_types;

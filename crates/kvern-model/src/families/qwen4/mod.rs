@@ -9,13 +9,15 @@ use serde_json::json;
 
 use self::ngrams::NgramShape;
 use super::loader::{Loader, Name, POST_ATTENTION_NORM, scaled, sharpen};
+use super::mtp::{self, Design};
 use super::qwen35::{self, Mixers};
 use super::rope::Rotation;
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Section};
 use crate::hf::{Folder, Json};
+use crate::mtp::Parent;
 use crate::settings::Settings;
-use crate::{IndexerBlock, Layer, Mixer, Model, RopeOptions, StreamGate};
+use crate::{IndexerBlock, Layer, Mixer, Model, MtpBlock, RopeOptions, StreamGate};
 
 pub(super) const ARCHITECTURE: &str = "qwen4exp";
 /// The most streams, and the most blocks that a token chooses. Buffers grow with both.
@@ -69,8 +71,7 @@ impl Additions {
     }
 }
 
-pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<Model> {
-    const RATIOS: &str = "attention.compress_ratios";
+fn open_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<(Loader, Layers)> {
     let experts = qwen35::experts_from_gguf(keys)?;
     let (loader, mixers) = qwen35::open_gguf(file, keys, Some(experts), options)?;
     let mut additions = Additions::read(
@@ -84,7 +85,23 @@ pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> R
         ],
     )?;
     additions.ngrams = NgramShape::from_gguf(keys, loader.shape.layers)?;
-    let model = assemble(loader, &mixers, &additions)?;
+    Ok((loader, Layers { mixers, additions }))
+}
+
+pub(super) fn mtp_from_gguf(
+    file: &Gguf,
+    keys: &Section,
+    options: &RopeOptions,
+) -> Result<(MtpBlock, Parent)> {
+    let (mut loader, layers) = open_gguf(file, keys, options)?;
+    loader.neutral_norm = Some(Norm::neutral(loader.shape.width));
+    mtp::from_side_file(loader, &layers)
+}
+
+pub(super) fn from_gguf(file: &Gguf, keys: &Section, options: &RopeOptions) -> Result<Model> {
+    const RATIOS: &str = "attention.compress_ratios";
+    let (loader, layers) = open_gguf(file, keys, options)?;
+    let model = assemble(loader, &layers)?;
     let blocks = keys.required_size("block_count")?;
     for (index, layer) in model.layers.iter().enumerate() {
         let ratio = keys.at_layer(index, blocks).integer(RATIOS)?.unwrap_or(0);
@@ -142,7 +159,7 @@ pub(super) fn from_hf(folder: &Folder, config: Json, options: &RopeOptions) -> R
     additions.ngrams = NgramShape::from_hf(&config, layers)?;
     let experts = qwen35::experts_from_hf(&config)?;
     let (loader, mixers) = qwen35::open_hf(folder, config, Some(experts), 1.0, options)?;
-    assemble(loader, &mixers, &additions)
+    assemble(loader, &Layers { mixers, additions })
 }
 
 /// The names of a gate's norm and of its down, up and inject matrices.
@@ -157,16 +174,20 @@ macro_rules! gate_names {
     };
 }
 
-fn assemble(mut loader: Loader, mixers: &Mixers, additions: &Additions) -> Result<Model> {
-    let names = gate_names!("output_hc", "model.hyper_connection_mixer");
-    let output_gate = stream_gate(&mut loader, additions, names, false)?;
-    loader.neutral_norm = Some(Norm::neutral(loader.shape.width));
-    let mut model = loader.finish(ARCHITECTURE, |loader, index| {
+/// What it takes to load a layer.
+struct Layers {
+    mixers: Mixers,
+    additions: Additions,
+}
+
+impl Layers {
+    /// The layer in hand, around its first block.
+    fn complete(&self, loader: &mut Loader, mut mixer: Mixer) -> Result<Layer> {
+        let Self { mixers, additions } = self;
         let gates = [
             stream_gate(loader, additions, gate_names!("hc_attn", "attn_hyper_connection"), true)?,
             stream_gate(loader, additions, gate_names!("hc_ffn", "mlp_hyper_connection"), true)?,
         ];
-        let mut mixer = mixers.load(loader, index)?;
         if let Mixer::Attention(block) = &mut mixer {
             block.indexer = Some(indexer(loader, additions, &mixers.rotation)?);
         } else if let Mixer::DeltaNet(block) = &mut mixer {
@@ -174,13 +195,37 @@ fn assemble(mut loader: Loader, mixers: &Mixers, additions: &Additions) -> Resul
         }
         let mut layer = Layer::new(mixer, loader.feed_forward(POST_ATTENTION_NORM)?);
         layer.gates = Some(gates);
+        Ok(layer)
+    }
+}
+
+impl Design for Layers {
+    fn layer(&self, loader: &mut Loader) -> Result<Layer> {
+        let mixer = self.mixers.attention(loader)?;
+        self.complete(loader, mixer)
+    }
+
+    fn output_gate(&self, loader: &mut Loader) -> Result<Option<StreamGate>> {
+        let names = gate_names!("nextn.hc_head", "hyper_connection_mixer");
+        stream_gate(loader, &self.additions, names, false).map(Some)
+    }
+}
+
+fn assemble(mut loader: Loader, layers: &Layers) -> Result<Model> {
+    let Layers { mixers, additions } = layers;
+    let names = gate_names!("output_hc", "model.hyper_connection_mixer");
+    let output_gate = Some(stream_gate(&mut loader, additions, names, false)?);
+    loader.neutral_norm = Some(Norm::neutral(loader.shape.width));
+    let mtp = mtp::take_own(&mut loader, layers);
+    let model = loader.finish(ARCHITECTURE, |loader, index| {
+        let mixer = mixers.load(loader, index)?;
+        let mut layer = layers.complete(loader, mixer)?;
         if let Some(shape) = additions.ngrams.as_ref().filter(|shape| shape.is_in_layer(index)) {
             layer.ngrams = Some(shape.load(loader, additions.streams)?);
         }
         Ok(layer)
     })?;
-    model.output_gate = Some(output_gate);
-    Ok(model)
+    Ok(Model { output_gate, mtp, ..model })
 }
 
 fn stream_gate(

@@ -8,6 +8,7 @@ use kvern_formats::PAGE_TOKENS;
 use super::{Scheduler, publish};
 use crate::Result;
 use crate::cache::{Cache, page_start};
+use crate::drafts::Draft;
 
 /// One slot's part of a step.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -20,6 +21,14 @@ pub(in crate::engine) struct Chunk {
     pub outputs: usize,
     /// A position that it passes, at which to pin a checkpoint.
     anchor: Option<usize>,
+    /// Tokens that may follow those, each of which gives an output too. They need no more pages.
+    pub draft: Draft,
+}
+
+impl Chunk {
+    pub fn is_one_plain_token(&self) -> bool {
+        self.has_output && self.positions.len() == 1 && self.anchor.is_none()
+    }
 }
 
 impl<Job> Scheduler<Job> {
@@ -33,7 +42,7 @@ impl<Job> Scheduler<Job> {
         let anchor = task.anchors.first().copied().filter(|&anchor| anchor < positions.end);
         let has_output = positions.end == task.tokens.len();
         let outputs = if task.wants_every_output { positions.len() } else { has_output.into() };
-        Chunk { slot, has_output, outputs, positions, anchor }
+        Chunk { slot, has_output, outputs, positions, anchor, draft: Draft::default() }
     }
 
     /// Lets each prompt skip the pages that other requests have computed since it started.
@@ -123,7 +132,10 @@ impl<Job> Scheduler<Job> {
         chunks.iter().try_for_each(|chunk| {
             let tokens = &self.task(chunk.slot).tokens[chunk.positions.clone()];
             let sequence = self.slots[chunk.slot].sequence;
-            cache.push(sequence, tokens, chunk.outputs, chunk.anchor)
+            match &chunk.draft.tokens[..] {
+                [] => cache.push(sequence, tokens, chunk.outputs, chunk.anchor),
+                draft => cache.push_drafted(sequence, tokens[0], draft),
+            }
         })
     }
 

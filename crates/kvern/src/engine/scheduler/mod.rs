@@ -102,6 +102,10 @@ impl<Job> Scheduler<Job> {
         &self.slots
     }
 
+    pub fn slots_mut(&mut self) -> &mut [Slot<Job>] {
+        &mut self.slots
+    }
+
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }
