@@ -34,7 +34,9 @@ def random_block(family: str, model: Tensors, config: dict[str, Any]) -> Tensors
     """Its layer is the model's last with attention, but for the queries."""
     rng = np.random.default_rng(3)
     width, streams = config["hidden_size"], config.get("hc_count", 1)
-    last = max(i for i, kind in enumerate(config["layer_types"]) if "linear" not in kind)
+    last = max(
+        i for i, kind in enumerate(config["layer_types"]) if "linear" not in kind
+    )
     block = {
         re.sub(rf".*layers\.{last}\.", "mtp.layers.0.", name): values
         for name, values in model.items()
@@ -49,14 +51,18 @@ def random_block(family: str, model: Tensors, config: dict[str, Any]) -> Tensors
     if streams == 1:
         shapes |= {"mtp.fc.weight": (width, 2 * width), "mtp.norm.weight": (width,)}
     else:
-        shapes |= {f"mtp.fc_{it}.weight": (width, width) for it in ["embedding", "hidden"]}
+        shapes |= {
+            f"mtp.fc_{it}.weight": (width, width) for it in ["embedding", "hidden"]
+        }
         shapes |= {
             re.sub(r".*(?=hyper_connection_mixer)", "mtp.", name, count=1): values.shape
             for name, values in model.items()
             if "hyper_connection_mixer" in name
         }
     for name, shape in shapes.items():
-        block[name] = families.random_values(name, shape, family, rng).astype(np.float16)
+        block[name] = families.random_values(name, shape, family, rng).astype(
+            np.float16
+        )
     if "num_experts" in config:
         # The embedding's first values rank the experts, and must reach the router unmixed.
         block["mtp.pre_fc_norm_embedding.weight"][:EXPERTS] = 0
@@ -89,8 +95,12 @@ def convert(llama_cpp: Path, family: str, folder: Path, flags: list[str]) -> Pat
     return folder / family / "model.gguf"
 
 
-def transformers_logits(folder: Path, block: Tensors, tokens: list[int]) -> NDArray[Any]:
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+def transformers_logits(
+    folder: Path, block: Tensors, tokens: list[int]
+) -> NDArray[Any]:
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32
+    )
     model.config.text_config.num_mtp_layers = 1
     model.config.text_config.mtp_layer_types = ["indexed_attention"]
     # It takes its kind of norm from the last layer, which must therefore have attention.
@@ -108,8 +118,12 @@ def transformers_logits(folder: Path, block: Tensors, tokens: list[int]) -> NDAr
         previous[:, 0] = 0
         # Each round puts one more of the block's own hidden states in place.
         for position in range(CHAIN_START, POSITIONS):
-            hidden = mtp.forward_layer(0, previous, torch.arange(POSITIONS)[None], None, input_ids=ids)
-            previous[:, position + 1 : position + 2] = seen[-1][:, position : position + 1]
+            hidden = mtp.forward_layer(
+                0, previous, torch.arange(POSITIONS)[None], None, input_ids=ids
+            )
+            previous[:, position + 1 : position + 2] = seen[-1][
+                :, position : position + 1
+            ]
         return np.asarray(mtp.shared_head(hidden)[0].numpy())
 
 
@@ -139,7 +153,9 @@ def make(family: str, llama_cpp: Path, runner: Path, scratch: Path) -> None:
         if family == "qwen35":
             shutil.copy(whole, out / "model.gguf")
         else:
-            shutil.copy(convert(llama_cpp, family, scratch, ["--mtp"]), out / "mtp-model.gguf")
+            shutil.copy(
+                convert(llama_cpp, family, scratch, ["--mtp"]), out / "mtp-model.gguf"
+            )
     expected = {"tokens": tokens, "logits": logits[:, : families.KEPT_LOGITS].copy()}
     save_file(expected, out / "expected.safetensors")
 

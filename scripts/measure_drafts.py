@@ -53,7 +53,8 @@ def answer(server: Server, prompt: str, tokens: int) -> tuple[str, dict[str, Any
 def describe(timings: list[dict[str, Any]]) -> str:
     speed = statistics.median(it["predicted_per_second"] for it in timings)
     drafted, accepted = (
-        sum(it.get(name, 0) for it in timings) for name in ["draft_n", "draft_n_accepted"]
+        sum(it.get(name, 0) for it in timings)
+        for name in ["draft_n", "draft_n_accepted"]
     )
     return f"{speed:.1f}, with {accepted} of {drafted} drafted tokens accepted"
 
@@ -94,7 +95,9 @@ def synthetic(arguments: argparse.Namespace, kvern: list[str], folder: str) -> N
                     server.call("/slots/0?action=restore", filename=str(depth))
                 request = {"prompt": ids[: depth + 32], "ignore_eos": True}
                 timings = [
-                    server.call("/completion", n_predict=arguments.tokens, **request)["timings"]
+                    server.call("/completion", n_predict=arguments.tokens, **request)[
+                        "timings"
+                    ]
                     for _ in range(arguments.rounds)
                 ]
                 print(f"depth {depth}, {name}: {describe(timings)}", flush=True)
@@ -114,7 +117,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="whose median is given")
     parser.add_argument("--tokens", type=int, default=200, help="to generate")
     arguments = parser.parse_intermixed_args()
-    kvern = [arguments.kvern, "serve", "-m", arguments.model, "-np", "1", *arguments.flags]
+    kvern = [
+        arguments.kvern,
+        "serve",
+        "-m",
+        arguments.model,
+        "-np",
+        "1",
+        *arguments.flags,
+    ]
     with tempfile.TemporaryDirectory() as folder:
         if arguments.synthetic:
             synthetic(arguments, kvern, folder)
