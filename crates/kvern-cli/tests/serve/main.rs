@@ -4,6 +4,7 @@ mod access;
 mod chat;
 mod completion;
 mod cuda;
+mod drafts;
 mod embeddings;
 mod errors;
 mod lifetime;
