@@ -9,6 +9,8 @@ use clap::{Arg, Command};
 /// that a flag has.
 const SPELLINGS: &[(&str, &str)] = &[
     ("-cb", "cont-batching"),
+    ("-cmoe", "cpu-moe"),
+    ("-cram", "cache-ram"),
     ("-ctk", "cache-type-k"),
     ("-ctkd", "spec-draft-type-k"),
     ("-ctv", "cache-type-v"),
@@ -16,6 +18,9 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-ctxcp", "ctx-checkpoints"),
     ("-dev", "device"),
     ("-fa", "flash-attn"),
+    ("-fit", "fit"),
+    ("-fitc", "fit-ctx"),
+    ("-fitt", "fit-target"),
     ("-hf", "hf-repo"),
     ("-hfd", "spec-draft-hf"),
     ("-hfr", "hf-repo"),
@@ -23,14 +28,19 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-jf", "json-schema-file"),
     ("-kvu", "kv-unified"),
     ("-md", "spec-draft-model"),
+    ("-mg", "main-gpu"),
+    ("-ncmoe", "n-cpu-moe"),
     ("-ngl", "n-gpu-layers"),
     ("-ngld", "spec-draft-ngl"),
     ("-no-cnv", "no-conversation"),
     ("-np", "parallel"),
+    ("-ot", "override-tensor"),
     ("-rea", "reasoning"),
+    ("-sm", "split-mode"),
     ("-st", "single-turn"),
     ("-sys", "system-prompt"),
     ("-sysf", "system-prompt-file"),
+    ("-ts", "tensor-split"),
     ("-ub", "ubatch-size"),
 ];
 
@@ -48,7 +58,7 @@ pub fn translate(
         let (flag, attached) = text.split_once('=').map_or((text, None), |(f, v)| (f, Some(v)));
         let Some((arg, long)) = find(command, flag).and_then(|arg| Some((arg, arg.get_long()?)))
         else {
-            // clap would take `-mg` for `-m g`. A number, as in `-n16`, is no such trap.
+            // clap would take `-mx` for `-m x`. A number, as in `-n16`, is no such trap.
             if let [b'-', b'a'..=b'z', b'a'..=b'z' | b'-', ..] = flag.as_bytes() {
                 let name = command.get_bin_name().unwrap_or(command.get_name());
                 bail!("{name} has no flag {flag}: see `{name} --help`");
@@ -135,7 +145,7 @@ mod tests {
 
     #[test]
     fn an_unknown_flag_is_not_read_as_a_letter_and_its_value() {
-        let error = translated("kvern run -mg 0").unwrap_err().to_string();
-        assert_eq!(error, "kvern run has no flag -mg: see `kvern run --help`");
+        let error = translated("kvern run -mx 0").unwrap_err().to_string();
+        assert_eq!(error, "kvern run has no flag -mx: see `kvern run --help`");
     }
 }

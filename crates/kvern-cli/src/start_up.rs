@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use kvern::model::Mixer;
 use kvern::{
-    Device, DeviceKind, DraftOptions, Generator, Model, Sampler, SamplerOptions, Session,
-    SessionOptions, Stop, Summary, Tokenizer,
+    Device, DeviceKind, DraftOptions, Generator, Model, Placement, Sampler, SamplerOptions,
+    Session, SessionOptions, Stop, Summary, Tokenizer,
 };
 
 use crate::flags::{Count, SessionFlags};
@@ -22,7 +22,7 @@ pub fn generator(
     prompt: &[u32],
 ) -> Result<Generator> {
     let sampler = Sampler::new(sampling)?;
-    let mut options = session_flags.options(model.trained_context);
+    let mut options = session_flags.options(model, model.trained_context);
     options.drafts = drafts;
     // A context that nobody asked for need not fit the GPU whole.
     options.context = Count(session_flags.ctx_size).positive();
@@ -37,27 +37,18 @@ pub fn generator(
 
 /// Says what runs where: the device, the cache, and every op that left the GPU.
 pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, session: &Session) {
-    let (info, placement, context) = (device.info(), session.placement(), session.context());
+    let (placement, context) = (session.placement(), session.context());
     let (parameters, weights) =
         (parameter_count(model.parameters()), mebibytes(model.weight_bytes()));
     note!("model: {} ({}, {parameters} parameters, {weights})", model.name, model.architecture);
 
-    let threads = match device.threads() {
-        1 => "1 thread".to_owned(),
-        count => format!("{count} threads"),
-    };
-    let (on_gpu, layers) = (placement.gpu_layers, placement.layers);
-    let share = match info.kind {
-        DeviceKind::Cpu => threads,
-        _ if on_gpu == layers => format!("all {layers} layers"),
-        _ => format!("{on_gpu} of {layers} layers, and the rest on the CPU with {threads}"),
-    };
-    note!("device: {} ({}), {share}", info.name, info.description);
+    log_placement(model, device, placement);
 
+    let gpus = Vec::from_iter(placement.gpus.iter().map(|(name, _)| name.as_str())).join(" and ");
     let mut places = vec![
         (placement.cpu_caches, "in host memory".to_owned()),
-        (placement.shared_caches, format!("in host memory shared with {}", info.name)),
-        (placement.device_caches, format!("in the memory of {}", info.name)),
+        (placement.shared_caches, format!("in host memory shared with {gpus}")),
+        (placement.device_caches, format!("in the memory of {gpus}")),
     ];
     places.retain(|(count, _)| *count > 0);
     let describe = |(count, place): &(usize, String)| match (places.len(), count) {
@@ -83,6 +74,44 @@ pub fn log_session(model: &Model, device: &Device, options: &SessionOptions, ses
     if context > model.trained_context {
         let trained = model.trained_context;
         note!("note: the model was trained for {trained} tokens, and may go astray after them");
+    }
+}
+
+/// Says which devices have the layers and the experts.
+pub fn log_placement(model: &Model, device: &Device, placement: &Placement) {
+    let info = device.info();
+    let threads = match device.threads() {
+        1 => "1 thread".to_owned(),
+        count => format!("{count} threads"),
+    };
+    let (on_gpu, layers) = (placement.gpu_layers, placement.layers);
+    let share = match info.kind {
+        DeviceKind::Cpu => threads.clone(),
+        _ if on_gpu == layers => format!("all {layers} layers"),
+        _ => format!("{on_gpu} of {layers} layers, and the rest on the CPU with {threads}"),
+    };
+    if placement.gpus.iter().all(|(name, _)| *name == info.name) {
+        note!("device: {} ({}), {share}", info.name, info.description);
+    } else {
+        let each = placement.gpus.iter().map(|(name, count)| format!("{count} on {name}"));
+        note!("devices: {share}: {}", Vec::from_iter(each).join(", "));
+    }
+
+    let mixtures = model.layers.iter().filter_map(|layer| layer.feed_forward.mixture());
+    let in_ram = placement.layers_with_experts_in_ram;
+    if let Some(experts) = mixtures.map(|it| it.experts()).max().filter(|_| in_ram > 0) {
+        let held = match placement.resident_experts {
+            0 => String::new(),
+            count => format!("; the GPU holds the {count} most used of each layer's {experts}"),
+        };
+        let layers = if in_ram == 1 { "1 layer".to_owned() } else { format!("{in_ram} layers") };
+        note!("experts: those of {layers} are in RAM, for the CPU with {threads}{held}");
+    }
+    if let Some(tokens) = placement.fitted_context {
+        note!(
+            "fit: {} has no room for it all, so it is placed for a context of {tokens}; see -c and --fit",
+            info.name
+        );
     }
 }
 

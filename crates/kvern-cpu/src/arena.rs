@@ -7,7 +7,7 @@ use bytemuck::Pod;
 const LINE: usize = 64;
 
 /// Bytes of working memory.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Needs {
     /// What the threads of an op share.
     pub shared: usize,

@@ -3,9 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use kvern_ops::{
-    Backend, DeviceInfo, DeviceKind, Error, Executor, HostExecutor, Op, Program, Result,
+    Backend, DeviceInfo, DeviceKind, Error, Executor, HostExecutor, HostExperts, Op, Program,
+    Result,
 };
 
+use crate::experts::Offloaded;
 use crate::isa::Isa;
 use crate::level::{Level, Token};
 use crate::machine;
@@ -86,5 +88,18 @@ impl Backend for CpuBackend {
             Token::Neon(simd) => self.load_for(simd, program),
             Token::Portable(simd) => self.load_for(simd, program),
         }
+    }
+
+    fn host_experts(&self) -> Option<Arc<dyn HostExperts>> {
+        let (pool, threads) = (Arc::clone(&self.pool), self.threads);
+        Some(match self.level.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+            Token::Portable(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+        })
     }
 }

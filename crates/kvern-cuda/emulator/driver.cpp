@@ -213,6 +213,8 @@ Status cuStreamSynchronize(Stream*) { return status(); }
 Status cuEventCreate(Event** event, unsigned) { return give(event, new Event); }
 Status cuEventDestroy_v2(Event* event) { return destroy(event); }
 Status cuEventRecord(Event* event, Stream*) { return give(event, Event::clock::now()); }
+Status cuEventSynchronize(Event*) { return status(); }
+Status cuStreamWaitEvent(Stream*, Event*, unsigned) { return status(); }
 Status cuEventElapsedTime(float* time, Event* start, Event* end) {
     return give(time, std::chrono::duration<float, std::milli>(*end - *start).count());
 }

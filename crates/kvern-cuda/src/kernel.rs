@@ -29,7 +29,7 @@ macro_rules! modules {
 modules! {
     "repack", "embed", "matvec", "round_tiles", "matvec_few_1", "matvec_few_2",
     "panels", "matmul_16", "matmul_64", "matmul_128",
-    "logits", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
+    "logits", "hand_over", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments_32", "moments_128", "factor", "seal_0", "seal_1", "convert",
     "decode_1", "decode_2", "align", "prefill_64", "prefill_128", "wide", "sparse", "merge",
     "store_keys", "score_blocks", "list_blocks",

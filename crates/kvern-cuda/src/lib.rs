@@ -22,6 +22,7 @@ mod executor;
 mod header;
 mod kernel;
 mod memory;
+mod offload;
 mod plan;
 mod source;
 mod tables;

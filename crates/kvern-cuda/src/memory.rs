@@ -10,6 +10,7 @@ use crate::Gpu;
 use crate::cache::Cache;
 use crate::constants::Constants;
 use crate::driver::{Allocation, Stream};
+use crate::offload::Offloaded;
 use crate::plan::{COUNTERS, Needs};
 use crate::source::SourceId;
 use crate::tables::Tables;
@@ -30,6 +31,8 @@ pub(crate) struct Memory {
     pub spare_slots: Allocation,
     /// For finding the last block of a group. They are 0 between kernels.
     pub counters: Allocation,
+    /// Where any experts lie in RAM.
+    pub offloaded: Option<Offloaded>,
 }
 
 impl Memory {
@@ -44,6 +47,7 @@ impl Memory {
             spare_slots: allocate("scratch", needs.spare_bytes)?,
             counters: allocate("scratch", 4 * COUNTERS)?,
             weights: gpu.weights.load(gpu, stream, &needs.sources)?,
+            offloaded: Offloaded::new(gpu, stream, program, &needs.offload)?,
             constants: (needs.constants, allocate("constants", contents.len())?),
         };
         let mut fill = || {
@@ -85,6 +89,7 @@ impl Memory {
         let scratch =
             [&self.constants.1, &self.tables, &self.work, &self.spare_slots, &self.counters];
         let all = weights.chain(self.buffers.iter().flatten()).chain(scratch);
-        all.map(|memory| memory.bytes() as u64).sum()
+        let offloaded = self.offloaded.as_ref().map_or(0, |it| it.card_bytes);
+        (all.map(Allocation::bytes).sum::<usize>() + offloaded) as u64
     }
 }

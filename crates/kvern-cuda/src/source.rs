@@ -73,6 +73,17 @@ impl Source {
         self.cols().div_ceil(TILE_COLUMNS)
     }
 
+    /// The factors on one expert's upper and lower halves of a tile.
+    pub fn scales(&self, expert: usize) -> [f32; 2] {
+        [&self.stack, self.up.as_ref().unwrap_or(&self.stack)]
+            .map(|it| it.matrices()[expert].scale())
+    }
+
+    /// The size of one expert as its file has it.
+    pub fn stored_expert_bytes(&self) -> usize {
+        self.stacks().map(|stack| stack.matrices()[0].data().len()).sum()
+    }
+
     /// The size of one expert's tiles.
     pub fn expert_bytes(&self) -> usize {
         self.row_tiles() * self.column_tiles() * self.format.tile_bytes as usize

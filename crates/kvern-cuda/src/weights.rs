@@ -8,7 +8,7 @@ use kvern_ops::Result;
 
 use crate::Gpu;
 use crate::driver::{Allocation, Stream};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Launch};
 use crate::source::{Source, SourceId};
 use crate::tiles::{TILE_ROWS, WeightFormat};
 
@@ -70,9 +70,10 @@ struct Repack {
     halves: [u64; 2],
     tiles: u64,
     row_bytes: u64,
+    expert_bytes: u64,
     format: WeightFormat,
     ty: u32,
-    block_values: u32,
+    block_shift: u32,
     block_bytes: u32,
     rows: [u32; 2],
     matrix_scales: [f32; 2],
@@ -84,7 +85,7 @@ struct Repack {
 
 /// Copies one expert's bytes a piece at a time, and has the card rearrange each into tiles. The
 /// file's pages are given back behind it.
-fn upload(
+pub(crate) fn upload(
     gpu: &Gpu,
     stream: &Stream,
     source: &Source,
@@ -93,8 +94,8 @@ fn upload(
     staging: &mut Option<Allocation>,
 ) -> Result<()> {
     let matrices: Vec<_> = source.stacks().map(|stack| &stack.matrices()[expert]).collect();
-    let (matrix, format) = (matrices[0], source.format);
-    let (ty, row_bytes, rows_per_tile) = (matrix.ty(), matrix.row_bytes(), source.rows_per_tile());
+    let matrix = matrices[0];
+    let (row_bytes, rows_per_tile) = (matrix.row_bytes(), source.rows_per_tile());
     let piece_tiles = (STAGING_BYTES / (TILE_ROWS * row_bytes)).clamp(1, source.row_tiles());
     let staging = match staging {
         Some(held) if held.bytes() >= piece_tiles * TILE_ROWS * row_bytes => held,
@@ -116,34 +117,49 @@ fn upload(
             stream.upload(&piece, staging, index * rows * row_bytes)?;
             piece.release();
         }
-        let (lower_start, lower_rows) = match source.up {
-            Some(_) => (rows, rows),
-            None => (TILE_ROWS / 2, rows.saturating_sub(TILE_ROWS / 2)),
-        };
-        let tile_count = rows.div_ceil(rows_per_tile) * source.column_tiles();
-        let parameters = Repack {
-            halves: [0, lower_start].map(|row| staging.address() + (row * row_bytes) as u64),
-            tiles: tiles.address()
-                + (expert * source.expert_bytes()) as u64
-                + (first_tile * source.column_tiles()) as u64 * u64::from(format.tile_bytes),
-            row_bytes: row_bytes as u64,
-            format,
-            ty: ty.ggml_id(),
-            block_values: ty.block_values() as u32,
-            block_bytes: ty.block_bytes() as u32,
-            rows: [rows as u32, lower_rows as u32],
-            matrix_scales: [matrix.scale(), matrices[matrices.len() - 1].scale()],
-            rows_per_tile: rows_per_tile as u32,
-            cols: matrix.cols() as u32,
-            tile_count: tile_count as u32,
-            padding: 0,
-        };
-        let grid = [tile_count.div_ceil(REPACK_WARPS), 1, 1];
-        let launches = [Kernel::new("repack", REPACK_WARPS).launch(grid, 0, parameters)];
+        let first = expert * source.row_tiles() + first_tile;
+        let target = tiles.address()
+            + (first * source.column_tiles()) as u64 * u64::from(source.format.tile_bytes);
+        let launches = [repack(source, expert, [1, rows], staging.address(), target)];
         let launches = gpu.kernels.ready(&gpu.context, launches.into())?;
         // SAFETY: the kernel reads the rows just uploaded and writes their tiles, and the caller
         // waits for it before either allocation goes.
         unsafe { stream.launch(&launches[0], false)? };
     }
     Ok(())
+}
+
+/// Makes tiles of so many rows of so many experts, which have the same scales as `expert`. From
+/// `rows_address`, each of them has those rows of each of its stacks.
+pub(crate) fn repack(
+    source: &Source,
+    expert: usize,
+    [experts, rows]: [usize; 2],
+    rows_address: u64,
+    tiles: u64,
+) -> Launch {
+    let (ty, row_bytes) = (source.ty(), source.stack.matrices()[0].row_bytes());
+    let (lower_start, lower_rows) = match source.up {
+        Some(_) => (rows, rows),
+        None => (TILE_ROWS / 2, rows.saturating_sub(TILE_ROWS / 2)),
+    };
+    let tile_count = rows.div_ceil(source.rows_per_tile()) * source.column_tiles();
+    let parameters = Repack {
+        halves: [0, lower_start].map(|row| rows_address + (row * row_bytes) as u64),
+        tiles,
+        row_bytes: row_bytes as u64,
+        expert_bytes: (source.stacks().count() * rows * row_bytes) as u64,
+        format: source.format,
+        ty: ty.ggml_id(),
+        block_shift: ty.block_values().ilog2(),
+        block_bytes: ty.block_bytes() as u32,
+        rows: [rows as u32, lower_rows as u32],
+        matrix_scales: source.scales(expert),
+        rows_per_tile: source.rows_per_tile() as u32,
+        cols: source.cols() as u32,
+        tile_count: tile_count as u32,
+        padding: 0,
+    };
+    let grid = [tile_count.div_ceil(REPACK_WARPS), experts, 1];
+    Kernel::new("repack", REPACK_WARPS).launch(grid, 0, parameters)
 }

@@ -7,7 +7,7 @@ use std::io::Write;
 
 use kvern_cuda::CudaBackend;
 use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
-use kvern_ops::conformance::{Case, assert_all_pass, cases, vector_cases};
+use kvern_ops::conformance::{Case, assert_all_pass, cases, offload_cases, vector_cases};
 use kvern_ops::{
     Append, Attend, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Limits, Program,
     Project, Region, Result, Rows, Span,
@@ -52,6 +52,13 @@ fn affordable_cases() -> impl Iterator<Item = Case> {
 fn the_cases_pass() {
     for card in cards() {
         assert_all_pass(&card, affordable_cases());
+    }
+}
+
+#[test]
+fn experts_in_ram_give_what_those_on_the_card_do() {
+    for card in cards() {
+        assert_all_pass(&card, offload_cases());
     }
 }
 

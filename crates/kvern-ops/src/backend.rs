@@ -1,9 +1,12 @@
 //! What a device offers. Backends know ops and buffers, never a model.
 
 use std::ops::Range;
+use std::slice::from_ref;
 use std::sync::Arc;
 
-use crate::{Batch, BufferId, CacheId, CacheRange, Capacity, Op, Program, Region, Result};
+use crate::{
+    Batch, BufferId, CacheId, CacheRange, Capacity, HostExperts, Op, Program, Region, Result,
+};
 
 /// What sort of device a backend runs on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,6 +116,12 @@ pub trait Backend: Send + Sync {
         Driver::new("none".into(), true)
     }
 
+    /// Of a CPU, the kernels with which it takes the experts that a GPU does not hold.
+    #[doc(hidden)]
+    fn host_experts(&self) -> Option<Arc<dyn HostExperts>> {
+        None
+    }
+
     /// The same device, with kernels that ask less of its driver, if it has such.
     #[doc(hidden)]
     fn with_plainest_kernels(&self) -> Option<Arc<dyn Backend>> {
@@ -187,7 +196,21 @@ pub trait Executor: Send {
         Ok(())
     }
 
+    /// [`Self::write_cache`] for many large ranges, each with bytes of its own.
+    #[doc(hidden)]
+    fn write_cache_pieces(&mut self, pieces: &[(CacheRange, &[u8])]) -> Result<()> {
+        pieces.iter().try_for_each(|(range, bytes)| self.write_cache_ranges(from_ref(range), bytes))
+    }
+
     /// The same for [`Self::read_cache`].
+    #[doc(hidden)]
+    fn read_cache_pieces(&mut self, pieces: &mut [(CacheRange, &mut [u8])]) -> Result<()> {
+        pieces
+            .iter_mut()
+            .try_for_each(|(range, bytes)| self.read_cache_ranges(from_ref(range), bytes))
+    }
+
+    /// [`Self::read_cache`] for each range, whose bytes lie end to end.
     #[doc(hidden)]
     fn read_cache_ranges(&mut self, ranges: &[CacheRange], mut bytes: &mut [u8]) -> Result<()> {
         CacheRange::check_total(ranges, bytes.len())?;

@@ -33,6 +33,8 @@ pub enum Feature {
     Dilation,
     /// An [`crate::Attend`] that reads only some blocks of positions.
     SparseAttention,
+    /// An [`crate::Experts`] op whose routed experts lie in RAM.
+    Offload,
 }
 
 impl Feature {
@@ -49,6 +51,7 @@ impl Feature {
             Self::NormRuns => "weights for several runs",
             Self::Dilation => "a dilation",
             Self::SparseAttention => "chosen blocks",
+            Self::Offload => "experts in RAM",
         }
     }
 }

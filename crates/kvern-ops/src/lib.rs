@@ -12,6 +12,7 @@ mod feature;
 pub mod gpu;
 mod host;
 mod host_executor;
+mod offload;
 mod op;
 pub mod perf;
 mod program;
@@ -29,6 +30,9 @@ pub use host::{HostBuffer, HostCache, HostRegions};
 // The CPU backend's share of the bookkeeping. It is not for other crates.
 #[doc(hidden)]
 pub use host_executor::{HostExecutor, HostKernels, HostState};
+// What the CPU and CUDA backends share. It is not for other crates.
+#[doc(hidden)]
+pub use offload::{ExpertChoice, HostExperts, Offload};
 pub use op::{
     Append, Attend, Attention, BufferId, CacheId, Columns, Convolve, Elementwise, Embed, Experts,
     GatedDeltaNet, GatedLinearAttn, GatedProject, Normalize, Op, OpKind, Project, Rotate, Target,

@@ -192,6 +192,13 @@ impl Program {
         Ok(())
     }
 
+    /// Puts an op in the place of another.
+    pub(crate) fn replace(&mut self, index: usize, op: Op) -> Result<()> {
+        self.push(op)?;
+        self.ops.swap_remove(index);
+        Ok(())
+    }
+
     /// The same buffers and caches, with only the ops whose index `keep` accepts.
     pub fn subset(&self, keep: impl Fn(usize) -> bool) -> Self {
         let ops = self.ops.iter().enumerate().filter(|(index, _)| keep(*index));

@@ -127,7 +127,12 @@ impl Conversation {
 
     /// The length of the prompt, which need not fit the context.
     pub fn count_tokens(&self, app: &App) -> Result<usize> {
-        let tokens = self.prompt(app)?.tokens(prompt::MAX_COUNTED_TOKENS).map_err(|cause| {
+        Ok(self.all_tokens(app)?.len())
+    }
+
+    /// Those tokens.
+    pub fn all_tokens(&self, app: &App) -> Result<Vec<u32>> {
+        self.prompt(app)?.tokens(prompt::MAX_COUNTED_TOKENS).map_err(|cause| {
             let fault = match cause {
                 TooLong::Tokens => {
                     format!("is over the limit of {} tokens", prompt::MAX_COUNTED_TOKENS)
@@ -135,8 +140,7 @@ impl Conversation {
                 other => format!("cannot be tokenized: {other}"),
             };
             ApiError::field(self.messages_field, fault)
-        })?;
-        Ok(tokens.len())
+        })
     }
 
     /// The engine's requests, and a parser for each one's reply.

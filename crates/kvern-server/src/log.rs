@@ -13,7 +13,8 @@ use crate::error::{ApiError, Cause};
 use crate::report::{Ending, milliseconds};
 
 /// Proxies and dashboards ask for these every few seconds.
-const POLLED: [&str; 4] = ["/health", "/v1/health", "/metrics", "/slots"];
+const POLLED: [&str; 6] =
+    ["/health", "/v1/health", "/health_generate", "/get_load", "/metrics", "/slots"];
 /// The client chooses the method and the path, so only this much of them is logged.
 const MAX_REQUEST_CHARS: usize = 120;
 

@@ -152,7 +152,7 @@ impl Server {
         });
         // A thread that is still parsing a request has no client left, so nothing waits for it.
         runtime.shutdown_background();
-        let _ = commands.send(Command::Stop);
+        let _ = commands.send(Command::Stop { flushes: outcome.is_ok() });
         engine_thread.join().map_err(|_| panicked())?;
         outcome
     }

@@ -6,7 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use kvern::{Engine, Error, Event, Outcome, Progress, Request, RequestId, SlotInfo, Summary};
+use kvern::{Engine, Event, Outcome, Progress, Request, RequestId, SlotInfo, Summary};
 use kvern::{Token, Usage};
 use tokio::sync::{mpsc, oneshot};
 
@@ -23,7 +23,10 @@ pub enum Command {
     },
     Slot(SlotTask),
     /// Ends the thread, whatever is still running.
-    Stop,
+    Stop {
+        /// Whether the cache's folder first gets what it lacks.
+        flushes: bool,
+    },
 }
 
 /// The way to one client.
@@ -121,7 +124,9 @@ pub struct Worker {
     status: SharedStatus,
     steps: mpsc::UnboundedSender<Deliveries>,
     clients: HashMap<RequestId, Client>,
+    /// Those that wait, and by slot those that are under way, with when they began.
     slot_tasks: Vec<SlotTask>,
+    transfers: HashMap<usize, (SlotTask, Instant)>,
     totals: Totals,
 }
 
@@ -138,6 +143,7 @@ impl Worker {
             steps,
             clients: HashMap::new(),
             slot_tasks: Vec::new(),
+            transfers: HashMap::new(),
             totals: Totals::default(),
         };
         worker.publish_status();
@@ -160,14 +166,15 @@ impl Worker {
                         self.slot_tasks.push(task);
                         self.try_slot_tasks();
                     }
-                    Command::Stop => return,
+                    Command::Stop { flushes: true } => return self.flush(),
+                    Command::Stop { flushes: false } => return,
                 }
             }
             // A slot that has come free goes to a waiting task before the next step can fill it.
             if self.cancel_abandoned() {
                 self.try_slot_tasks();
             }
-            if self.step() || self.engine.is_idle() {
+            if self.step() | self.answer_transfers() || self.engine.is_idle() {
                 self.try_slot_tasks();
             }
         }
@@ -273,35 +280,58 @@ impl Worker {
         ending
     }
 
-    /// A task waits while its slot is busy, or while running requests hold the pages that it needs.
+    /// A task waits while its slot is busy.
     fn try_slot_tasks(&mut self) {
         for task in std::mem::take(&mut self.slot_tasks) {
             if task.reply.is_closed() {
                 continue;
             }
             let is_busy = self.engine.slots()[task.slot].request.is_some()
+                || self.transfers.contains_key(&task.slot)
                 || self.slot_tasks.iter().any(|earlier| earlier.slot == task.slot);
-            match (!is_busy).then(|| self.act(task.slot, &task.action)) {
-                None => self.slot_tasks.push(task),
-                Some(Err(Error::PoolFull)) if !self.engine.is_idle() => {
-                    self.slot_tasks.push(task);
+            if is_busy {
+                self.slot_tasks.push(task);
+                continue;
+            }
+            let started = Instant::now();
+            let erased = match &task.action {
+                SlotAction::Save(path) => self.engine.begin_save(task.slot, path).map(|()| None),
+                SlotAction::Restore(path) => {
+                    self.engine.begin_restore(task.slot, path).map(|()| None)
                 }
-                Some(outcome) => {
-                    self.publish_status();
-                    let _ = task.reply.send(outcome.map_err(ApiError::from));
-                }
+                SlotAction::Erase => self.engine.erase_slot(task.slot).map(Some),
+            };
+            match erased.transpose() {
+                Some(erased) => self.answer(task, started, erased.map(|tokens| (tokens, 0))),
+                None => drop(self.transfers.insert(task.slot, (task, started))),
             }
         }
     }
 
-    fn act(&mut self, slot: usize, action: &SlotAction) -> kvern::Result<SlotOutcome> {
-        let started = Instant::now();
-        let sizes = |saved: kvern::Saved| (saved.tokens, saved.bytes);
-        let (tokens, bytes) = match action {
-            SlotAction::Save(path) => sizes(self.engine.save_slot(slot, path)?),
-            SlotAction::Restore(path) => sizes(self.engine.restore_slot(slot, path)?),
-            SlotAction::Erase => (self.engine.erase_slot(slot)?, 0),
-        };
-        Ok(SlotOutcome { tokens, bytes, time: started.elapsed() })
+    /// Answers the saves and restores that have ended, and says whether there were any.
+    fn answer_transfers(&mut self) -> bool {
+        let before = self.transfers.len();
+        for (slot, outcome) in self.engine.take_transfers() {
+            if let Some((task, started)) = self.transfers.remove(&slot) {
+                self.answer(task, started, outcome.map(|saved| (saved.tokens, saved.bytes)));
+            }
+        }
+        self.transfers.len() < before
+    }
+
+    /// `sizes` is in tokens and in bytes.
+    fn answer(&self, task: SlotTask, started: Instant, sizes: kvern::Result<(usize, u64)>) {
+        self.publish_status();
+        let outcome =
+            sizes.map(|(tokens, bytes)| SlotOutcome { tokens, bytes, time: started.elapsed() });
+        let _ = task.reply.send(outcome.map_err(ApiError::from));
+    }
+
+    /// Ends all requests, and gives the disk what it lacks of them.
+    fn flush(&mut self) {
+        self.clients.drain().for_each(|(id, _)| self.engine.cancel(id));
+        while !self.engine.is_idle() {
+            self.engine.step();
+        }
     }
 }

@@ -1,113 +1,109 @@
-//! What the host's memory and a GPU's each have to hold for a session: the weights, scratch,
+//! What the host's memory and each GPU's have to hold for a session: the weights, scratch,
 //! and for all of its sequences their pages, slots, windows and recurrent states. A draft model
 //! has all of those too.
 
 use kvern_formats::PAGE_TOKENS;
-use kvern_ops::{CacheId, CacheShape};
+use kvern_ops::{Backend, CacheId, CacheShape};
 
 use crate::cache::Retention;
-use crate::forward::Forward;
 use crate::options::MAX_CONTEXT;
-use crate::placement::Split;
-use crate::{Device, DeviceKind, MemoryUse, SessionOptions};
+use crate::placement::{GpuPart, Split};
+use crate::{DeviceKind, MemoryUse, SessionOptions};
 
-/// What an integrated GPU holds is in both budgets.
+/// What an integrated GPU holds is in the host's budget too.
 pub(crate) struct Budgets {
     pub host: Budget,
-    pub gpu: Budget,
-    /// On the device and the host together.
-    pub weights: u64,
-    pub scratch: u64,
-    caches: Vec<(CacheShape, Retention)>,
+    pub gpus: Vec<Budget>,
+    /// All the devices together. It has no size.
+    total: Budget,
 }
 
 impl Budgets {
-    pub fn of(
-        forward: &Forward,
+    /// Where each device has all of its memory.
+    pub fn of(split: &Split<'_>, options: &SessionOptions, sequences: usize) -> Self {
+        Self::new(split, options, sequences, |gpu| gpu.backend.info().memory_bytes)
+    }
+
+    /// Where a GPU has what it may take now, less any margin: of a card's own memory, or of the share
+    /// of unified memory that the system grants it.
+    pub fn available(split: &Split<'_>, options: &SessionOptions, sequences: usize) -> Self {
+        let margin = options.fit.margin.filter(|_| options.fit.is_on).unwrap_or(0);
+        Self::new(split, options, sequences, |GpuPart { backend, program, .. }| {
+            let whole = backend
+                .info()
+                .memory_bytes
+                .filter(|_| backend.info().kind == DeviceKind::DiscreteGpu);
+            Some(backend.available_bytes(program).or(whole)?.saturating_sub(margin))
+        })
+    }
+
+    fn new(
         split: &Split<'_>,
-        device: &Device,
         options: &SessionOptions,
         sequences: usize,
+        size_of: impl Fn(&GpuPart<'_>) -> Option<u64>,
     ) -> Self {
-        let retention = Retention::of(&forward.program, options);
-        let empty = |size| Budget { size, sequences, weights: 0, scratch: 0, caches: Vec::new() };
-        let mut host = empty(device.cpu().info().memory_bytes);
-        let mut gpu = empty(device.info().memory_bytes);
-        let mut weights = 0;
-        let mut scratch = 0;
-        let mut gpu_caches = Vec::new();
-        for (backend, program) in split.parts() {
-            let own_weights = program.weight_bytes();
-            let own_scratch = backend.scratch_bytes(&program);
-            weights += own_weights;
-            scratch += own_scratch;
-            let kind = backend.info().kind;
-            if kind != DeviceKind::DiscreteGpu {
-                host.weights += own_weights;
-                host.scratch += own_scratch;
+        let empty = |backend: &dyn Backend, size| {
+            let device = backend.info().name.clone();
+            Budget { device, size, sequences, weights: 0, scratch: 0, caches: Vec::new() }
+        };
+        let host = empty(split.cpu, split.cpu.info().memory_bytes);
+        let mut budgets = Self { host, gpus: Vec::new(), total: empty(split.cpu, None) };
+        let draft = split.draft.as_deref().map(|(split, options)| (split, options));
+        for (split, options) in [(split, options)].into_iter().chain(draft) {
+            let retention = Retention::of(&split.forward.program, options);
+            let caches = split.forward.program.caches();
+            let mut is_on_card = vec![false; caches.len()];
+            for gpu in &split.gpus {
+                let GpuPart { backend, program, .. } = gpu;
+                let known = budgets.gpus.iter().position(|it| it.device == backend.info().name);
+                let index = known.unwrap_or_else(|| {
+                    budgets.gpus.push(empty(*backend, size_of(gpu)));
+                    budgets.gpus.len() - 1
+                });
+                let is_discrete = backend.info().kind == DeviceKind::DiscreteGpu;
+                let (weights, scratch) = (program.weight_bytes(), backend.scratch_bytes(program));
+                budgets.gpus[index].add(weights, scratch);
+                budgets.total.add(weights, scratch);
+                if !is_discrete {
+                    budgets.host.add(weights, scratch);
+                }
+                for CacheId(cache) in
+                    program.used_caches().filter(|it| program.caches()[it.0].host.is_none())
+                {
+                    budgets.gpus[index].caches.push((caches[cache].shape, retention));
+                    is_on_card[cache] = is_discrete;
+                }
             }
-            if kind != DeviceKind::Cpu {
-                gpu.weights = own_weights;
-                gpu.scratch = own_scratch;
-                let is_own = |cache: &CacheId| program.caches()[cache.0].host.is_none();
-                gpu_caches.extend(program.used_caches().filter(is_own));
+            let program = split.cpu_program();
+            let weights = program.weight_bytes() + split.absent_expert_bytes();
+            let scratch =
+                if program.ops().is_empty() { 0 } else { split.cpu.scratch_bytes(&program) };
+            budgets.host.add(weights, scratch);
+            budgets.total.add(weights, scratch);
+            for (cache, is_on_card) in caches.iter().zip(is_on_card) {
+                budgets.total.caches.push((cache.shape, retention));
+                budgets.host.caches.extend((!is_on_card).then_some((cache.shape, retention)));
             }
-        }
-        for (index, cache) in forward.program.caches().iter().enumerate() {
-            let is_on_gpu = gpu_caches.contains(&CacheId(index));
-            if is_on_gpu {
-                gpu.caches.push((cache.shape, retention));
-            }
-            if !is_on_gpu || device.info().kind != DeviceKind::DiscreteGpu {
-                host.caches.push((cache.shape, retention));
-            }
-        }
-        let caches =
-            Vec::from_iter(forward.program.caches().iter().map(|it| (it.shape, retention)));
-        let mut budgets = Self { host, gpu, weights, scratch, caches };
-        if let Some((split, options)) = split.draft.as_deref() {
-            budgets.add(Self::of(split.forward, split, device, options, sequences));
         }
         budgets
     }
 
-    fn add(&mut self, other: Self) {
-        for (own, other) in [(&mut self.host, other.host), (&mut self.gpu, other.gpu)] {
-            own.weights += other.weights;
-            own.scratch += other.scratch;
-            own.caches.extend(other.caches);
-        }
-        self.weights += other.weights;
-        self.scratch += other.scratch;
-        self.caches.extend(other.caches);
-    }
-
-    /// On the device and the host together, where the sequences share so many tokens.
+    /// On all the devices together, where the sequences share so many tokens.
     pub fn needs(&self, tokens: usize) -> MemoryUse {
-        MemoryUse::new(
-            self.weights,
-            cache_bytes(&self.caches, self.host.sequences, tokens),
-            self.scratch,
-        )
+        self.total.needs(tokens)
     }
 
-    /// The same, where a GPU has only what it may take now, if its backend says what that is.
-    pub fn with_available_memory(mut self, split: &Split<'_>) -> Self {
-        let part = split.parts().pop().filter(|_| split.has_memory_limit());
-        self.gpu.size =
-            part.and_then(|(gpu, program)| gpu.available_bytes(&program).or(self.gpu.size));
-        self
-    }
-
-    /// The most tokens that both memories have room for. `None` where neither sets a known limit.
+    /// The most tokens that every memory has room for. `None` where none sets a known limit.
     pub fn longest_context(&self) -> Option<usize> {
-        [&self.host, &self.gpu].into_iter().filter_map(Budget::longest_context).min()
+        self.gpus.iter().chain([&self.host]).filter_map(Budget::longest_context).min()
     }
 }
 
 /// What one memory has to hold, for any number of tokens that its sequences share.
 #[derive(Clone)]
 pub(crate) struct Budget {
+    pub device: String,
     pub size: Option<u64>,
     pub sequences: usize,
     weights: u64,
@@ -122,6 +118,11 @@ fn cache_bytes(caches: &[(CacheShape, Retention)], sequences: usize, tokens: usi
 }
 
 impl Budget {
+    fn add(&mut self, weights: u64, scratch: u64) {
+        self.weights += weights;
+        self.scratch += scratch;
+    }
+
     pub fn needs(&self, tokens: usize) -> MemoryUse {
         MemoryUse::new(
             self.weights,

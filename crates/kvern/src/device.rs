@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvern_cpu::{CpuBackend, Level};
 use kvern_cuda::CudaBackend;
@@ -16,12 +16,12 @@ use crate::{Error, Result};
 /// More than any machine has cores, and few enough that a slip cannot exhaust the system.
 const MAX_THREADS: usize = 1024;
 
-/// Which device to open. It parses from `auto`, `cpu`, `gpu` or a name.
+/// Which device to open. It parses from `auto`, `cpu`, `gpu`, a name, or names with commas between.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum DeviceChoice {
     /// The best real GPU, through CUDA where that can run it, or else the CPU. A software adapter is
-    /// never taken.
+    /// never taken. A model that is too large for that GPU also takes the other cards of its kind.
     #[default]
     Auto,
     /// The CPU, with the best instructions that it has.
@@ -30,6 +30,8 @@ pub enum DeviceChoice {
     Gpu,
     /// One of [`Device::list`], in any case.
     Named(String),
+    /// Several of its GPUs, which take a model's layers in this order.
+    Several(Vec<String>),
 }
 
 impl FromStr for DeviceChoice {
@@ -41,19 +43,26 @@ impl FromStr for DeviceChoice {
             // llama.cpp counts only GPUs as devices, so its name for the CPU is `none`.
             "cpu" | "none" => Self::Cpu,
             "gpu" => Self::Gpu,
+            _ if name.contains(',') => {
+                Self::Several(name.split(',').map(|it| it.trim().to_owned()).collect())
+            }
             _ => Self::Named(name.to_owned()),
         })
     }
 }
 
-/// An opened device: the CPU, or a GPU together with the CPU that takes what it does not run.
+/// An opened device: the CPU, or GPUs together with the CPU that takes what they do not run.
 /// Clones share it, and sessions on one device share the weights of a model.
 #[derive(Clone)]
 pub struct Device {
     cpu: Arc<dyn Backend>,
-    gpu: Option<Arc<dyn Backend>>,
+    gpus: Gpus,
+    /// Where kvern has chosen the GPU: the other cards of its kind, once a model has needed them.
+    other_cards: Option<Arc<OnceLock<Gpus>>>,
     threads: usize,
 }
+
+type Gpus = Vec<Arc<dyn Backend>>;
 
 impl Device {
     /// Every device of this machine: the GPUs, best first, then `CPU`, then the CPU held to each
@@ -78,19 +87,22 @@ impl Device {
             && let Some(level) = cpu_level(name)
         {
             let cpu = Arc::new(CpuBackend::with_level(level, threads)?);
-            return Ok(Self { cpu, gpu: None, threads });
+            return Ok(Self { cpu, gpus: Vec::new(), other_cards: None, threads });
         }
-        let gpu = match choice {
-            DeviceChoice::Auto => best_real_gpu(),
-            DeviceChoice::Cpu => None,
-            DeviceChoice::Named(name) if name.eq_ignore_ascii_case("cpu") => None,
-            DeviceChoice::Named(name) => Some(named_gpu(name)?),
-            DeviceChoice::Gpu => Some(any_gpu()?),
+        let gpus = match choice {
+            DeviceChoice::Auto => Vec::from_iter(best_real_gpu()),
+            DeviceChoice::Cpu => Vec::new(),
+            DeviceChoice::Named(name) if name.eq_ignore_ascii_case("cpu") => Vec::new(),
+            DeviceChoice::Named(name) => vec![named_gpu(name)?],
+            DeviceChoice::Several(names) => several_gpus(names)?,
+            DeviceChoice::Gpu => vec![any_gpu()?],
         };
-        Ok(Self { cpu: Arc::new(CpuBackend::new(threads)?), gpu, threads })
+        let other_cards =
+            matches!(choice, DeviceChoice::Auto | DeviceChoice::Gpu).then(Arc::default);
+        Ok(Self { cpu: Arc::new(CpuBackend::new(threads)?), gpus, other_cards, threads })
     }
 
-    /// Which device it is: the GPU, if there is one.
+    /// Which device it is: the first GPU, if there is one.
     pub fn info(&self) -> &DeviceInfo {
         self.backend().info()
     }
@@ -102,35 +114,39 @@ impl Device {
 
     /// The device's kernels, for running programs of your own.
     pub fn backend(&self) -> &dyn Backend {
-        self.gpu().unwrap_or(self.cpu())
+        self.gpus.first().unwrap_or(&self.cpu).as_ref()
     }
 
     /// Runs each op by its plain definition, slowly. It is for tests to compare with.
     #[doc(hidden)]
     pub fn reference() -> Self {
-        Self { cpu: Arc::new(kvern_ops::Reference::default()), gpu: None, threads: 1 }
+        Self::with_backends(Arc::new(kvern_ops::Reference::default()), Vec::new())
     }
 
-    /// A device whose GPU and CPU are stand-ins.
-    #[cfg(test)]
-    pub(crate) fn with_backends(cpu: Arc<dyn Backend>, gpu: Option<Arc<dyn Backend>>) -> Self {
-        Self { cpu, gpu, threads: 1 }
+    /// A device whose GPUs and CPU are stand-ins.
+    pub(crate) fn with_backends(cpu: Arc<dyn Backend>, gpus: Gpus) -> Self {
+        Self { cpu, gpus, other_cards: None, threads: 1 }
     }
 
     pub(crate) fn cpu(&self) -> &dyn Backend {
         &*self.cpu
     }
 
-    pub(crate) fn with_gpu(&self, gpu: Arc<dyn Backend>) -> Self {
-        Self { gpu: Some(gpu), ..self.clone() }
+    pub(crate) fn gpus(&self) -> &[Arc<dyn Backend>] {
+        &self.gpus
     }
 
-    pub(crate) fn shared_gpu(&self) -> Option<Arc<dyn Backend>> {
-        self.gpu.clone()
+    pub(crate) fn with_gpus(&self, gpus: Gpus) -> Self {
+        Self { gpus, other_cards: None, ..self.clone() }
     }
 
-    pub(crate) fn gpu(&self) -> Option<&dyn Backend> {
-        self.gpu.as_deref()
+    /// The same with the other cards of its kind, if nobody has named its GPU.
+    pub(crate) fn with_other_cards(&self) -> Self {
+        let Some((others, own)) = self.other_cards.as_ref().zip(self.gpus.first()) else {
+            return self.clone();
+        };
+        let others = others.get_or_init(|| other_cards(own.info()));
+        self.with_gpus(self.gpus.iter().chain(others).cloned().collect())
     }
 }
 
@@ -152,6 +168,12 @@ struct Gpu {
 }
 
 impl Gpu {
+    fn open_or_warn(&self) -> Option<Arc<dyn Backend>> {
+        self.open()
+            .inspect_err(|error| tracing::warn!("not using {}: {error}", self.info.name))
+            .ok()
+    }
+
     fn open(&self) -> Result<Arc<dyn Backend>> {
         Ok(match self.is_cuda {
             true => Arc::new(CudaBackend::open(&self.info.name)?),
@@ -173,9 +195,7 @@ fn gpus() -> impl Iterator<Item = Gpu> {
 }
 
 fn best_real_gpu() -> Option<Arc<dyn Backend>> {
-    gpus().filter(|gpu| gpu.info.kind != DeviceKind::SoftwareGpu).find_map(|gpu| {
-        gpu.open().inspect_err(|error| tracing::warn!("not using {}: {error}", gpu.info.name)).ok()
-    })
+    gpus().filter(|gpu| gpu.info.kind != DeviceKind::SoftwareGpu).find_map(|gpu| gpu.open_or_warn())
 }
 
 fn any_gpu() -> Result<Arc<dyn Backend>> {
@@ -196,4 +216,31 @@ fn named_gpu(name: &str) -> Result<Arc<dyn Backend>> {
         "there is no device {name:?}: choose auto, gpu or one of {}",
         names.join(", ")
     )))
+}
+
+fn several_gpus(names: &[String]) -> Result<Gpus> {
+    for (index, name) in names.iter().enumerate() {
+        let is_repeated = names[..index].iter().any(|other| other.eq_ignore_ascii_case(name));
+        require!(!is_repeated, "the device {name} is named twice");
+        require!(
+            !name.to_ascii_lowercase().starts_with("cpu"),
+            "a list of devices takes only GPUs, not {name}: the CPU runs what those do not"
+        );
+    }
+    names.iter().map(|name| named_gpu(name)).collect()
+}
+
+/// One card can be listed under several APIs, so only those under `own`'s count.
+fn other_cards(own: &DeviceInfo) -> Gpus {
+    let api = |info: &DeviceInfo| info.name.trim_end_matches(char::is_numeric).to_owned();
+    let is_other = |info: &DeviceInfo| {
+        info.kind == DeviceKind::DiscreteGpu && api(info) == api(own) && info.name != own.name
+    };
+    let cards = match api(own).as_str() {
+        "CUDA" => Vec::from_iter(
+            kvern_cuda::devices().into_iter().flatten().map(|info| Gpu { info, is_cuda: true }),
+        ),
+        _ => Vec::from_iter(gpus()),
+    };
+    cards.iter().filter(|gpu| is_other(&gpu.info)).filter_map(Gpu::open_or_warn).collect()
 }

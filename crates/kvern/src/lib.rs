@@ -75,6 +75,8 @@ mod sampler;
 mod saved;
 mod scorer;
 mod session;
+#[cfg(test)]
+mod stand_ins;
 mod step;
 mod support;
 mod text_file;
@@ -99,11 +101,13 @@ pub use engine::{
     Token, Usage,
 };
 pub use error::{Error, Result};
-pub use fit::Shortage;
+pub use fit::{FitOptions, Shortage};
 pub use generator::{Generation, Generator, Stop, Summary};
 pub use layer_types::LayerTypes;
 pub use options::SessionOptions;
 pub use placement::Placement;
+#[doc(hidden)]
+pub use plan::plan_with_placement;
 pub use plan::{Plan, plan};
 pub use rerank::Reranker;
 pub use sampler::{Sampler, SamplerOptions};

@@ -2,7 +2,9 @@
 
 use crate::error::require;
 use crate::step::{DEFAULT_STEP_TOKENS, MOST_MIXTURE_STEP_TOKENS};
-use crate::{CachePlacement, CacheType, DraftOptions, Error, LayerTypes, Model, OpKind, Result};
+use crate::{
+    CachePlacement, CacheType, DraftOptions, Error, FitOptions, LayerTypes, Model, OpKind, Result,
+};
 
 /// Positions are 32-bit numbers on a GPU.
 pub(crate) const MAX_CONTEXT: usize = 1 << 30;
@@ -27,7 +29,7 @@ pub struct SessionOptions {
     pub layer_types: Vec<LayerTypes>,
     /// The most tokens in one sequence; by default, what the model was trained for. The cache
     /// grows as it fills, so a long context costs nothing until it is used. One that is given here
-    /// must fit a discrete GPU whole.
+    /// must [fit](Self::fit) whole.
     pub context: Option<usize>,
     /// The most tokens in one step, over all sequences. Scratch memory grows with it. While it has
     /// its default of 512, a mixture of experts on a GPU takes larger steps, and so does an
@@ -48,6 +50,16 @@ pub struct SessionOptions {
     /// How many of the last layers run on the GPU, where the output projection counts as one, as
     /// in llama.cpp. By default, all.
     pub gpu_layers: Option<usize>,
+    /// With several GPUs, the proportions in which they take those layers. By default, each is about
+    /// equally full.
+    pub gpu_shares: Vec<u32>,
+    /// The layers, counted from 0, whose routed experts stay in RAM, where the CPU computes them.
+    pub experts_in_ram: Vec<usize>,
+    /// How many experts of each such layer a CUDA card holds too. It keeps those that are used most, so
+    /// results depend on earlier tokens by rounding.
+    pub resident_experts: usize,
+    /// What happens if the model does not fit with those settings.
+    pub fit: FitOptions,
     /// Where a GPU's layers keep their cache.
     pub cache_placement: CachePlacement,
     /// Ops that run on the CPU even where the GPU could run them.
@@ -68,6 +80,10 @@ impl Default for SessionOptions {
             step_outputs: 1,
             checkpoints: 3,
             gpu_layers: None,
+            gpu_shares: Vec::new(),
+            experts_in_ram: Vec::new(),
+            resident_experts: 0,
+            fit: FitOptions::default(),
             cache_placement: CachePlacement::Auto,
             cpu_ops: Vec::new(),
             drafts: DraftOptions::default(),

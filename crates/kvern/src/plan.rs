@@ -5,10 +5,10 @@ use kvern_ops::{CacheShape, Capacity, PagePool};
 
 use crate::budget::Budgets;
 use crate::cache::Retention;
+use crate::fit::{self, Fitted};
 use crate::forward::Forward;
 use crate::placement::Split;
-use crate::step::choose_step;
-use crate::{Device, MemoryUse, Model, Result, SessionOptions};
+use crate::{Device, MemoryUse, Model, Placement, Result, SessionOptions};
 
 /// The memory of a session whose one sequence has filled its context, or of an engine whose slots
 /// have filled its pool.
@@ -32,6 +32,16 @@ pub struct Plan {
 
 /// Works out what [`crate::Session::new`] and a full context would allocate. No weight is read.
 pub fn plan(model: &Model, device: &Device, options: &SessionOptions) -> Result<Plan> {
+    Ok(plan_with_placement(model, device, options)?.0)
+}
+
+/// The same, with where the session's parts would go.
+#[doc(hidden)]
+pub fn plan_with_placement(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+) -> Result<(Plan, Placement)> {
     plan_sequences(model, device, options, 1)
 }
 
@@ -41,17 +51,18 @@ pub(crate) fn plan_sequences(
     device: &Device,
     options: &SessionOptions,
     sequences: usize,
-) -> Result<Plan> {
+) -> Result<(Plan, Placement)> {
     let context = options.context_for(model)?;
-    let options = &choose_step(model, device, options, sequences)?;
+    let Fitted { device, options, context: fitted_context } =
+        &fit::place(model, device, options, sequences)?;
     let forward = Forward::new(model, options)?;
     let retention = Retention::of(&forward.program, options);
     let shapes = || forward.program.caches().iter().map(|cache| cache.shape);
 
     let split = Split::new(&forward, device, options)?;
-    let budgets = Budgets::of(&forward, &split, device, options, sequences);
+    let budgets = Budgets::of(&split, options, sequences);
     let capacity = retention.shared_capacity(sequences, context);
-    Ok(Plan {
+    let plan = Plan {
         context,
         memory: budgets.needs(context),
         bits_per_value: bits_per_value(shapes(), capacity, context),
@@ -61,7 +72,8 @@ pub(crate) fn plan_sequences(
             PAGE_TOKENS,
         ),
         longest_context: budgets.longest_context(),
-    })
+    };
+    Ok((plan, Placement { fitted_context: *fitted_context, ..split.placement() }))
 }
 
 fn bits_per_value(

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvern_formats::Norm;
@@ -9,16 +10,14 @@ use kvern_ops::{BufferId, TopK};
 
 use crate::cache::{Cache, Retention};
 use crate::error::require;
+use crate::fit::{self, Fitted};
 use crate::forward::{Forward, MtpOps};
 use crate::logits::{Row, Shortlist, shortlist_len};
 use crate::options::check_length;
 use crate::placement::Split;
 use crate::saved::Origin;
-use crate::step::choose_step;
 use crate::vetting::vet;
-use crate::{
-    Device, DraftOptions, Error, MemoryUse, Model, Placement, Result, SessionOptions, fit,
-};
+use crate::{Device, DraftOptions, Error, MemoryUse, Model, Placement, Result, SessionOptions};
 
 /// Names a sequence of a [`Session`]. After the sequence is removed, or in another session, it is
 /// an error to use it.
@@ -53,8 +52,10 @@ impl<'a> Input<'a> {
 /// Only taking a new page of 128 tokens allocates; other steps reuse their memory.
 pub struct Session {
     cache: Cache,
-    origin: Origin,
+    origin: Arc<Origin>,
     placement: Placement,
+    /// The weights in RAM that no executor counts.
+    absent_expert_bytes: u64,
     /// How many of the program's ops change a cache, and how many give the hidden states and the
     /// logits. One more gives their shortlists. An MTP block's cache comes after all of those.
     cache_ops: usize,
@@ -82,8 +83,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// Loads a model, with an empty cache and no sequences. One that its GPU has no room for is refused
-    /// first, with [`Error::DoesNotFit`]. On a GPU or driver that kvern's tests have never run on, the
+    /// Loads a model, with an empty cache and no sequences. One that its GPU has no room for is placed
+    /// or refused, as [`SessionOptions::fit`] says. On a GPU or driver that kvern's tests have never run on, the
     /// model's kernels are checked the first time, which takes a few seconds.
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         Self::for_sequences(model, device, options, 1)
@@ -97,17 +98,19 @@ impl Session {
         sequences: usize,
     ) -> Result<Self> {
         let context = options.context_for(model)?;
-        let options = &choose_step(model, device, options, sequences)?;
+        let Fitted { device, options, context: fitted_context } =
+            &fit::place(model, device, options, sequences)?;
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
-        fit::check(model, device, options, sequences, &forward, &split)?;
+        fit::check(model, device, options, sequences, &split)?;
         let vetted = vet(model, device, options)?;
         let split = match &vetted {
             Some(device) => Split::new(&forward, device, options)?,
             None => split,
         };
         let retention = Retention::of(&forward.program, options);
-        let placement = split.placement();
+        let placement = Placement { fitted_context: *fitted_context, ..split.placement() };
+        let absent_expert_bytes = split.absent_expert_bytes();
         let cache = Cache::new(split.load()?, &forward.program, retention, context);
         let mut draft_session = None;
         if let Some((model, options)) = options.draft_model() {
@@ -118,12 +121,13 @@ impl Session {
         }
         Ok(Self {
             placement,
+            absent_expert_bytes,
             cache: cache.saving_only(forward.own_caches),
             drafts: options.drafts.clone(),
             can_draft: options.drafts.are_on(model),
             mtp_ops: forward.mtp.clone(),
             draft_session,
-            origin: Origin::new(model, options),
+            origin: Origin::new(model, options).into(),
             cache_ops: forward.cache_ops_end,
             logit_ops: forward.logit_ops_end,
             hidden_ops: forward.hidden_ops_end,
@@ -158,7 +162,8 @@ impl Session {
 
     /// What is allocated now, on the device and the host together.
     pub fn memory(&self) -> MemoryUse {
-        let own = self.cache.memory();
+        let mut own = self.cache.memory();
+        own.weights += self.absent_expert_bytes;
         let Some(draft) = self.draft_session.as_ref().map(|it| it.memory()) else { return own };
         MemoryUse::new(
             own.weights + draft.weights,
@@ -262,11 +267,7 @@ impl Session {
     }
 
     pub(crate) fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
-        let size = self.vocab_size;
-        for &token in tokens {
-            require!((token as usize) < size, "token {token} is not among the model's {size}");
-        }
-        Ok(())
+        check_vocabulary(tokens, self.vocab_size)
     }
 
     pub(crate) fn extend(&mut self, slot: usize, mut tokens: &[u32], outputs: usize) -> Result<()> {
@@ -332,8 +333,8 @@ impl Session {
         &mut self.cache
     }
 
-    pub(crate) fn origin(&self) -> &Origin {
-        &self.origin
+    pub(crate) fn origin(&self) -> Arc<Origin> {
+        Arc::clone(&self.origin)
     }
 
     pub(crate) fn vocab_size(&self) -> usize {
@@ -433,6 +434,13 @@ impl Session {
     fn shortlist_width(&self) -> usize {
         TopK::output_width(shortlist_len(self.vocab_size))
     }
+}
+
+pub(crate) fn check_vocabulary(tokens: &[u32], size: usize) -> Result<()> {
+    for &token in tokens {
+        require!((token as usize) < size, "token {token} is not among the model's {size}");
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Session {

@@ -173,7 +173,7 @@ fn measure_model(
     let context = lengths.max().unwrap_or(1);
     for (batch, ubatch) in pairs(&choices(&args.batch_size), &choices(&args.ubatch_size)) {
         for (key_type, value_type) in pairs(&args.cache_type_k, &args.cache_type_v) {
-            let mut options = args.placement.options(context, batch, ubatch);
+            let mut options = args.placement.options(model, context, batch, ubatch);
             (options.key_type, options.value_type) = (key_type, value_type);
             options.layer_types.clone_from(&args.cache_type_layers);
             let mut bench = Bench::new(model, device, &options)?;

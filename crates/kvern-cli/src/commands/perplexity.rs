@@ -59,7 +59,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let text = read_without_last_newline(&args.file)?;
     let files = args.model.open()?;
     let (model, tokenizer) = (args.rope.load(&files)?, files.tokenizer()?);
-    let options = args.session.options(DEFAULT_CONTEXT);
+    let options = args.session.options(&model, DEFAULT_CONTEXT);
     let context = options.context.unwrap_or(DEFAULT_CONTEXT);
     ensure!(context >= 3, "a chunk of {context} tokens has none to score: raise -c");
     let mut tokens = tokenizer.encode(&text, EncodeOptions::default().add_special(true));

@@ -1,11 +1,14 @@
 //! `kvern plan`: what a model and each cache type will take, before anything is loaded.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
-use kvern::{CacheType, Engine, EngineOptions};
+use kvern::{CacheType, Engine, EngineOptions, Placement};
 use serde::Serialize;
 
 use crate::flags::{Count, DraftFlags, Format, ModelFlags, RopeFlags, SessionFlags};
 use crate::output::{Table, mebibytes, note, print_json};
+use crate::start_up::log_placement;
 
 #[derive(clap::Args)]
 #[command(after_help = "Whichever of -ctk and -ctv is left out goes through every type.")]
@@ -38,31 +41,39 @@ struct Row {
     total_bytes: u64,
     bits_per_value: f64,
     longest_context: Option<usize>,
+    /// How many layers each GPU has, by its name.
+    gpu_layers: BTreeMap<String, usize>,
+    layers_with_experts_in_ram: usize,
+    resident_experts: usize,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
     let files = args.model.open_with(args.drafts.wanted())?;
     let (model, drafts) = args.drafts.load(&files, &args.model, &args.rope)?;
     let device = args.session.device()?;
-    let mut options = args.session.options(model.trained_context);
+    let mut options = args.session.options(&model, model.trained_context);
     options.drafts = drafts;
+    // As in `run`, a context that nobody asked for need not fit the GPU whole.
+    options.context = Count(args.session.ctx_size).positive();
     let (keys, values) = (args.session.cache_type_k, args.session.cache_type_v);
     let mut pairs: Vec<_> =
         CacheType::ALL.iter().map(|&ty| (keys.unwrap_or(ty), values.unwrap_or(ty))).collect();
     pairs.dedup();
 
+    let chosen = (options.key_type, options.value_type);
+    let mut chosen_placement = Placement::default();
     let mut rows = Vec::new();
     for pair in pairs {
         (options.key_type, options.value_type) = pair;
-        let plan = match args.parallel {
-            None => kvern::plan(&model, &device, &options)?,
+        let (plan, placement) = match args.parallel {
+            None => kvern::plan_with_placement(&model, &device, &options)?,
             Some(slots) => {
                 let mut sizes = EngineOptions::default();
                 sizes.slots = slots;
                 sizes.pool_tokens = Count(args.session.ctx_size).positive();
                 let mut options = options.clone();
                 options.context = None;
-                Engine::plan(&model, &device, &options, &sizes)?
+                Engine::plan_with_placement(&model, &device, &options, &sizes)?
             }
         };
         rows.push(Row {
@@ -76,7 +87,13 @@ pub fn execute(args: &Args) -> Result<()> {
             total_bytes: plan.memory.weights + plan.memory.cache + plan.memory.scratch,
             bits_per_value: plan.bits_per_value,
             longest_context: plan.longest_context,
+            gpu_layers: placement.gpus.iter().cloned().collect(),
+            layers_with_experts_in_ram: placement.layers_with_experts_in_ram,
+            resident_experts: placement.resident_experts,
         });
+        if pair == chosen {
+            chosen_placement = placement;
+        }
     }
     match (args.output, rows.as_slice()) {
         (Format::Json, [only]) => print_json(only),
@@ -85,7 +102,8 @@ pub fn execute(args: &Args) -> Result<()> {
             let (info, trained) = (device.info(), model.trained_context);
             let memory = info.memory_bytes.map_or("memory of unknown size".to_owned(), mebibytes);
             note!("model: {}, trained for {trained} tokens", model.name);
-            note!("device: {} ({}), {memory}", info.name, info.description);
+            note!("memory: {} has {memory}", info.name);
+            log_placement(&model, &device, &chosen_placement);
             print_table(&rows)
         }
     }

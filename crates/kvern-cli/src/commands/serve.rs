@@ -12,7 +12,7 @@ use kvern_server::{Server, ServerOptions};
 use crate::flags::{
     ChatFlags, Count, DraftFlags, ModelFlags, RopeFlags, SamplingFlags, SessionFlags,
 };
-use crate::output::note;
+use crate::output::{mebibytes, note};
 use crate::start_up;
 
 #[derive(clap::Args)]
@@ -68,6 +68,17 @@ struct ServerFlags {
     /// The folder in which slots are saved
     #[arg(long, value_name = "DIR")]
     slot_save_path: Option<PathBuf>,
+    /// The RAM that keeps prompts which have left the cache; -1 is no limit [default: up to 8192 with a
+    /// discrete GPU, or else 0]
+    #[arg(long, value_name = "MIB")]
+    cache_ram: Option<Count>,
+    /// A folder that keeps prompts for later runs too. Its files reveal them.
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// The most that those files take
+    #[arg(long, value_name = "MIB", requires = "cache_dir")]
+    #[arg(default_value_t = EngineOptions::default().cache_dir_bytes >> 20)]
+    cache_dir_size: u64,
     /// Answer /v1/embeddings and /embedding too
     #[arg(long, alias = "embedding")]
     embeddings: bool,
@@ -144,7 +155,12 @@ pub fn execute(args: &Args, verbose: bool) -> Result<()> {
     let mut engine_options = EngineOptions::default();
     engine_options.slots = flags.parallel.and_then(|count| count.0).unwrap_or(engine_options.slots);
     engine_options.pool_tokens = Count(args.session.ctx_size).positive();
-    let mut session_options = args.session.options(model.trained_context);
+    let bytes = |count: u64| count.saturating_mul(1 << 20);
+    engine_options.cache_ram_bytes =
+        flags.cache_ram.map(|count| count.0.map_or(u64::MAX, |it| bytes(it as u64)));
+    engine_options.cache_dir.clone_from(&flags.cache_dir);
+    engine_options.cache_dir_bytes = bytes(flags.cache_dir_size);
+    let mut session_options = args.session.options(&model, model.trained_context);
     session_options.context = None;
     session_options.drafts = drafts;
     if matches!(options.pooling, Some(Pooling::None | Pooling::Mean | Pooling::First)) {
@@ -160,6 +176,10 @@ pub fn execute(args: &Args, verbose: bool) -> Result<()> {
             start_up::log_session(&model, &device, &session_options, engine.session());
             let pool_tokens = engine.usage().pool_tokens;
             note!("slots: {}, sharing a pool of {pool_tokens} tokens", engine_options.slots);
+            if let Some(folder) = &engine_options.cache_dir {
+                let size = mebibytes(engine_options.cache_dir_bytes);
+                note!("prompts: kept in {}, within {size}", folder.display());
+            }
             Ok(engine)
         }
     };

@@ -2,6 +2,8 @@
 
 mod chat;
 mod drafts;
+mod overrides;
+mod placement;
 mod rope;
 mod sampling;
 
@@ -10,14 +12,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use kvern::{CachePlacement, CacheType, Device, DeviceChoice, ModelFiles, OpKind, SessionOptions};
+use kvern::{CacheType, Device, Model, ModelFiles, SessionOptions};
 
 pub use self::chat::{AnswerFlags, ChatFlags};
 pub use self::drafts::DraftFlags;
+pub use self::placement::PlacementFlags;
 pub use self::rope::RopeFlags;
 pub use self::sampling::SamplingFlags;
 use crate::hub::{self, Repository, Wanted};
-use crate::output::note;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -87,73 +89,6 @@ enum Switch {
     Auto,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum KvBuffer {
-    Auto,
-    Device,
-    Host,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Device")]
-pub struct PlacementFlags {
-    /// auto, cpu, gpu (which accepts a software adapter), or a name from `kvern devices`
-    #[arg(long, value_name = "DEVICE", default_value = "auto")]
-    device: DeviceChoice,
-    /// How many of the last layers run on the GPU; the output counts as one
-    #[arg(long, alias = "gpu-layers", value_name = "N", default_value = "all")]
-    n_gpu_layers: Count,
-    /// Which memory holds the cache of the GPU's layers
-    #[arg(long, value_name = "WHERE", default_value = "auto")]
-    kv_buffer: KvBuffer,
-    /// Ops to run on the CPU whatever the GPU supports, such as set_rows
-    #[arg(long, value_name = "OP,...", value_delimiter = ',')]
-    cpu_ops: Vec<OpKind>,
-    /// Accepted for llama.cpp's sake: attention is always fused
-    #[arg(long, value_name = "MODE", num_args = 0..=1, default_missing_value = "on")]
-    #[arg(value_delimiter = ',')]
-    flash_attn: Vec<Switch>,
-}
-
-impl PlacementFlags {
-    pub fn open(&self, threads: Count) -> Result<Device> {
-        if self.flash_attn.contains(&Switch::Off) {
-            note!("note: -fa off changes nothing, since attention is always fused");
-        }
-        let needs_no_gpu = self.device == DeviceChoice::Auto && self.n_gpu_layers.0 == Some(0);
-        let choice = if needs_no_gpu { &DeviceChoice::Cpu } else { &self.device };
-        Ok(Device::open(choice, threads.positive())?)
-    }
-
-    /// Options with this placement, and steps as large as `-b` and `-ub` allow and `context` needs. They
-    /// have no drafts.
-    pub fn options(
-        &self,
-        context: usize,
-        batch_size: Option<NonZeroUsize>,
-        ubatch_size: Option<NonZeroUsize>,
-    ) -> SessionOptions {
-        let mut options = SessionOptions::default();
-        options.context = Some(context);
-        if let Some(tokens) = ubatch_size {
-            options.step_tokens = tokens.get();
-            options.mixture_step_tokens = 0;
-        }
-        let limit = batch_size.map_or(context, |tokens| tokens.get().min(context));
-        options.step_tokens = options.step_tokens.min(limit);
-        options.mixture_step_tokens = options.mixture_step_tokens.min(limit);
-        options.drafts.max_tokens = Some(0);
-        options.gpu_layers = self.n_gpu_layers.0;
-        options.cpu_ops.clone_from(&self.cpu_ops);
-        options.cache_placement = match self.kv_buffer {
-            KvBuffer::Auto => CachePlacement::Auto,
-            KvBuffer::Device => CachePlacement::Device,
-            KvBuffer::Host => CachePlacement::Host,
-        };
-        options
-    }
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Cache and batches")]
 pub struct SessionFlags {
@@ -198,9 +133,9 @@ impl SessionFlags {
     }
 
     /// `default_context` stands in for a `-c` that is absent or 0.
-    pub fn options(&self, default_context: usize) -> SessionOptions {
+    pub fn options(&self, model: &Model, default_context: usize) -> SessionOptions {
         let context = Count(self.ctx_size).positive().unwrap_or(default_context);
-        let mut options = self.placement.options(context, self.batch_size, self.ubatch_size);
+        let mut options = self.placement.options(model, context, self.batch_size, self.ubatch_size);
         options.key_type = self.cache_type_k.unwrap_or_default();
         options.value_type = self.cache_type_v.unwrap_or_default();
         options.layer_types.clone_from(&self.cache_type_layers);

@@ -15,3 +15,4 @@ mod schemas;
 mod slots;
 mod structure;
 mod support;
+mod tiers;

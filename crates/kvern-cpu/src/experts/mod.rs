@@ -4,13 +4,15 @@
 //! *assignment* is a token with one of its experts, and has a row of hidden values. Work is cut by
 //! the matrices' rows as well as by expert, so it is spread evenly whatever the router chooses.
 
+mod offloaded;
 mod routing;
 
 use std::ops::Range;
 
 use kvern_formats::{Gating, Matrix, MatrixStack, Mixture};
-use kvern_ops::Experts;
+use kvern_ops::{ExpertChoice, Experts};
 
+pub use self::offloaded::Offloaded;
 use self::routing::{Assignments, Group, Routing};
 use crate::arena::{Arena, Disjoint, Needs};
 use crate::isa::{Isa, vectorized};
@@ -247,11 +249,13 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// With `choices`, only those experts count, and the shared one does not.
     fn run<S: Isa>(
         self,
         team: &mut Team<'_, S>,
         op: &Experts,
         source: Option<&[f32]>,
+        choices: Option<&[ExpertChoice]>,
         stream: &mut [f32],
     ) {
         let Self { input, mut routing, mut routed, mut shared } = self;
@@ -261,7 +265,12 @@ impl<'a> Pass<'a> {
         let row_bytes = row_bytes(mixture);
 
         let input = Activations::prepare(team, input, source.unwrap_or(stream), Some(&op.norm));
-        routing.route(team, mixture, &input, &mut routed.assignments);
+        if let Some(choices) = choices {
+            routing.take(choices, mixture.router.used, &mut routed.assignments);
+            shared = None;
+        } else {
+            routing.route(team, mixture, &input, &mut routed.assignments);
+        }
         if let Some((bank, expert)) = shared.as_mut().zip(mixture.shared.as_ref()) {
             bank.assignments.share(team, expert.router.as_ref().map(Linear::unbiased), &input);
         }
@@ -314,6 +323,6 @@ pub fn run<S: Isa>(
     let mut sources = source.into_iter().flat_map(|source| source.chunks(PASS_TOKENS * width));
     for stream in stream.chunks_mut(PASS_TOKENS * width) {
         let pass = Pass::new(&mut Arena::new(shared), &op.mixture, stream.len() / width);
-        pass.run(team, op, sources.next(), stream);
+        pass.run(team, op, sources.next(), None, stream);
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Activation, Mixture};
+use kvern_ops::ExpertChoice;
 
 use crate::arena::{Arena, Disjoint};
 use crate::isa::Isa;
@@ -12,14 +13,6 @@ use crate::team::Team;
 
 /// Fewer logits than this are searched sooner than another thread could be told of them.
 const LOGITS_WORTH_SHARING: usize = 2048;
-
-/// One of the experts that a token uses.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Choice {
-    expert: u32,
-    weight: f32,
-}
 
 /// At most [`TOKEN_CHUNK`] consecutive assignments, all to one expert.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -93,7 +86,7 @@ pub struct Routing<'a> {
     /// `[tokens, experts]`
     logits: &'a mut [f32],
     /// `[tokens, used]`
-    choices: &'a mut [Choice],
+    choices: &'a mut [ExpertChoice],
     /// `[experts]`: each expert's number of tokens, and later the place of its next assignment.
     cursors: &'a mut [usize],
 }
@@ -129,16 +122,31 @@ impl<'a> Routing<'a> {
             // SAFETY: each item takes its own token's row.
             let choices = unsafe { choices.part(token * router.used, router.used) };
             for (choice, &(expert, weight)) in choices.iter_mut().zip(&*chosen) {
-                *choice = Choice { expert: expert as u32, weight };
+                *choice = ExpertChoice { expert: expert as u32, weight };
             }
         });
         self.sort(router.used, assignments);
     }
 
+    /// Fills `assignments` with choices that another device has made.
+    pub fn take(
+        &mut self,
+        choices: &[ExpertChoice],
+        used: usize,
+        assignments: &mut Assignments<'_>,
+    ) {
+        self.choices.copy_from_slice(choices);
+        self.sort(used, assignments);
+    }
+
     /// A counting sort of the choices, by expert.
     fn sort(&mut self, used: usize, assignments: &mut Assignments<'_>) {
         self.cursors.fill(0);
-        self.choices.iter().for_each(|choice| self.cursors[choice.expert as usize] += 1);
+        let is_here = |choice: &&ExpertChoice| choice.expert != ExpertChoice::ELSEWHERE;
+        self.choices
+            .iter()
+            .filter(is_here)
+            .for_each(|choice| self.cursors[choice.expert as usize] += 1);
         let mut first = 0;
         for (expert, cursor) in self.cursors.iter_mut().enumerate() {
             let count = std::mem::replace(cursor, first);
@@ -148,7 +156,7 @@ impl<'a> Routing<'a> {
             first += count;
         }
         for (token, choices) in (0..).zip(self.choices.chunks_exact(used)) {
-            for choice in choices {
+            for choice in choices.iter().filter(is_here) {
                 let cursor = &mut self.cursors[choice.expert as usize];
                 assignments.tokens[*cursor] = token;
                 assignments.weights[*cursor] = choice.weight;

@@ -30,8 +30,9 @@ struct Router {
     const float* shared_logits;  // [tokens], or null where the shared expert's weight is 1
     const float* choice_bias;    // [experts], or null
     const float* expert_scales;  // [experts], or null
+    const u32* places;           // as in `Stack`, if the CPU computes the absent experts, or else null
     float scale;                 // the sum of a token's weights
-    u32 padding;
+    u32 resident;
 
     // A warp finds a token's first `count` slots, one for each lane. The weights need all of them.
     // Any logits give distinct experts that exist.
@@ -76,6 +77,7 @@ struct Router {
         if (lane() >= used()) score = 0.0f;
         float weight = scale * __fdividef(score, fmaxf(warp_sum(score), LEAST_SCORE_SUM));
         if (CONSTANT(has_expert_scales)) weight *= expert_scales[chosen];
+        if (CONSTANT(has_places) && places && places[chosen] >= resident) weight = 0.0f;
         return {chosen, lane() < used() ? weight : shared_logits ? sigmoid(shared_logit) : 1.0f};
     }
 };

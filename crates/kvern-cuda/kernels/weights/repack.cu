@@ -1,4 +1,4 @@
-// Rearranges rows of GGUF blocks into tiles, once, as a model loads. A warp writes a tile.
+// Rearranges rows of GGUF blocks into tiles. A warp writes a tile, and the grid is `[blocks][experts]`.
 #include <weights/gguf.cuh>
 #include <weights/tile.cuh>
 
@@ -7,8 +7,9 @@ struct Repack {
     const u8* halves[2];
     u8* tiles;
     u64 row_bytes;
+    u64 expert_bytes;  // from one expert's rows to the next one's
     WeightFormat format;
-    u32 type, block_values, block_bytes;
+    u32 type, block_shift, block_bytes;  // a block has `1 << block_shift` weights
     u32 rows[2];
     float matrix_scales[2];
     u32 rows_per_tile;  // how far each half moves on for the next row tile: 16, or 8 for two matrices
@@ -19,12 +20,13 @@ struct Repack {
 struct OwnWeights {
     const Repack& p;
     u32 row, first_column;
+    const u8 *upper, *lower;  // that row of each half
 
     DEVICE StoredWeight operator()(u32 half, u32 own_column) const {
         const u32 column = first_column + own_column;
         if (row >= p.rows[half] || column >= p.cols) return StoredWeight{};
-        const u8* block = p.halves[half] + row * p.row_bytes + u64(column / p.block_values) * p.block_bytes;
-        return read_weight(p.type, block, column % p.block_values);
+        const u8* block = (half ? lower : upper) + (column >> p.block_shift) * p.block_bytes;
+        return read_weight(p.type, block, column & ((1 << p.block_shift) - 1));
     }
 };
 
@@ -97,9 +99,11 @@ KERNEL(repack, Repack) {
     wait_for_inputs();
     const u32 index = blockIdx.x * warps() + warp(), column_tiles = divide_up(p.cols, TILE_COLUMNS);
     if (index >= p.tile_count) return;
-    u8* tile = p.tiles + u64(index) * p.format.tile_bytes;
-    const OwnWeights weights = {p, index / column_tiles * p.rows_per_tile + quad(),
-                                index % column_tiles * TILE_COLUMNS + 64 * in_quad()};
+    u8* tile = p.tiles + (u64(blockIdx.y) * p.tile_count + index) * p.format.tile_bytes;
+    const u32 row = index / column_tiles * p.rows_per_tile + quad();
+    const u64 offset = blockIdx.y * p.expert_bytes + row * p.row_bytes;
+    const OwnWeights weights = {p, row, index % column_tiles * TILE_COLUMNS + 64 * in_quad(), p.halves[0] + offset,
+                                p.halves[1] + offset};
     store_codes(p.format, weights, tile);
     if (p.format.scaling != UNSCALED) store_scales(p.format, weights, tile);
 }

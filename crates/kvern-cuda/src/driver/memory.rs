@@ -1,5 +1,6 @@
 //! Memory on the card, and host memory that the card can reach.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -122,26 +123,55 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Host memory that the card copies to at full speed.
+/// Host memory that the card copies to and from at full speed, and that kernels can use in place.
 #[derive(Debug)]
 pub(crate) struct Pinned {
     context: Arc<Context>,
     pub(super) start: *mut u8,
+    bytes: usize,
 }
 
 // SAFETY: it is plain memory that this value owns.
 unsafe impl Send for Pinned {}
 
 impl Pinned {
+    /// The size for staging copies.
     pub const BYTES: usize = 2 << 20;
 
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
-        // SAFETY: it writes one pointer.
-        let start = unsafe {
-            context
-                .fetch("to pin host memory", |start| sys::cuMemHostAlloc(start, Self::BYTES, 0))?
-        };
-        Ok(Self { context: Arc::clone(context), start: start.cast() })
+    /// It starts as zeros.
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: it writes one pointer, to so many bytes.
+        unsafe {
+            let allocate = |start| sys::cuMemHostAlloc(start, bytes.max(1), flags);
+            let start: *mut u8 = context.fetch("to pin host memory", allocate)?.cast();
+            start.write_bytes(0, bytes);
+            Ok(Self { context: Arc::clone(context), start, bytes })
+        }
+    }
+
+    /// Where kernels find it.
+    pub fn address(&self) -> Result<u64> {
+        // SAFETY: it writes one address.
+        unsafe {
+            self.context.fetch("to share host memory", |address| {
+                sys::cuMemHostGetDevicePointer_v2(address, self.start.cast(), 0)
+            })
+        }
+    }
+
+    /// The start of some of its bytes. Panics unless they lie inside.
+    pub(super) fn range(&self, bytes: &Range<usize>) -> *mut u8 {
+        assert!(bytes.start <= bytes.end && bytes.end <= self.bytes);
+        self.start.wrapping_add(bytes.start)
+    }
+
+    /// # Safety
+    ///
+    /// No copy or kernel that uses it may be queued or running while the slice lives.
+    pub unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the bytes are ours and initialised, and the caller keeps the card from them.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The CUDA driver, behind types that free what they own. Nothing else calls it.
 
+mod bulk;
 mod card;
 mod memory;
 mod module;
@@ -11,10 +12,11 @@ use std::mem::MaybeUninit;
 use cudarc::driver::sys::{self, CUresult};
 use kvern_ops::{Error, Result};
 
+pub(crate) use self::bulk::Bulk;
 pub(crate) use self::card::{Context, Traits, cards};
 pub(crate) use self::memory::{Allocation, Mapping, Pinned, Rows};
 pub(crate) use self::module::Module;
-pub(crate) use self::stream::{Graph, Stream};
+pub(crate) use self::stream::{Event, Graph, Stream};
 
 /// Turns a status into an error that says what was being done.
 fn check(doing: &str, status: CUresult) -> Result<()> {

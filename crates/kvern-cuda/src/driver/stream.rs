@@ -1,6 +1,7 @@
 //! A queue of work for the card, and recordings of it.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +21,8 @@ pub(crate) struct Stream {
 
 // SAFETY: any thread may use a stream.
 unsafe impl Send for Stream {}
+// SAFETY: so may several at once.
+unsafe impl Sync for Stream {}
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
@@ -70,6 +73,44 @@ impl Stream {
                 bytes.len(),
                 self.handle,
             )
+        })
+    }
+
+    /// Queues a copy of some bytes of pinned memory.
+    ///
+    /// # Safety
+    ///
+    /// They must stay as they are until it has finished.
+    pub unsafe fn upload_pinned(
+        &self,
+        from: &Pinned,
+        bytes: Range<usize>,
+        to: &Allocation,
+        offset: usize,
+    ) -> Result<()> {
+        let (source, target) = (from.range(&bytes), to.range(offset, bytes.len()));
+        // SAFETY: both ranges lie inside their memory, and the rest is the caller's promise.
+        self.context.call("to upload", || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(target, source.cast(), bytes.len(), self.handle)
+        })
+    }
+
+    /// The same in the other direction.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may use those bytes until it has finished.
+    pub unsafe fn download_pinned(
+        &self,
+        to: &Pinned,
+        bytes: Range<usize>,
+        from: &Allocation,
+        offset: usize,
+    ) -> Result<()> {
+        let (source, target) = (from.range(offset, bytes.len()), to.range(&bytes));
+        // SAFETY: as above.
+        self.context.call("to download", || unsafe {
+            sys::cuMemcpyDtoHAsync_v2(target.cast(), source, bytes.len(), self.handle)
         })
     }
 
@@ -218,14 +259,23 @@ impl Stream {
 
     /// Notes the time at which the work queued so far ends.
     pub fn mark(&self) -> Result<Event> {
-        const DOING: &str = "to take a time";
-        // SAFETY: the first call writes the handle that the second uses.
-        unsafe {
-            let handle = self.context.fetch(DOING, |event| sys::cuEventCreate(event, 0))?;
-            let event = Event { context: Arc::clone(&self.context), handle };
-            self.context.call(DOING, || sys::cuEventRecord(handle, self.handle))?;
-            Ok(event)
-        }
+        let event = Event::with_flags(&self.context, sys::CUevent_flags::CU_EVENT_DEFAULT)?;
+        self.signal(&event).map(|()| event)
+    }
+
+    /// Makes an event stand for the end of the work queued so far.
+    pub fn signal(&self, event: &Event) -> Result<()> {
+        // SAFETY: both exist.
+        self.context
+            .call("to queue an event", || unsafe { sys::cuEventRecord(event.handle, self.handle) })
+    }
+
+    /// Holds later work back until what an event stands for now has ended.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both exist.
+        self.context.call("to queue a wait", || unsafe {
+            sys::cuStreamWaitEvent(self.handle, event.handle, 0)
+        })
     }
 }
 
@@ -260,7 +310,29 @@ pub(crate) struct Event {
     handle: sys::CUevent,
 }
 
+// SAFETY: any thread may use an event.
+unsafe impl Send for Event {}
+
 impl Event {
+    /// One that keeps no time. Until it is first signalled, nothing waits for it.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn with_flags(context: &Arc<Context>, flags: sys::CUevent_flags) -> Result<Self> {
+        // SAFETY: it writes one handle.
+        let handle = unsafe {
+            context.fetch("to make an event", |event| sys::cuEventCreate(event, flags as u32))?
+        };
+        Ok(Self { context: Arc::clone(context), handle })
+    }
+
+    /// Waits on the host.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event exists.
+        self.context.call("while it ran a step", || unsafe { sys::cuEventSynchronize(self.handle) })
+    }
+
     /// The stream must have passed both events.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         // SAFETY: it writes one number.

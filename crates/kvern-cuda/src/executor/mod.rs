@@ -16,7 +16,7 @@ use kvern_ops::{
 use self::steps::Steps;
 use crate::Gpu;
 use crate::cache::Cache;
-use crate::driver::{Allocation, Pinned, Stream};
+use crate::driver::{Allocation, Bulk, Pinned, Stream};
 use crate::memory::Memory;
 use crate::plan::Needs;
 use crate::tables::{Shape, Tables};
@@ -28,6 +28,8 @@ pub(crate) struct CudaExecutor {
     steps: Steps,
     memory: Memory,
     readback: Pinned,
+    /// Made when pages first move in bulk.
+    bulk: Option<Bulk>,
     gpu: Arc<Gpu>,
     program: Program,
     capacity: Capacity,
@@ -43,7 +45,8 @@ impl CudaExecutor {
             memory: Memory::new(&gpu, &stream, program, needs)?,
             stream,
             steps: Steps::default(),
-            readback: Pinned::new(&gpu.context)?,
+            readback: Pinned::new(&gpu.context, Pinned::BYTES)?,
+            bulk: None,
             gpu,
             program: program.clone(),
             capacity: Capacity::default(),
@@ -148,6 +151,14 @@ impl Executor for CudaExecutor {
 
     fn read_cache_ranges(&mut self, ranges: &[CacheRange], bytes: &mut [u8]) -> Result<()> {
         self.download_ranges(ranges, bytes)
+    }
+
+    fn write_cache_pieces(&mut self, pieces: &[(CacheRange, &[u8])]) -> Result<()> {
+        self.upload_pieces(pieces)
+    }
+
+    fn read_cache_pieces(&mut self, pieces: &mut [(CacheRange, &mut [u8])]) -> Result<()> {
+        self.download_pieces(pieces)
     }
 
     fn write_cache(

@@ -1,9 +1,10 @@
-//! Moving many small ranges of the caches in few copies, as for a sequence's sinks in every head.
+//! Moving many ranges of the caches at once: small ones, such as a sequence's sinks in every head, in
+//! few copies, and whole pages on several threads.
 
 use kvern_ops::{CacheRange, Capacity, Executor, Result};
 
 use super::CudaExecutor;
-use crate::driver::{Pinned, Rows};
+use crate::driver::{Allocation, Bulk, Pinned, Rows};
 use crate::memory::Memory;
 
 impl CudaExecutor {
@@ -40,6 +41,54 @@ impl CudaExecutor {
             self.read_cache(range.cache, range.region, range.bytes.start, own)?;
         }
     }
+
+    pub(super) fn upload_pieces(&mut self, pieces: &[(CacheRange, &[u8])]) -> Result<()> {
+        let mut bulk = self.bulk.take().map_or_else(|| Bulk::new(&self.gpu.context), Ok)?;
+        let mut on_card = Vec::new();
+        for (range, bytes) in pieces {
+            match on_the_card(&self.memory, self.capacity, range, bytes.len())? {
+                Some(memory) => on_card.push((*bytes, memory, range.bytes.start)),
+                None => host_bytes(&self.memory, range, |held| held.copy_from_slice(bytes))?,
+            }
+        }
+        bulk.upload(&self.stream, on_card.into_iter())?;
+        self.bulk = Some(bulk);
+        Ok(())
+    }
+
+    pub(super) fn download_pieces(&mut self, pieces: &mut [(CacheRange, &mut [u8])]) -> Result<()> {
+        let mut bulk = self.bulk.take().map_or_else(|| Bulk::new(&self.gpu.context), Ok)?;
+        let mut on_card = Vec::new();
+        for (range, bytes) in pieces {
+            match on_the_card(&self.memory, self.capacity, range, bytes.len())? {
+                Some(memory) => on_card.push((&mut **bytes, memory, range.bytes.start)),
+                None => host_bytes(&self.memory, range, |held| bytes.copy_from_slice(held))?,
+            }
+        }
+        bulk.download(&self.stream, on_card.into_iter())?;
+        self.bulk = Some(bulk);
+        Ok(())
+    }
+}
+
+/// Checks a range that moves `len` bytes, and gives its memory if that is the card's own.
+fn on_the_card<'a>(
+    memory: &'a Memory,
+    capacity: Capacity,
+    range: &CacheRange,
+    len: usize,
+) -> Result<Option<&'a Allocation>> {
+    CacheRange::check_total(std::slice::from_ref(range), len)?;
+    let cache = memory.cache(range.cache)?;
+    range.region.check(&cache.spec.shape, capacity, range.bytes.start, len)?;
+    Ok(cache.allocation(range.region))
+}
+
+fn host_bytes(memory: &Memory, range: &CacheRange, act: impl FnOnce(&mut [u8])) -> Result<()> {
+    if let Some(host) = &memory.cache(range.cache)?.spec.host {
+        act(host.lock().slice_mut(range.region, range.bytes.start, range.bytes.len())?);
+    }
+    Ok(())
 }
 
 /// Takes the first ranges, up to one that is not in the card's own memory or that would overfill

@@ -9,6 +9,7 @@ use kvern_ops::gpu::KernelTimes;
 use super::CudaExecutor;
 use crate::driver::{Graph, Stream};
 use crate::kernel::ReadyLaunch;
+use crate::offload::Pause;
 use crate::plan;
 use crate::tables::Shape;
 
@@ -17,19 +18,25 @@ const MOST_SHAPES: usize = 128;
 /// A longer prompt takes the card more time than its launches take the host, and needs no graph.
 const GRAPH_PROMPT_TOKENS: usize = 64;
 
-/// The launches of one shape of step.
-struct Planned {
+/// Launches that are queued together, and what the host does after them.
+struct Stage {
     launches: Vec<ReadyLaunch>,
     /// Recorded when the shape comes a second time.
     graph: Option<Graph>,
+    pause: Option<Pause>,
+}
+
+/// The stages of one shape of step, by the ops that run. Beside other devices, a step has many such runs.
+#[derive(Default)]
+struct Planned {
+    runs: HashMap<Range<usize>, Vec<Stage>>,
     last_used: u64,
 }
 
-/// By the ops that run, and the shape.
 #[derive(Default)]
 pub(super) struct Steps {
-    planned: HashMap<(Range<usize>, Shape), Planned>,
-    /// Counts the steps.
+    planned: HashMap<Shape, Planned>,
+    /// Counts the runs.
     clock: u64,
 }
 
@@ -39,11 +46,16 @@ impl Steps {
         self.planned.clear();
     }
 
-    fn make_room(&mut self) {
-        if self.planned.len() >= MOST_SHAPES {
+    /// What is known of a shape, which may take the place of another.
+    fn of(&mut self, shape: Shape) -> &mut Planned {
+        if self.planned.len() >= MOST_SHAPES && !self.planned.contains_key(&shape) {
             let oldest = self.planned.values().map(|planned| planned.last_used).min();
             self.planned.retain(|_, planned| Some(planned.last_used) != oldest);
         }
+        self.clock += 1;
+        let planned = self.planned.entry(shape).or_default();
+        planned.last_used = self.clock;
+        planned
     }
 }
 
@@ -56,25 +68,35 @@ impl CudaExecutor {
     /// the ops touch must be mapped, and locked until they have finished.
     pub(super) unsafe fn queue(&mut self, ops: Range<usize>, shape: Shape) -> Result<()> {
         let Self { stream, steps, gpu, program, memory, profile, tables, .. } = self;
-        let key = (ops.clone(), shape);
-        let is_new = !steps.planned.contains_key(&key);
+        let runs = &mut steps.of(shape).runs;
+        let is_new = !runs.contains_key(&ops);
         if is_new {
-            let launches = plan::launches(program, ops.clone(), shape, memory, gpu.traits())?;
-            let launches = gpu.kernels.ready(&gpu.context, launches)?;
-            steps.make_room();
-            steps.planned.insert(key.clone(), Planned { launches, graph: None, last_used: 0 });
+            let stages = plan::stages(program, ops.clone(), shape, memory, gpu.traits())?;
+            let launches = stages.iter().flat_map(|stage| &stage.launches);
+            gpu.kernels.compile(&gpu.context, launches.map(|launch| &launch.kernel))?;
+            let ready = stages.into_iter().map(|plan::Stage { launches, pause }| {
+                Ok(Stage {
+                    launches: gpu.kernels.ready(&gpu.context, launches)?,
+                    graph: None,
+                    pause,
+                })
+            });
+            runs.insert(ops.clone(), ready.collect::<Result<_>>()?);
         }
-        steps.clock += 1;
-        let planned = steps.planned.get_mut(&key).expect("it is planned");
-        planned.last_used = steps.clock;
+        let stages = runs.get_mut(&ops).expect("it is planned");
 
         // SAFETY: the program's shapes were checked as it was built, and the batch's indices
         // against the reserved capacity. A plan checks its scratch, plans are dropped whenever
         // memory moves, and `memory` outlives the stream's work.
         unsafe {
-            match &planned.graph {
-                Some(graph) => stream.replay(graph)?,
-                None => launch_all(stream, &planned.launches, profile.as_mut())?,
+            for stage in stages.iter() {
+                match &stage.graph {
+                    Some(graph) => stream.replay(graph)?,
+                    None => launch_all(stream, &stage.launches, profile.as_mut())?,
+                }
+                if let Some((pause, offloaded)) = stage.pause.zip(memory.offloaded.as_mut()) {
+                    offloaded.act(pause, gpu, stream)?;
+                }
             }
             if tables.filled_pages > 0 {
                 let count = tables.filled_pages;
@@ -84,10 +106,12 @@ impl CudaExecutor {
             }
             // Recording comes last, so that the card works meanwhile.
             let is_short = shape.tokens - shape.short_tokens <= GRAPH_PROMPT_TOKENS;
-            let is_worth_a_graph = !is_new && is_short && !planned.launches.is_empty();
-            if is_worth_a_graph && planned.graph.is_none() && profile.is_none() {
-                planned.graph =
-                    Some(stream.record(|| launch_all(stream, &planned.launches, None))?);
+            let is_worth_graphs = !is_new && is_short && profile.is_none();
+            for stage in stages {
+                if is_worth_graphs && stage.graph.is_none() && !stage.launches.is_empty() {
+                    stage.graph =
+                        Some(stream.record(|| launch_all(stream, &stage.launches, None))?);
+                }
             }
         }
         Ok(())

@@ -27,7 +27,8 @@ impl CudaExecutor {
                 let decoding = sample(limits, depth, size.min(MOST_SEQUENCES), 1)?;
                 for batch in [prompt, decoding] {
                     let shape = Tables::default().fill(&batch);
-                    let step = plan::launches(program, ops.clone(), shape, memory, gpu.traits())?;
+                    let stages = plan::stages(program, ops.clone(), shape, memory, gpu.traits())?;
+                    let step = stages.into_iter().flat_map(|stage| stage.launches);
                     let sealing = plan::sealing_launches(
                         program,
                         ops.clone(),
@@ -36,7 +37,7 @@ impl CudaExecutor {
                         memory,
                         gpu.traits(),
                     )?;
-                    kernels.extend(step.into_iter().chain(sealing).map(|launch| launch.kernel));
+                    kernels.extend(step.chain(sealing).map(|launch| launch.kernel));
                 }
             }
         }

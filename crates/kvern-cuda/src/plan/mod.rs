@@ -26,6 +26,7 @@ use kvern_ops::{BufferId, EmbedNgrams, Error, Feature, Op, OpView, Program, Resu
 use self::append::NormedAppend;
 use self::delta_step::DeltaStep;
 use self::experts::ExpertsOp;
+pub(crate) use self::experts::routed_sources;
 use self::normalize::NormChain;
 use self::product::ProductOp;
 #[cfg(test)]
@@ -40,6 +41,7 @@ use crate::constants::{Constant, Constants};
 use crate::driver::Traits;
 use crate::kernel::Launch;
 use crate::memory::Memory;
+use crate::offload::{Pause, Sizes};
 use crate::source::Source;
 use crate::tables::{Shape, Table, Tables};
 
@@ -60,6 +62,7 @@ const FEATURES: &[Feature] = &[
     Feature::NormRuns,
     Feature::Dilation,
     Feature::SparseAttention,
+    Feature::Offload,
 ];
 
 /// What some ops need on the card, beside their buffers and caches.
@@ -69,6 +72,7 @@ pub(crate) struct Needs {
     pub constants: Constants,
     pub work_bytes: usize,
     pub spare_bytes: usize,
+    pub offload: Sizes,
 }
 
 impl Needs {
@@ -84,6 +88,7 @@ impl Needs {
             constants: Constants::default(),
             work_bytes: 0,
             spare_bytes: 0,
+            offload: Sizes::default(),
         };
         limit("tokens in a step", program.limits().tokens, MOST_BLOCKS)?;
         for op in ops {
@@ -125,7 +130,12 @@ impl Needs {
     pub fn bytes(&self, program: &Program) -> usize {
         let weights: usize = self.sources.iter().map(Source::bytes).sum();
         let fixed = Tables::usual_bytes(program) + 4 * COUNTERS;
-        weights + self.constants.bytes + self.work_bytes + self.spare_bytes + fixed
+        weights
+            + self.constants.bytes
+            + self.work_bytes
+            + self.spare_bytes
+            + self.offload.card_bytes()
+            + fixed
     }
 
     fn add_floats<'a>(&mut self, arrays: impl IntoIterator<Item = &'a Arc<[f32]>>) {
@@ -156,16 +166,22 @@ fn limit(what: &str, count: usize, most: usize) -> Result<()> {
     Err(Error::Unsupported(format!("CUDA takes at most {most} {what} on this card, not {count}")))
 }
 
-/// The launches of some of a program's ops.
-pub(crate) fn launches(
+/// Launches that are queued together, and what the host does after them.
+pub(crate) struct Stage {
+    pub launches: Vec<Launch>,
+    pub pause: Option<Pause>,
+}
+
+/// The launches of some of a program's ops. They are one stage, unless experts lie in RAM.
+pub(crate) fn stages(
     program: &Program,
     ops: Range<usize>,
     shape: Shape,
     memory: &Memory,
     traits: Traits,
-) -> Result<Vec<Launch>> {
-    let ops = &program.ops()[ops];
-    let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
+) -> Result<Vec<Stage>> {
+    let mut step = Step::new(program, ops, shape, memory, traits);
+    let ops = step.ops;
     while let Some(op) = ops.get(step.index) {
         if shape.has_short_spans()
             && let Some(fused) = DeltaStep::find(&ops[step.index..])
@@ -209,7 +225,8 @@ pub(crate) fn launches(
         }
         step.index += 1;
     }
-    Ok(step.launches)
+    step.stages.push(Stage { launches: step.launches, pause: None });
+    Ok(step.stages)
 }
 
 /// The launches that follow those, if `count` segments have filled the open pages of their slots.
@@ -221,8 +238,7 @@ pub(crate) fn sealing_launches(
     memory: &Memory,
     traits: Traits,
 ) -> Result<Vec<Launch>> {
-    let ops = &program.ops()[ops];
-    let mut step = Step { program, ops, index: 0, shape, memory, traits, launches: Vec::new() };
+    let mut step = Step::new(program, ops, shape, memory, traits);
     step.seal_open_pages(count)?;
     Ok(step.launches)
 }
@@ -231,15 +247,39 @@ pub(crate) fn sealing_launches(
 struct Step<'a> {
     program: &'a Program,
     ops: &'a [Op],
+    /// Where those start in the program.
+    first_op: usize,
     /// The op that is being planned.
     index: usize,
     shape: Shape,
     memory: &'a Memory,
     traits: Traits,
+    /// Those that have ended, and the launches of the next.
+    stages: Vec<Stage>,
     launches: Vec<Launch>,
 }
 
+impl<'a> Step<'a> {
+    fn new(
+        program: &'a Program,
+        ops: Range<usize>,
+        shape: Shape,
+        memory: &'a Memory,
+        traits: Traits,
+    ) -> Self {
+        let (first_op, ops) = (ops.start, &program.ops()[ops]);
+        let (stages, launches) = (Vec::new(), Vec::new());
+        Self { program, ops, first_op, index: 0, shape, memory, traits, stages, launches }
+    }
+}
+
 impl Step<'_> {
+    /// Ends a stage.
+    fn pause(&mut self, pause: Pause) {
+        self.stages
+            .push(Stage { launches: std::mem::take(&mut self.launches), pause: Some(pause) });
+    }
+
     fn previous_op(&self) -> Option<&Op> {
         self.ops[..self.index].last()
     }

@@ -125,6 +125,21 @@ impl Step<'_> {
         self.push(kernel.launch([self.rows(op.input), 1, 1], shared_bytes, parameters));
     }
 
+    /// Adds rows that lie at an address to those of a buffer.
+    pub(super) fn add_rows(&mut self, rows: u64, target: BufferId) {
+        let (kernel, width) = (Kernel::new("elementwise", 8), self.width(target));
+        let parameters = ElementwiseParameters {
+            buffers: [rows, 0, self.buffer(target), self.buffer(target)],
+            input_width: width as u32,
+            width: width as u32,
+            columns: [0, width as u32, 0, 1],
+            activation: activation_code(Activation::Identity) as u32,
+            scale: 1.0,
+        };
+        let grid = [self.rows(target), width.div_ceil(kernel.threads), 1];
+        self.push(kernel.launch(grid, 0, parameters));
+    }
+
     pub(super) fn elementwise(&mut self, op: &Elementwise) {
         let (kernel, width) = (Kernel::new("elementwise", 8), self.width(op.output));
         let Columns { offset, run, step, repeats, .. } =

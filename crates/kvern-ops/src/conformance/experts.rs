@@ -11,7 +11,7 @@ use super::matmul::{DENSE_ERROR, QUANTISED_ERROR};
 use super::{Case, Check};
 use crate::random::Random;
 use crate::reference::{normalise, router_logits};
-use crate::{Backend, Experts, Limits, OpKind, Program, Reference, Rows};
+use crate::{Backend, Experts, Limits, Offload, OpKind, Program, Reference, Rows};
 
 /// The errors of the gate, up and down products meet in each result.
 const PRODUCTS: f64 = 3.0;
@@ -65,6 +65,8 @@ struct Scenario {
     form: Form,
     data: Data,
     has_output: bool,
+    /// How many experts the device holds, if not all. The reference computes the others.
+    resident: Option<usize>,
 }
 
 const BASE: Scenario = Scenario {
@@ -77,6 +79,7 @@ const BASE: Scenario = Scenario {
     form: Form::Plain,
     data: Data::Normal,
     has_output: false,
+    resident: None,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -136,13 +139,36 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
+/// The cases for a backend that can leave experts in RAM: a lone token, a few, enough to be sorted,
+/// and so many that the experts come to the device.
+pub fn offload_cases() -> Vec<Case> {
+    let narrow = Scenario { ty: WeightType::Q8_0, experts: 9, width: 160, hidden: 96, ..BASE };
+    let mut scenarios = Vec::new();
+    for tokens in [1, 3, 20, 70] {
+        let narrow = Scenario { tokens, resident: Some(4), ..narrow };
+        scenarios.extend([
+            Scenario { form: Form::FusedShared, ..narrow },
+            Scenario { form: Form::Biased, has_output: true, resident: Some(0), ..narrow },
+            Scenario { form: Form::Sigmoid, resident: Some(8), ..narrow },
+            Scenario { form: Form::Mixed, ty: BASE.ty, width: 256, hidden: 256, ..narrow },
+        ]);
+    }
+    scenarios.push(Scenario { tokens: 4, data: Data::NotFinite, resident: Some(2), ..narrow });
+    scenarios.push(Scenario { tokens: 5, data: Data::Empty, resident: Some(2), ..narrow });
+    let scaled = Scenario { ty: WeightType::Nvfp4, resident: Some(2), ..BASE };
+    scenarios.push(Scenario { tokens: 40, ..scaled });
+    scenarios.into_iter().map(Scenario::case).collect()
+}
+
 impl Scenario {
     fn case(self) -> Case {
-        let Self { ty, tokens, experts, used, width, hidden, form, data, has_output } = self;
+        let Self { ty, tokens, experts, used, width, hidden, form, data, has_output, resident } =
+            self;
         let mut name = format!(
             "type={ty},tokens={tokens},experts={experts},used={used},width={width},hidden={hidden},form={form:?},data={data:?}"
         );
         name.extend(has_output.then_some(",output=true"));
+        name.extend(resident.map(|count| format!(",resident={count}")));
         Case::new(OpKind::Experts, name, move |backend| self.check(backend))
     }
 
@@ -172,6 +198,8 @@ impl Scenario {
         if self.has_output {
             op = op.with_output(program.add_buffer(rows, self.width)?);
         }
+        let host = Arc::new(Reference::default());
+        op.offload = self.resident.map(|resident| Offload { resident, host });
         let target = op.target();
         program.push(op)?;
         let batch = plain_batch(&vec![0; self.tokens], 0)?;

@@ -20,6 +20,8 @@ mod vectors;
 use std::fmt;
 
 #[doc(hidden)]
+pub use experts::offload_cases;
+#[doc(hidden)]
 pub use model_ops::{CHECK_LIMITS, Mismatch, kernel_signature, mismatches};
 pub use recurrent::other_head_size_cases;
 pub use vectors::vector_cases;

@@ -6,7 +6,7 @@ use kvern_formats::{Gating, Matrix, Mixture, Norm, Router, RoutingRule};
 
 use super::definition::{Definition, check_distinct, used_features};
 use crate::error::require;
-use crate::{BufferId, CacheId, Feature, OpKind, Program, Result};
+use crate::{BufferId, CacheId, Feature, Offload, OpKind, Program, Result};
 
 /// `stream += mixture(norm(stream))`, in place, or `output = mixture(norm(stream))`.
 ///
@@ -23,12 +23,15 @@ pub struct Experts {
     pub mixture: Arc<Mixture>,
     /// `[rows, width]`. With it, the stream is only read.
     pub output: Option<BufferId>,
+    /// With it, the device holds only some of the routed experts.
+    #[doc(hidden)]
+    pub offload: Option<Offload>,
 }
 
 impl Experts {
     /// Names the operands.
     pub fn new(stream: BufferId, norm: Norm, mixture: impl Into<Arc<Mixture>>) -> Self {
-        Self { stream, norm, mixture: mixture.into(), output: None }
+        Self { stream, norm, mixture: mixture.into(), output: None, offload: None }
     }
 
     /// Sets [`Self::output`].
@@ -57,7 +60,13 @@ impl<'a> Definition<'a> for &'a Experts {
     }
 
     fn matrices(self) -> Vec<&'a Matrix> {
-        self.mixture.matrices().collect()
+        let Some(offload) = &self.offload else { return self.mixture.matrices().collect() };
+        // The first experts stand for those that the device holds.
+        let Mixture { router, gate, up, down, shared, .. } = &*self.mixture;
+        let held = [gate, up, down].into_iter().flat_map(|it| &it.matrices()[..offload.resident]);
+        let shared =
+            shared.iter().flat_map(|it| [&it.gate, &it.up, &it.down].into_iter().chain(&it.router));
+        [&router.matrix].into_iter().chain(held).chain(shared).collect()
     }
 
     fn cache(self) -> Option<CacheId> {
@@ -68,6 +77,7 @@ impl<'a> Definition<'a> for &'a Experts {
         used_features([
             (Feature::ExpertScales, self.mixture.router.expert_scales.is_some()),
             (Feature::ExpertsOutput, self.output.is_some()),
+            (Feature::Offload, self.offload.is_some()),
         ])
     }
 
@@ -88,6 +98,9 @@ impl<'a> Definition<'a> for &'a Experts {
         let experts = mixture.experts();
         for count in stacks.map(|stack| stack.matrices().len()) {
             require!(count == experts, "the router has {experts} experts, but a stack {count}");
+        }
+        if let Some(Offload { resident, .. }) = self.offload {
+            require!(resident < experts, "{resident} of {experts} experts leave none in RAM");
         }
         check_expert(stacks.map(|stack| &stack.matrices()[0]), width)?;
         if let Some(shared) = &mixture.shared {

@@ -3,11 +3,11 @@
 use kvern_formats::{Activation, Gating, Mixture, Router};
 
 use super::{Linear, Step, Table, biased_product, combine, normalised, product};
-use crate::Experts;
+use crate::{ExpertChoice, Experts, HostExperts, Reference, Result};
 
 impl Step<'_> {
-    pub(super) fn experts(&mut self, op @ Experts { stream, norm, mixture, output }: &Experts) {
-        let Mixture { router, gate, up, down, gating, shared, .. } = &**mixture;
+    pub(super) fn experts(&mut self, op @ Experts { stream, norm, mixture, output, .. }: &Experts) {
+        let Mixture { router, gating, shared, .. } = &**mixture;
         let mut rows = self.load(*stream);
         let inputs = normalised(rows.clone(), Some(norm));
         if output.is_some() {
@@ -30,11 +30,7 @@ impl Step<'_> {
             chosen.iter().for_each(|&(index, weight)| users[index].push((token, weight)));
         }
         for (index, users) in users.iter().enumerate().filter(|(_, users)| !users.is_empty()) {
-            let linears = [gate, up, down].map(|stack| {
-                let bias = stack.bias().map(|bias| &bias[index * stack.rows()..][..stack.rows()]);
-                (&stack.matrices()[index], bias)
-            });
-            add_expert(linears, users);
+            add_expert(routed_expert(mixture, index), users);
         }
 
         if let Some(shared) = shared {
@@ -50,6 +46,39 @@ impl Step<'_> {
         }
         self.store(op.target(), rows);
     }
+}
+
+impl HostExperts for Reference {
+    fn compute(
+        &self,
+        op: &Experts,
+        input: &[f32],
+        choices: &[ExpertChoice],
+        output: &mut [f32],
+    ) -> Result<()> {
+        let mixture = &*op.mixture;
+        output.fill(0.0);
+        let rows = input.chunks(mixture.width()).zip(output.chunks_mut(mixture.width()));
+        for ((input, output), choices) in rows.zip(choices.chunks(mixture.router.used)) {
+            let input = normalised(vec![input.to_vec()], Some(&op.norm));
+            for choice in choices.iter().filter(|it| it.expert != ExpertChoice::ELSEWHERE) {
+                let linears = routed_expert(mixture, choice.expert as usize);
+                let result = &expert(linears, mixture.gating, &input)[0];
+                output
+                    .iter_mut()
+                    .zip(result)
+                    .for_each(|(sum, value)| *sum += choice.weight * value);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn routed_expert(mixture: &Mixture, index: usize) -> [Linear<'_>; 3] {
+    [&mixture.gate, &mixture.up, &mixture.down].map(|stack| {
+        let bias = stack.bias().map(|bias| &bias[index * stack.rows()..][..stack.rows()]);
+        (&stack.matrices()[index], bias)
+    })
 }
 
 /// `[rows][experts]`, of inputs that have been normalised.

@@ -8,14 +8,15 @@ mod recurrent;
 mod streams;
 
 use std::ops::{Add, Mul, Range};
+use std::sync::Arc;
 
 use kvern_formats::{Matrix, Norm};
 
 pub(crate) use self::experts::router_logits;
 use crate::{
     Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed, Executor,
-    GatedProject, HostExecutor, HostKernels, HostState, Normalize, Op, Program, Project, Result,
-    Rotate, Target, TopK,
+    GatedProject, HostExecutor, HostExperts, HostKernels, HostState, Normalize, Op, Program,
+    Project, Result, Rotate, Target, TopK,
 };
 
 /// The backend that all others are tested against. It sums in `f64`.
@@ -47,6 +48,10 @@ impl Backend for Reference {
 
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>> {
         Ok(Box::new(HostExecutor::new(program, |_| Ok(Definitions))?))
+    }
+
+    fn host_experts(&self) -> Option<Arc<dyn HostExperts>> {
+        Some(Arc::new(Self::default()))
     }
 }
 

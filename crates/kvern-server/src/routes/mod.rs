@@ -12,6 +12,7 @@ mod openai;
 mod page;
 mod rerank;
 mod responses;
+mod routers;
 mod slots;
 mod text;
 mod text_completion;
@@ -29,7 +30,7 @@ use crate::{access, error, log};
 pub fn router(frontend: Arc<Frontend>) -> Router {
     let routes = [
         (&["/"][..], get(page::get)),
-        (&["/health", "/v1/health"], get(info::health)),
+        (&["/health", "/v1/health", "/health_generate"], get(info::health)),
         (&["/props"], get(info::props)),
         (&["/models", "/v1/models"], get(info::models)),
         (&["/v1/models/{*id}"], get(info::model)),
@@ -54,6 +55,15 @@ pub fn router(frontend: Arc<Frontend>) -> Router {
         (&["/embedding", "/embeddings"], post(embeddings::native)),
         (&["/v1/embeddings"], post(embeddings::openai)),
         (&["/rerank", "/reranking", "/v1/rerank", "/v1/reranking"], post(rerank::post)),
+        (&["/v1/chat/completions/render"], post(routers::render_chat)),
+        (&["/v1/messages/render"], post(routers::render_messages)),
+        (&["/v1/responses/render"], post(routers::render_response)),
+        (&["/v1/completions/render"], post(routers::render_completion)),
+        (&["/get_load"], get(routers::load)),
+        (
+            &["/get_model_info", "/get_server_info", "/model_info", "/server_info"],
+            get(routers::describe),
+        ),
     ];
     let mut router = Router::new();
     for (paths, route) in routes {

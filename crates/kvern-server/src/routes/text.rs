@@ -85,7 +85,7 @@ pub async fn count_tokens(Ready(app): Ready, body: Body) -> Result<Output> {
     .await
 }
 
-async fn answer(
+pub async fn answer(
     app: Arc<App>,
     body: Body,
     route: fn(&App, &Object<'_>) -> Result<Output>,

@@ -9,7 +9,7 @@ mod lost_work;
 use std::path::{Path, PathBuf};
 
 use kvern::{
-    CacheType, Device, DeviceChoice, Error, Generator, ModelFiles, Result, Sampler, SamplerOptions,
+    CacheType, Device, DeviceChoice, Generator, ModelFiles, Result, Sampler, SamplerOptions,
     Session, SessionOptions,
 };
 use kvern_wgpu::emulator;
@@ -76,10 +76,9 @@ fn the_stack_of_an_iphones_background_thread_is_enough() {
 
 #[test]
 #[ignore = "needs the Metal emulator"]
-fn a_model_past_the_working_set_is_refused() {
+fn a_model_past_the_working_set_goes_to_the_cpu() {
     emulator::pose_as_hardware("any");
     emulator::set_working_set(1 << 20);
-    let refusal = session("qwen3", &metal(), CacheType::Kv4);
-    let Err(Error::DoesNotFit(shortage)) = refusal else { panic!("{refusal:?}") };
-    assert_eq!(shortage.available, 1 << 20);
+    let session = session("qwen3", &metal(), CacheType::Kv4).unwrap();
+    assert_eq!(session.placement().gpu_layers, 0);
 }

@@ -6,7 +6,7 @@ use kvern_formats::{BLOCK_TOKENS, Encoding, PAGE_BLOCKS, PAGE_TOKENS, PageLayout
 use kvern_ops::{CacheId, CacheShape, Region};
 
 use super::sequence::{Sequence, seen_pages};
-use super::{Cache, Outline};
+use super::{Layout, Outline};
 use crate::CacheType;
 
 /// The saved items of one region of one cache.
@@ -18,6 +18,14 @@ pub(super) struct Array {
     is_window: bool,
     /// Of a page, where it starts. Of a state, how many tokens it has seen.
     pub positions: Vec<usize>,
+}
+
+/// What of a sequence has the numbers of an array's items.
+#[derive(Clone, Copy)]
+pub(super) enum Table {
+    Pages,
+    WindowPages,
+    States,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +48,7 @@ impl Outline {
     }
 }
 
-impl Cache {
+impl Layout {
     /// The entries of the window's page table that are saved, in ascending order.
     pub(super) fn saved_window_pages(&self, outline: &Outline) -> Vec<usize> {
         let Some(window) = self.retention.window else { return Vec::new() };
@@ -96,6 +104,14 @@ impl Cache {
 }
 
 impl Array {
+    pub fn table(&self) -> Table {
+        match self.items {
+            Items::States => Table::States,
+            Items::Pages(_) if self.is_window => Table::WindowPages,
+            Items::Pages(_) | Items::IndexPages => Table::Pages,
+        }
+    }
+
     /// Where a sequence has these items, as runs of neighbours: each run's first item and length.
     pub fn runs(&self, sequence: &Sequence) -> Vec<(usize, usize)> {
         /// Enough to spare a GPU most of its waits, and a small buffer on the host.

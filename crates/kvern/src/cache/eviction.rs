@@ -12,6 +12,9 @@ use kvern_formats::PAGE_TOKENS;
 use super::Cache;
 use crate::{Error, Result};
 
+/// Pages reach the tiers faster several at a time, so a few more than are needed leave with them.
+const PAGES_EVICTED_AHEAD: usize = 8;
+
 impl Cache {
     /// Limits the pages of [`kvern_ops::PagePool::Full`], and sizes the prefix tree to match.
     pub fn limit_pool(&mut self, pages: usize) {
@@ -29,6 +32,12 @@ impl Cache {
     /// How many pages have a holder.
     pub fn taken_pages(&self) -> usize {
         self.pool.taken_pages()
+    }
+
+    /// About how many of those cannot be evicted. A shared one may count more than once.
+    pub fn busy_page_count(&self) -> usize {
+        let busy = self.sequences.iter().filter(|sequence| sequence.retired_at.is_none());
+        busy.map(|sequence| sequence.pages.len()).sum::<usize>().min(self.taken_pages())
     }
 
     fn page_limit(&self) -> usize {
@@ -93,7 +102,16 @@ impl Cache {
         if !self.could_take(missing) {
             return Err(Error::PoolFull);
         }
-        while self.taken_pages() + missing > self.page_limit() && self.evict_oldest() {}
+        let is_short =
+            |cache: &Self, more| cache.taken_pages() + missing + more > cache.page_limit();
+        if is_short(self, 0) {
+            let ahead = if self.tiers.is_some() {
+                PAGES_EVICTED_AHEAD.min(self.page_limit() / 64)
+            } else {
+                0
+            };
+            while is_short(self, ahead) && self.evict_oldest() {}
+        }
         self.retry_evicting(|cache| cache.reserve(slot, length))
     }
 

@@ -9,6 +9,7 @@
 //! | `sharing.rs` | Reusing what other sequences have computed: publish and adopt |
 //! | `eviction.rs` | Making room, within the pool's limit and the device's memory |
 //! | `snapshot.rs` | A sequence as bytes: export and import |
+//! | `tiers/` | Keeping what is evicted, in RAM and on disk: store and load |
 
 mod arrays;
 mod eviction;
@@ -20,6 +21,7 @@ mod sharing;
 mod slot_rows;
 mod snapshot;
 mod step;
+mod tiers;
 
 use kvern_ops::{Batch, CacheShape, Executor, MemoryUse, Program};
 
@@ -28,22 +30,32 @@ use self::prefixes::PrefixTree;
 pub(crate) use self::retention::Retention;
 use self::sequence::Sequence;
 pub(crate) use self::sequence::page_start;
-pub(crate) use self::snapshot::Outline;
+pub(crate) use self::snapshot::{Outline, Snapshot};
 use self::step::Pending;
+use self::tiers::Tiers;
+pub(crate) use self::tiers::{Folder, Load};
 use crate::Result;
 
-pub(crate) struct Cache {
-    executor: Box<dyn Executor>,
+/// All that decides which bytes a sequence has in the executor's caches.
+#[derive(Clone)]
+pub(crate) struct Layout {
     /// One for each of the program's caches.
     shapes: Vec<CacheShape>,
     /// How many of those a snapshot holds. The rest are an MTP block's, and serve only drafts.
     saved_caches: usize,
+    retention: Retention,
+}
+
+pub(crate) struct Cache {
+    executor: Box<dyn Executor>,
+    layout: Layout,
     retention: Retention,
     pool: Pool,
     /// By slot.
     sequences: Vec<Sequence>,
     /// It stays empty unless sequences are published.
     prefixes: PrefixTree,
+    tiers: Option<Tiers>,
     /// The step that is being put together, or that has been computed but not committed.
     batch: Batch,
     pending: Vec<Pending>,
@@ -61,8 +73,12 @@ impl Cache {
     ) -> Self {
         Self {
             executor,
-            shapes: program.caches().iter().map(|cache| cache.shape).collect(),
-            saved_caches: program.caches().len(),
+            layout: Layout {
+                shapes: program.caches().iter().map(|cache| cache.shape).collect(),
+                saved_caches: program.caches().len(),
+                retention,
+            },
+            tiers: None,
             retention,
             pool: Pool::new(retention.capacity(context), retention.draft_states),
             sequences: Vec::new(),
@@ -75,7 +91,7 @@ impl Cache {
 
     /// The same, whose snapshots hold only the program's first `count` caches.
     pub fn saving_only(self, count: usize) -> Self {
-        Self { saved_caches: count, ..self }
+        Self { layout: Layout { saved_caches: count, ..self.layout }, ..self }
     }
 
     /// For reading a step's results, and for waiting.
@@ -88,7 +104,11 @@ impl Cache {
     }
 
     pub fn shapes(&self) -> &[CacheShape] {
-        &self.shapes
+        &self.layout.shapes
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
     pub fn retention(&self) -> &Retention {
@@ -127,6 +147,11 @@ impl Cache {
     /// How many of a prompt's tokens a sequence can go on from.
     pub fn reusable(&self, slot: usize, prompt: &[u32]) -> usize {
         self.sequences[slot].reusable(&self.retention, prompt)
+    }
+
+    /// Leaves a sequence with nothing.
+    pub fn empty(&mut self, slot: usize) {
+        self.rewind(slot, 0);
     }
 
     /// Shortens a sequence to [`Self::exact_prefix`], and returns that. Pages that were reserved

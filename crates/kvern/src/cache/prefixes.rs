@@ -3,7 +3,8 @@
 //! The tree is one more holder of those pages, so they outlast their sequence, and any sequence with
 //! the same prefix can read them in place. A full page is never written again.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::time::SystemTime;
 
 use kvern_formats::PAGE_TOKENS;
 use kvern_ops::{Batch, PagePool};
@@ -11,6 +12,7 @@ use kvern_ops::{Batch, PagePool};
 use super::pool::Pool;
 use super::retention::Retention;
 use super::sequence::{Checkpoint, Sequence, seen_pages};
+use super::tiers::{Entry, Key, Rank};
 
 type NodeId = u64;
 /// The parent of the first pages.
@@ -27,6 +29,23 @@ struct Node {
     sinks: Vec<u8>,
     checkpoint: Option<NodeCheckpoint>,
     last_used: u64,
+    /// Its name in the tiers, how it ranks there, and whether it has been offered to the disk.
+    key: Key,
+    rank: Rank,
+    is_offered: bool,
+}
+
+impl Node {
+    fn entry(&self) -> (Entry, Rank) {
+        let sinks = self.sinks.clone();
+        (Entry { key: self.key, page: self.page, sinks, ..Entry::default() }, self.rank)
+    }
+
+    fn checkpoint_entry(&self) -> Option<(Entry, Rank)> {
+        let NodeCheckpoint { window_pages, state, .. } = self.checkpoint.as_ref()?;
+        let (key, window_pages) = (self.key.checkpoint(), window_pages.clone());
+        Some((Entry { key, window_pages, state: *state, ..Entry::default() }, self.rank))
+    }
 }
 
 /// What windowed and recurrent layers need in order to go on from the end of a node.
@@ -69,6 +88,12 @@ pub(super) struct PrefixTree {
     max_checkpoints: usize,
     /// Counts events. It gives the times of use, and the ids.
     clock: u64,
+    /// Where there are tiers, the key that first pages follow.
+    pub root: Option<Key>,
+    /// What has then left the tree, and is not stored yet. Its bytes are still in the pool.
+    pub departures: Vec<(Entry, Rank)>,
+    /// The nodes that wait for the disk, and whether it is their checkpoint that does.
+    unwritten: VecDeque<(NodeId, bool)>,
 }
 
 impl PrefixTree {
@@ -116,6 +141,41 @@ impl PrefixTree {
 
     pub fn pages(&self, found: &Match) -> impl Iterator<Item = u32> {
         found.path.iter().filter_map(|id| self.nodes[id].page)
+    }
+
+    /// Of all the pages that match, whether or not a sequence could go on from them.
+    pub fn pages_and_sinks(&self, tokens: &[u32]) -> (Vec<u32>, Vec<u8>) {
+        let found = self.find(tokens, false);
+        let sinks = self.first_page(&found).map(|(_, sinks)| sinks.to_vec());
+        (self.pages(&found).collect(), sinks.unwrap_or_default())
+    }
+
+    /// Queues the pages and checkpoints of these tokens for the disk, and returns the keys and ranks of them all.
+    pub fn queue_unwritten(&mut self, tokens: &[u32]) -> Vec<(Key, Rank)> {
+        let mut all = Vec::new();
+        for id in self.walk(tokens) {
+            let node = self.nodes.get_mut(&id).expect("it is on the path");
+            all.push((node.key, node.rank));
+            if !std::mem::replace(&mut node.is_offered, true) {
+                self.unwritten.push_back((id, false));
+            }
+            if node.checkpoint.is_some() {
+                all.push((node.key.checkpoint(), node.rank));
+                self.unwritten.push_back((id, true));
+            }
+        }
+        all
+    }
+
+    pub fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
+    pub fn next_unwritten(&mut self) -> Option<(Entry, Rank)> {
+        std::iter::from_fn(|| self.unwritten.pop_front()).find_map(|(id, is_checkpoint)| {
+            let node = self.nodes.get(&id)?;
+            if is_checkpoint { node.checkpoint_entry() } else { Some(node.entry()) }
+        })
     }
 
     /// Makes an empty sequence one more holder of what was found.
@@ -188,6 +248,7 @@ impl PrefixTree {
     pub fn remove(&mut self, pool: &mut Pool, leaf: NodeId) {
         self.remove_checkpoint(pool, leaf);
         let node = self.nodes.remove(&leaf).expect("the leaf is in the tree");
+        self.departures.extend(self.root.map(|_| node.entry()));
         self.by_parent.remove(&(node.parent, node.tokens));
         self.leaves.remove(&(node.last_used, leaf));
         if let Some(parent) = self.nodes.get_mut(&node.parent) {
@@ -199,13 +260,20 @@ impl PrefixTree {
         pool.release_pages(PagePool::Full, node.page.into_iter());
     }
 
-    /// Removes the pages of these tokens, back to where another text branches off.
-    pub fn remove_branch(&mut self, tokens: &[u32], pool: &mut Pool) {
-        for node in self.walk(tokens).into_iter().rev() {
-            if self.nodes[&node].children == 0 {
-                self.remove(pool, node);
+    /// Removes the pages of these tokens, back to where another text branches off. They are no departures,
+    /// and it returns the keys that they could have in the tiers.
+    pub fn remove_branch(&mut self, tokens: &[u32], pool: &mut Pool) -> Vec<Key> {
+        let mut keys = Vec::new();
+        for id in self.walk(tokens).into_iter().rev() {
+            let Node { children, key, .. } = self.nodes[&id];
+            if children == 0 {
+                self.remove(pool, id);
+                keys.extend(self.root.iter().flat_map(|_| [key, key.checkpoint()]));
             }
         }
+        let removed = HashSet::<&Key>::from_iter(&keys);
+        self.departures.retain(|(entry, _)| !removed.contains(&entry.key));
+        keys
     }
 
     fn node(&mut self, id: NodeId) -> &mut Node {
@@ -224,8 +292,19 @@ impl PrefixTree {
             node.children += 1;
             self.leaves.remove(&(node.last_used, parent));
         }
-        let node =
-            Node { parent, tokens, children: 0, page, sinks, checkpoint: None, last_used: id };
+        let before = self.root.map(|root| self.nodes.get(&parent).map_or(root, |node| node.key));
+        let node = Node {
+            parent,
+            tokens,
+            children: 0,
+            page,
+            sinks,
+            checkpoint: None,
+            last_used: id,
+            key: before.map(|key| key.next_page(&tokens)).unwrap_or_default(),
+            rank: Rank::LOWEST,
+            is_offered: false,
+        };
         self.nodes.insert(id, node);
         self.by_parent.insert((parent, tokens), id);
         self.leaves.insert((id, id));
@@ -234,9 +313,10 @@ impl PrefixTree {
 
     /// Records a use of some nodes.
     fn touch(&mut self, path: &[NodeId]) {
-        let now = self.tick();
-        for &id in path {
+        let (now, time) = (self.tick(), SystemTime::now());
+        for (page, &id) in path.iter().enumerate() {
             let node = self.node(id);
+            node.rank = Rank::new(time, page);
             let before = std::mem::replace(&mut node.last_used, now);
             if node.children == 0 {
                 self.leaves.remove(&(before, id));
@@ -255,6 +335,7 @@ impl PrefixTree {
     }
 
     fn remove_checkpoint(&mut self, pool: &mut Pool, id: NodeId) {
+        self.departures.extend(self.root.and_then(|_| self.nodes[&id].checkpoint_entry()));
         if let Some(checkpoint) = self.node(id).checkpoint.take() {
             self.checkpoints.remove(&(checkpoint.last_used, id));
             pool.release_pages(PagePool::Window, checkpoint.window_pages.into_iter());

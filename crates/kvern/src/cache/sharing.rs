@@ -37,12 +37,17 @@ impl Cache {
         let sequence = &mut self.sequences[slot];
         sequence.shared = length;
         self.prefixes.insert(sequence, sinks, is_done, &self.retention, &mut self.pool);
+        if is_done {
+            self.offer_to_disk(slot);
+        }
         Ok(())
     }
 
-    /// Empties a sequence, and withdraws what it has published, back to where another branches off.
+    /// Empties a sequence, and withdraws what it has published from every tier, back to where another branches off.
     pub fn erase(&mut self, slot: usize) {
-        self.prefixes.remove_branch(&self.sequences[slot].tokens, &mut self.pool);
+        for key in self.prefixes.remove_branch(&self.sequences[slot].tokens, &mut self.pool) {
+            self.tiers.iter_mut().for_each(|tiers| tiers.forget(key));
+        }
         self.rewind(slot, 0);
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use kvern_formats::{CacheLayout, PAGE_TOKENS, SINK_TOKENS, Side};
 use kvern_ops::{CacheId, CacheRange, Region};
 
-use super::Cache;
+use super::{Cache, Layout};
 use crate::Result;
 
 /// The bytes of a slot that a sequence of `length` tokens uses, in ascending order. The rest may be
@@ -34,7 +34,7 @@ fn used_ranges(layout: &CacheLayout, length: usize) -> Vec<Range<usize>> {
     ranges
 }
 
-impl Cache {
+impl Layout {
     /// The same over all layers.
     fn slot_ranges(&self, slot: usize, length: usize) -> Vec<CacheRange> {
         let mut ranges = Vec::new();
@@ -50,17 +50,24 @@ impl Cache {
         ranges
     }
 
-    /// How much of what [`Self::read_slot`] gives a snapshot holds, from its start.
+    /// How much of what [`Cache::read_slot`] gives a snapshot holds, from its start.
     pub(super) fn slot_rows_bytes(&self, length: usize) -> usize {
         let saved =
             self.slot_ranges(0, length).into_iter().filter(|it| it.cache.0 < self.saved_caches);
         saved.map(|range| range.bytes.len()).sum()
     }
 
+    /// The size of what [`Cache::read_slot`] gives for whole pages.
+    pub(super) fn sinks_bytes(&self) -> usize {
+        self.slot_ranges(0, PAGE_TOKENS).iter().map(|range| range.bytes.len()).sum()
+    }
+}
+
+impl Cache {
     /// The rows that a slot holds for a sequence of `length` tokens. For whole pages, these are
     /// the sinks alone.
     pub(super) fn read_slot(&mut self, slot: usize, length: usize) -> Result<Vec<u8>> {
-        let ranges = self.slot_ranges(slot, length);
+        let ranges = self.layout.slot_ranges(slot, length);
         let mut rows = vec![0; ranges.iter().map(|range| range.bytes.len()).sum()];
         self.executor.read_cache_ranges(&ranges, &mut rows)?;
         Ok(rows)
@@ -69,7 +76,7 @@ impl Cache {
     /// Puts what [`Self::read_slot`] gave for `length` tokens into any slot. Zeros stand in for
     /// what a snapshot leaves out.
     pub(super) fn write_slot(&mut self, slot: usize, length: usize, rows: &[u8]) -> Result<()> {
-        let ranges = self.slot_ranges(slot, length);
+        let ranges = self.layout.slot_ranges(slot, length);
         let mut rows = rows.to_vec();
         rows.resize(ranges.iter().map(|range| range.bytes.len()).sum(), 0);
         Ok(self.executor.write_cache_ranges(&ranges, &rows)?)

@@ -1,11 +1,13 @@
 //! A sequence as bytes, the same on every device: its [`arrays`](super::arrays), and then its slot's rows.
 
+use std::collections::VecDeque;
+
 use kvern_formats::PAGE_TOKENS;
 use kvern_ops::{Batch, PagePool};
 
-use super::Cache;
-use super::arrays::are_finite;
+use super::arrays::{Array, are_finite};
 use super::sequence::Checkpoint;
+use super::{Cache, Layout};
 use crate::{CacheType, Result};
 
 /// All that decides which pages and states a snapshot has.
@@ -15,13 +17,30 @@ pub(crate) struct Outline {
     pub checkpoints: Vec<(usize, bool)>,
 }
 
-impl Cache {
-    pub fn outline(&self, slot: usize) -> Outline {
-        let sequence = &self.sequences[slot];
-        let checkpoints = sequence.checkpoints.iter().map(|kept| (kept.position, kept.is_pinned));
-        Outline { tokens: sequence.tokens.clone(), checkpoints: checkpoints.collect() }
+/// A snapshot on its way out of the cache or into it, a piece at a time. Its sequence must stay as it is meanwhile.
+pub(crate) struct Snapshot {
+    slot: usize,
+    length: usize,
+    arrays: Vec<Array>,
+    /// Those that are left: the index of each one's array, its first item, and how many it has.
+    runs: VecDeque<(usize, usize, usize)>,
+    /// The size of the last piece, until that has moved.
+    rows_bytes: Option<usize>,
+}
+
+impl Snapshot {
+    /// Of those that are left.
+    pub fn piece_sizes(&self) -> Vec<usize> {
+        let runs = self.runs.iter().map(|&(array, _, count)| count * self.arrays[array].item_bytes);
+        runs.chain(self.rows_bytes).collect()
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.rows_bytes.is_none()
+    }
+}
+
+impl Layout {
     /// The first checkpoint that no sequence of this cache could have, if there is one.
     pub fn impossible_checkpoint(&self, outline: &Outline) -> Option<usize> {
         let mut last = 0;
@@ -59,51 +78,100 @@ impl Cache {
         read(&mut item)?;
         Ok(are_finite(CacheType::F16, &item))
     }
+}
 
-    /// Gives `write` a sequence's snapshot, a piece at a time.
-    pub fn export(
-        &mut self,
-        slot: usize,
-        mut write: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let outline = self.outline(slot);
-        let length = outline.tokens.len();
-        let mut bytes = Vec::new();
-        for array in self.arrays(&outline) {
-            let size = array.item_bytes;
-            let runs = array.runs(&self.sequences[slot]);
-            for (index, &(first, count)) in runs.iter().enumerate() {
-                bytes.resize(count * size, 0);
-                self.executor.read_cache(array.cache, array.region, first * size, &mut bytes)?;
-                if index + 1 == runs.len() {
-                    array.clear_unused_rows(&mut bytes[(count - 1) * size..], length);
-                }
-                write(&bytes)?;
-            }
-        }
-        write(&self.read_slot(slot, length)?[..self.slot_rows_bytes(length)])
+impl Cache {
+    pub fn outline(&self, slot: usize) -> Outline {
+        let sequence = &self.sequences[slot];
+        let checkpoints = sequence.checkpoints.iter().map(|kept| (kept.position, kept.is_pinned));
+        Outline { tokens: sequence.tokens.clone(), checkpoints: checkpoints.collect() }
     }
 
-    /// Replaces a busy sequence by a snapshot that has been checked, whose next bytes `read` gives.
-    /// After a failure the sequence is empty.
-    pub fn import(
-        &mut self,
-        slot: usize,
-        outline: &Outline,
-        read: impl FnMut(&mut [u8]) -> Result<()>,
-    ) -> Result<()> {
-        self.rewind(slot, 0);
-        let outcome = self.lay_out(slot, outline).and_then(|()| self.fill(slot, outline, read));
-        if outcome.is_err() {
-            self.rewind(slot, 0);
+    pub fn begin_export(&self, slot: usize) -> Snapshot {
+        let outline = self.outline(slot);
+        let (length, arrays) = (outline.tokens.len(), self.layout.arrays(&outline));
+        let mut runs = VecDeque::new();
+        for (index, array) in arrays.iter().enumerate() {
+            let own = array.runs(&self.sequences[slot]);
+            runs.extend(own.into_iter().map(|(first, count)| (index, first, count)));
         }
-        outcome
+        Snapshot {
+            slot,
+            length,
+            arrays,
+            runs,
+            rows_bytes: Some(self.layout.slot_rows_bytes(length)),
+        }
+    }
+
+    /// `None` after the last piece.
+    pub fn export_next(&mut self, snapshot: &mut Snapshot) -> Result<Option<Vec<u8>>> {
+        let Some((index, first, count)) = snapshot.runs.pop_front() else {
+            let Some(len) = snapshot.rows_bytes.take() else { return Ok(None) };
+            let mut rows = self.read_slot(snapshot.slot, snapshot.length)?;
+            rows.truncate(len);
+            return Ok(Some(rows));
+        };
+        let array = &snapshot.arrays[index];
+        let size = array.item_bytes;
+        let mut bytes = vec![0; count * size];
+        self.executor.read_cache(array.cache, array.region, first * size, &mut bytes)?;
+        if snapshot.runs.front().is_none_or(|&(next, ..)| next != index) {
+            array.clear_unused_rows(&mut bytes[(count - 1) * size..], snapshot.length);
+        }
+        Ok(Some(bytes))
+    }
+
+    /// Starts to replace a busy sequence by a snapshot that has been checked. After a failure here or in
+    /// [`Self::import_next`], the sequence is empty.
+    pub fn begin_import(&mut self, slot: usize, outline: &Outline) -> Result<Snapshot> {
+        self.rewind(slot, 0);
+        self.lay_out(slot, outline).inspect_err(|_| self.empty(slot))?;
+        Ok(self.begin_export(slot))
+    }
+
+    /// Whether some of a sequence's pages still hold what is on its way to the tiers. An import that
+    /// waits for that lets it leave in slices.
+    pub fn is_spilling(&self, slot: usize) -> bool {
+        self.has_departures_in(&self.sequences[slot].pages)
+    }
+
+    /// Takes the next of [`Snapshot::piece_sizes`], or the failure to read it.
+    pub fn import_next(&mut self, snapshot: &mut Snapshot, piece: Result<Vec<u8>>) -> Result<()> {
+        let outcome = piece.and_then(|bytes| self.write_piece(snapshot, &bytes));
+        outcome.inspect_err(|_| self.empty(snapshot.slot))
+    }
+
+    fn write_piece(&mut self, snapshot: &mut Snapshot, bytes: &[u8]) -> Result<()> {
+        let slot = snapshot.slot;
+        if self.has_entries_to_store() {
+            self.clear_for_writing(self.sequences[slot].pages.clone())?;
+        }
+        if let Some((index, first, _)) = snapshot.runs.pop_front() {
+            let Array { cache, region, item_bytes, .. } = snapshot.arrays[index];
+            return Ok(self.executor.write_cache(cache, region, first * item_bytes, bytes)?);
+        }
+        snapshot.rows_bytes = None;
+        let unsaved = self.layout.saved_caches..self.layout.shapes.len();
+        for array in self.layout.arrays_of(unsaved, &self.outline(slot)) {
+            for (first, count) in array.runs(&self.sequences[slot]) {
+                let zeros = vec![0; count * array.item_bytes];
+                self.executor.write_cache(
+                    array.cache,
+                    array.region,
+                    first * array.item_bytes,
+                    &zeros,
+                )?;
+            }
+        }
+        self.write_slot(slot, snapshot.length, bytes)?;
+        Ok(self.executor.finish()?)
     }
 
     /// Gives an empty sequence an outline's tokens and checkpoints, with pages and states to fill.
-    fn lay_out(&mut self, slot: usize, outline: &Outline) -> Result<()> {
+    pub(super) fn lay_out(&mut self, slot: usize, outline: &Outline) -> Result<()> {
         let length = outline.tokens.len();
-        let in_window = self.saved_window_pages(outline);
+        let in_window = self.layout.saved_window_pages(outline);
         let state_count = if self.retention.has_state { outline.resumable().len() } else { 0 };
         self.reserve_evicting(slot, length)?;
         self.retry_evicting(|Self { pool, executor, .. }| {
@@ -133,34 +201,5 @@ impl Cache {
         }
         sequence.tokens.extend(&outline.tokens);
         Ok(())
-    }
-
-    fn fill(
-        &mut self,
-        slot: usize,
-        outline: &Outline,
-        mut read: impl FnMut(&mut [u8]) -> Result<()>,
-    ) -> Result<()> {
-        let length = outline.tokens.len();
-        let mut bytes = Vec::new();
-        for array in self.arrays_of(0..self.shapes.len(), outline) {
-            for (first, count) in array.runs(&self.sequences[slot]) {
-                bytes.resize(count * array.item_bytes, 0);
-                match array.cache.0 < self.saved_caches {
-                    true => read(&mut bytes)?,
-                    false => bytes.fill(0),
-                }
-                self.executor.write_cache(
-                    array.cache,
-                    array.region,
-                    first * array.item_bytes,
-                    &bytes,
-                )?;
-            }
-        }
-        bytes.resize(self.slot_rows_bytes(length), 0);
-        read(&mut bytes)?;
-        self.write_slot(slot, length, &bytes)?;
-        Ok(self.executor.finish()?)
     }
 }

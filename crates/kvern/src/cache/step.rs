@@ -117,6 +117,16 @@ impl Cache {
 
     /// Runs ops of the program on the step. A GPU may still be working when this returns.
     pub fn compute(&mut self, ops: Range<usize>) -> Result<()> {
+        let mut written = Vec::new();
+        for Pending { slot, tokens, .. } in
+            self.pending.iter().filter(|_| self.has_entries_to_store())
+        {
+            let sequence = &self.sequences[*slot];
+            let start = sequence.tokens.len() + sequence.ahead.len();
+            let pages = start / PAGE_TOKENS..(start + tokens.len()).div_ceil(PAGE_TOKENS);
+            written.extend(sequence.pages.get(pages).unwrap_or_default());
+        }
+        self.clear_for_writing(written)?;
         Ok(self.executor.run(&self.batch, ops)?)
     }
 

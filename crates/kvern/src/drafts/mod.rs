@@ -99,7 +99,10 @@ impl Drafter {
     pub fn new(session: &mut Session, slots: usize) -> Result<Self> {
         let placement = session.placement();
         Ok(Self {
-            costs: Costs::new(placement.gpu_layers == placement.layers),
+            costs: Costs::new(
+                placement.gpu_layers == placement.layers
+                    && placement.layers_with_experts_in_ram == 0,
+            ),
             options: session.draft_options().clone(),
             network: Network::of(session, slots)?,
             random: SplitMix64(0),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::MOST_TOKENS;
 use crate::error::require;
 use crate::step::DEFAULT_STEP_TOKENS;
-use crate::{CacheType, Model, ModelFiles, Result, SessionOptions, Tokenizer};
+use crate::{CacheType, FitOptions, Model, ModelFiles, Result, SessionOptions, Tokenizer};
 
 /// The recurrent states that are set aside for drafts, unless their length is given.
 const USUAL_STATES: usize = 3;
@@ -163,6 +163,9 @@ impl SessionOptions {
             step_tokens: self.step_tokens.clamp(MOST_TOKENS + 1, DEFAULT_STEP_TOKENS),
             mixture_step_tokens: 0,
             gpu_layers: draft.gpu_layers.or(self.gpu_layers.filter(|&layers| layers == 0)),
+            // Room is made for it, on the first GPU, when the other model is placed.
+            gpu_shares: vec![1],
+            fit: FitOptions { is_on: false, ..FitOptions::default() },
             context: self.context,
             checkpoints: self.checkpoints,
             // It makes no drafts for itself, but needs the outputs and the states that those would.

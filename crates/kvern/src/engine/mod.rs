@@ -10,8 +10,10 @@ mod slots;
 mod stepping;
 mod stop_strings;
 mod tokens;
+mod transfers;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use kvern_formats::{CacheLayout, PAGE_TOKENS};
@@ -23,13 +25,15 @@ use self::scheduler::{Chunk, Scheduler, StepLimits, Task};
 use self::sizes::Sizes;
 pub use self::slots::SlotInfo;
 use self::tokens::Sampling;
+use self::transfers::Transfer;
+use crate::cache::Folder;
 use crate::drafts::{DraftTotals, Drafter};
 use crate::error::require;
 use crate::options::{MAX_CONTEXT, check_length};
 use crate::plan::plan_sequences;
 use crate::{
-    CacheType, Device, DeviceKind, Model, Plan, Result, Sampler, Session, SessionOptions, Summary,
-    Tokenizer,
+    CacheType, Device, DeviceKind, Model, Placement, Plan, Result, Sampler, Saved, Session,
+    SessionOptions, Summary, Tokenizer,
 };
 
 /// How much an [`Engine`] takes on at once.
@@ -40,14 +44,30 @@ pub struct EngineOptions {
     pub slots: usize,
     /// The most tokens in the cache, over all requests and what is kept for later ones. By default,
     /// a full context for each slot, or half of what would fit in memory if that is less. The cache
-    /// grows as it fills, unless [`Engine::warm_up`] allocates it. A size that is given here must fit
-    /// a discrete GPU whole.
+    /// grows as it fills, unless [`Engine::warm_up`] allocates it. A size that is given here must
+    /// [fit](SessionOptions::fit) whole.
     pub pool_tokens: Option<usize>,
+    /// The most RAM for what leaves the pool, from where later requests get it back. By default none,
+    /// unless the pool is on a discrete GPU: then 8 GiB, or a quarter of the machine's if that is less.
+    pub cache_ram_bytes: Option<u64>,
+    /// A folder that keeps what requests have computed, for later processes too. Anyone who can read its
+    /// files can learn the prompts. With one, [`Engine::new`] reads all the weights, to identify the model.
+    pub cache_dir: Option<PathBuf>,
+    /// The most that those files take; by default, 32 GiB.
+    pub cache_dir_bytes: u64,
 }
+
+const USUAL_CACHE_RAM_BYTES: u64 = 8 << 30;
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { slots: 4, pool_tokens: None }
+        Self {
+            slots: 4,
+            pool_tokens: None,
+            cache_ram_bytes: None,
+            cache_dir: None,
+            cache_dir_bytes: 32 << 30,
+        }
     }
 }
 
@@ -67,6 +87,12 @@ pub struct Usage {
     pub steps: u64,
     /// How often a running request has had to give up its pages to an older one, and wait again.
     pub preemptions: u64,
+    /// About how many of the held tokens running requests need.
+    pub busy_tokens: usize,
+    /// How much of [`EngineOptions::cache_ram_bytes`] is in use.
+    pub cache_ram_bytes: u64,
+    /// The tokens that have come back from RAM or the disk.
+    pub loaded_tokens: u64,
     #[doc(hidden)]
     pub drafts: DraftTotals,
 }
@@ -119,6 +145,9 @@ pub struct Engine {
     paused: Option<Sampling>,
     /// Those that are yet to be returned.
     events: Vec<(RequestId, Event)>,
+    /// By slot: the saves and restores that are under way, and those that are yet to be reported.
+    transfers: Vec<(usize, Transfer)>,
+    ended_transfers: Vec<(usize, Result<Saved>)>,
     failure: Option<String>,
     requests: u64,
 }
@@ -163,8 +192,28 @@ impl Engine {
         let has_own_caches = placement.shared_caches + placement.cpu_caches == 0;
         engine.has_pool_on_card = has_own_caches && device.info().kind == DeviceKind::DiscreteGpu;
         // Otherwise launching a step would block, and only hold the last one's events back.
-        engine.runs_ahead = is_on_gpu && has_own_caches && placement.fallbacks.is_empty();
+        let has_one_device = placement.gpus.len() == 1 && placement.layers_with_experts_in_ram == 0;
+        engine.runs_ahead =
+            is_on_gpu && has_one_device && has_own_caches && placement.fallbacks.is_empty();
+        engine.add_tiers(device, options)?;
         Ok(engine)
+    }
+
+    fn add_tiers(&mut self, device: &Device, options: &EngineOptions) -> Result<()> {
+        let is_on_card = device.info().kind == DeviceKind::DiscreteGpu
+            && self.session.placement().device_caches > 0;
+        let usual = device.cpu().info().memory_bytes.unwrap_or(0) / 4;
+        let usual = if is_on_card { usual.min(USUAL_CACHE_RAM_BYTES) } else { 0 };
+        let ram_bytes = options.cache_ram_bytes.unwrap_or(usual);
+        let folder = options.cache_dir.as_deref().map(|path| Folder {
+            path,
+            limit: options.cache_dir_bytes,
+            identity: self.session.origin().to_bytes(),
+        });
+        if ram_bytes == 0 && folder.is_none() {
+            return Ok(());
+        }
+        self.session.cache_mut().add_tiers(ram_bytes, folder)
     }
 
     /// The engine of a [`Generator`](crate::Generator). Its one slot shares nothing, and it commits
@@ -195,6 +244,8 @@ impl Engine {
             fetches_logits: false,
             in_flight: Vec::new(),
             events: Vec::new(),
+            transfers: Vec::new(),
+            ended_transfers: Vec::new(),
             failure: None,
             requests: 0,
         })
@@ -208,6 +259,17 @@ impl Engine {
         session_options: &SessionOptions,
         options: &EngineOptions,
     ) -> Result<Plan> {
+        Ok(Self::plan_with_placement(model, device, session_options, options)?.0)
+    }
+
+    /// The same, with where the engine's parts would go.
+    #[doc(hidden)]
+    pub fn plan_with_placement(
+        model: &Model,
+        device: &Device,
+        session_options: &SessionOptions,
+        options: &EngineOptions,
+    ) -> Result<(Plan, Placement)> {
         let Sizes { mut session, pool_tokens, .. } =
             Sizes::of(model, device, session_options, options)?;
         session.context = Some(pool_tokens.min(MAX_CONTEXT));
@@ -303,9 +365,12 @@ impl Engine {
         self.events.retain(|(other, _)| *other != id);
     }
 
-    /// Whether no request is running or waiting, and [`Self::step`] has returned every event.
+    /// Whether no request is running or waiting, and [`Self::step`] has returned every event and has
+    /// nothing left to store.
     pub fn is_idle(&self) -> bool {
-        self.scheduler.is_idle() && self.events.is_empty()
+        self.scheduler.is_idle()
+            && self.events.is_empty()
+            && !self.session.cache().has_entries_to_store()
     }
 
     /// The counts so far of a request that is running.
@@ -315,7 +380,11 @@ impl Engine {
 
     /// The requests and the pool now.
     pub fn usage(&self) -> Usage {
+        let (cache_ram_bytes, loaded_tokens) = self.session.cache().tier_usage();
         Usage {
+            busy_tokens: self.session.cache().busy_page_count() * PAGE_TOKENS,
+            cache_ram_bytes,
+            loaded_tokens,
             running: self.scheduler.slots().iter().filter(|slot| slot.task.is_some()).count(),
             waiting: self.scheduler.waiting(),
             pool_tokens: self.pool_pages * PAGE_TOKENS,

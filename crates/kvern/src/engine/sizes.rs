@@ -5,9 +5,9 @@ use kvern_formats::PAGE_TOKENS;
 use super::EngineOptions;
 use crate::budget::Budgets;
 use crate::error::require;
+use crate::fit::{self, Fitted};
 use crate::forward::Forward;
 use crate::placement::Split;
-use crate::step::choose_step;
 use crate::{Device, Model, Result, SessionOptions};
 
 const MAX_SLOTS: usize = 256;
@@ -25,7 +25,7 @@ impl Sizes {
         model: &Model,
         device: &Device,
         session_options: &SessionOptions,
-        &EngineOptions { slots, pool_tokens }: &EngineOptions,
+        &EngineOptions { slots, pool_tokens, .. }: &EngineOptions,
     ) -> Result<Self> {
         require!((1..=MAX_SLOTS).contains(&slots), "there are 1 to {MAX_SLOTS} slots, not {slots}");
         let context = session_options.context_for(model)?;
@@ -34,29 +34,30 @@ impl Sizes {
         session.step_tokens = session.step_tokens.max(slots);
         session.step_outputs = session.step_outputs.max(slots);
         session.context = pool_tokens.or(session.context);
-        let pool_tokens = match (pool_tokens, longest_context(model, device, &session, slots)?) {
-            (Some(given), _) => given,
-            (None, None) => context,
-            (None, Some(longest)) => {
-                let affordable = (longest / 2).max(PAGE_TOKENS);
-                context.saturating_mul(slots).min(affordable).max(session.context.unwrap_or(0))
-            }
+        let pool_tokens = match pool_tokens {
+            Some(given) => given,
+            None => usual_pool(model, device, &session, slots, context)?,
         };
         Ok(Self { session, pool_tokens, context: context.min(pool_tokens) })
     }
 }
 
-/// The most tokens that there is memory for beside the slots, where that is known.
-fn longest_context(
+/// A full context for each slot, or half of what there is memory for.
+fn usual_pool(
     model: &Model,
     device: &Device,
     options: &SessionOptions,
     slots: usize,
-) -> Result<Option<usize>> {
-    let options = &choose_step(model, device, options, slots)?;
+    context: usize,
+) -> Result<usize> {
+    let Fitted { device, options, context: fitted } = &fit::place(model, device, options, slots)?;
     let forward = Forward::new(model, options)?;
     let split = Split::new(&forward, device, options)?;
-    Ok(Budgets::of(&forward, &split, device, options, slots)
-        .with_available_memory(&split)
-        .longest_context())
+    let Some(longest) = Budgets::available(&split, options, slots).longest_context() else {
+        return Ok(context);
+    };
+    let affordable = (longest / 2).max(PAGE_TOKENS);
+    // Room has been made for these.
+    let least = fitted.or(options.context).or(options.fit.context).unwrap_or(0);
+    Ok(context.saturating_mul(slots).min(affordable).max(least))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::scheduler::publish;
 use super::{Engine, RequestId};
 use crate::error::require;
-use crate::saved::CheckedFile;
+use crate::saved::{CheckedFile, Target};
 use crate::{Error, Result, Saved};
 
 /// What one of an [`Engine`]'s slots holds.
@@ -51,9 +51,9 @@ impl Engine {
     /// Requests in any slot can then reuse it.
     pub fn restore_slot(&mut self, slot: usize, path: &Path) -> Result<Saved> {
         let sequence = self.idle_sequence(slot)?;
-        let file = CheckedFile::open(path, &self.session)?;
+        let file = CheckedFile::open(path, &Target::of(&self.session))?;
         let cache = self.session.cache_mut();
-        if !cache.has_room_for_length(file.tokens()) {
+        if !cache.has_room_for_length(file.saved().tokens) {
             return Err(Error::PoolFull);
         }
         cache.mark_busy(sequence);
@@ -63,7 +63,7 @@ impl Engine {
         outcome.inspect_err(|error| self.check_device(error))
     }
 
-    /// Empties an idle slot, drops the pages that no other text shares from the cache, and returns
+    /// Empties an idle slot, drops the pages that no other text shares from the cache and its tiers, and returns
     /// how many tokens it held.
     pub fn erase_slot(&mut self, slot: usize) -> Result<usize> {
         let sequence = self.idle_sequence(slot)?;
@@ -81,11 +81,12 @@ impl Engine {
     }
 
     /// The sequence of a slot that is idle, once the cache is free to change.
-    fn idle_sequence(&mut self, slot: usize) -> Result<usize> {
+    pub(super) fn idle_sequence(&mut self, slot: usize) -> Result<usize> {
         self.check_slot(slot)?;
         self.settle();
         let found = &self.scheduler.slots()[slot];
         require!(found.task.is_none(), "slot {slot} is running a request");
+        require!(!found.is_held, "slot {slot} is being saved or restored");
         Ok(found.sequence)
     }
 }

@@ -2,12 +2,15 @@
 //!
 //! While one is in flight, nothing may change the cache or the running requests.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::scheduler::Chunk;
 use super::tokens::Sampling;
 use super::{Engine, Event, RequestId};
 use crate::{Error, Result, ops};
+
+/// How long a step with nothing else to do leaves to the threads that read and write files.
+const FILE_POLLING: Duration = Duration::from_micros(200);
 
 impl Engine {
     /// Makes one pass through the model, and returns what came of it. That is nothing while there
@@ -33,11 +36,17 @@ impl Engine {
 
     /// Schedules a step, and hands it to the device.
     fn launch(&mut self) {
+        let has_moved = self.advance_transfers() | self.store_slice();
         let mut chunks = self.scheduler.schedule(self.session.cache_mut());
         for (id, error) in self.scheduler.take_failures() {
             self.report_failure(id, error);
         }
         if chunks.is_empty() {
+            let waits_for_files =
+                !has_moved && !self.scheduler.has_loaded && self.events.is_empty();
+            if waits_for_files && !self.is_idle() {
+                std::thread::sleep(FILE_POLLING);
+            }
             return;
         }
         for chunk in &chunks {
@@ -50,6 +59,14 @@ impl Engine {
             Ok(()) => self.in_flight = chunks,
             Err(error) => self.recover(&chunks, error),
         }
+    }
+
+    /// Gives the tiers some of what waits for them. A failure costs only reuse.
+    fn store_slice(&mut self) -> bool {
+        self.session.cache_mut().store_slice().unwrap_or_else(|error| {
+            tracing::warn!("a prompt could not be stored: {error}");
+            true
+        })
     }
 
     /// Waits for any step in flight, and keeps its events for [`Self::step`] to return.

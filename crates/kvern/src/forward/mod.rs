@@ -75,6 +75,11 @@ impl Forward {
         Ok(Self { draft: draft.transpose()?.map(Box::new), ..shared })
     }
 
+    /// The layer that an op belongs to. The embedding's is the first, and an MTP block's the output's.
+    pub fn layer_of(&self, op: usize) -> usize {
+        self.layer_starts.partition_point(|&start| start <= op).saturating_sub(1)
+    }
+
     fn build(model: &Model, options: &SessionOptions, mut builder: Builder) -> Result<Self> {
         let mut stream = builder.embed(model)?;
         let layer_values = model.layer_embedding.as_ref();

@@ -3,11 +3,11 @@
 use std::io::{self, Read};
 
 use super::identity::{Difference, Fingerprint, Identity, Origin};
-use super::refusal;
 use super::version_1::Sums;
-use crate::Session;
+use super::{Target, refusal};
 use crate::cache::Outline;
 use crate::options::MAX_CHECKPOINTS;
+use crate::session::check_vocabulary;
 
 pub(super) const MAGIC: [u8; 8] = *b"KVERNSEQ";
 /// What is written. Every earlier one is read too.
@@ -79,18 +79,17 @@ impl Header {
         Ok(Self { model_name, type_names, identity, outline: Outline { tokens, checkpoints } })
     }
 
-    /// Checks that a sequence of this session could have been saved so.
-    pub fn check(&self, session: &Session) -> io::Result<()> {
-        self.check_origin(session.origin()).map_err(refusal)?;
+    /// Checks that a sequence of that session could have been saved so.
+    pub fn check(&self, target: &Target) -> io::Result<()> {
+        self.check_origin(&target.origin).map_err(refusal)?;
         let length = self.outline.tokens.len();
-        let context = session.context();
+        let context = target.context;
         if length > context {
             return Err(refusal(format!("its {length} tokens do not fit a context of {context}")));
         }
-        session
-            .check_vocabulary(&self.outline.tokens)
+        check_vocabulary(&self.outline.tokens, target.vocab_size)
             .map_err(|error| refusal(error.to_string()))?;
-        match session.cache().impossible_checkpoint(&self.outline) {
+        match target.layout.impossible_checkpoint(&self.outline) {
             Some(position) => {
                 Err(refusal(format!("it cannot have a checkpoint at position {position}")))
             }

@@ -77,6 +77,14 @@ impl Origin {
         &self.known().fingerprint
     }
 
+    /// All of that as bytes, to name pages by. The sums lose the bits that may differ between systems.
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let Fingerprint { weights, settings, sums } = self.fingerprint();
+        let sums = sums.iter().map(|&sum| (sum as f32).to_bits());
+        let words = [*weights, *settings].into_iter().chain(sums).flat_map(u32::to_le_bytes);
+        words.chain(self.type_names().join("/").into_bytes()).collect()
+    }
+
     /// How the model of a file differs from this one.
     pub(super) fn difference(&self, file: &Identity) -> Option<Difference> {
         let file = match file {

@@ -9,9 +9,11 @@ mod version_1;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 pub(crate) use self::identity::Origin;
 pub(crate) use self::read::CheckedFile;
+use crate::cache::{Layout, Outline};
 use crate::{Error, Result, SequenceId, Session};
 
 /// The size of a sequence that was saved or restored.
@@ -39,27 +41,56 @@ impl Session {
     /// nothing. After a failure of the device the sequence is empty.
     pub fn restore(&mut self, sequence: SequenceId, path: impl AsRef<Path>) -> Result<Saved> {
         let slot = self.slot_of(sequence)?;
-        CheckedFile::open(path.as_ref(), self)?.load(self.cache_mut(), slot)
+        CheckedFile::open(path.as_ref(), &Target::of(self))?.load(self.cache_mut(), slot)
     }
 
     pub(crate) fn save_slot(&mut self, slot: usize, path: &Path) -> Result<Saved> {
-        let failed = |cause| file_error(path, cause);
-        let outline = self.cache().outline(slot);
-        let header = header::to_bytes(self.origin(), &outline);
-        let draft = draft::create_beside(path).map_err(failed)?;
-        let mut writer = BufWriter::new(draft.as_file());
-        let mut checksum = crc32fast::Hasher::new();
-        let mut write = |bytes: &[u8]| {
-            checksum.update(bytes);
-            writer.write_all(bytes).map_err(failed)
-        };
-        write(&header)?;
-        self.cache_mut().export(slot, write)?;
+        let (origin, cache) = (self.origin(), self.cache_mut());
+        let (outline, mut snapshot) = (cache.outline(slot), cache.begin_export(slot));
+        write(path, &origin, &outline, || cache.export_next(&mut snapshot))
+    }
+}
 
-        writer.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)?;
-        writer.into_inner().map_err(|error| failed(error.into()))?.sync_all().map_err(failed)?;
-        let file = draft.persist(path).map_err(|error| failed(error.into()))?;
-        Ok(Saved { tokens: outline.tokens.len(), bytes: file.metadata().map_err(failed)?.len() })
+/// Writes the file of a snapshot, whose pieces `next` gives.
+pub(crate) fn write(
+    path: &Path,
+    origin: &Origin,
+    outline: &Outline,
+    mut next: impl FnMut() -> Result<Option<Vec<u8>>>,
+) -> Result<Saved> {
+    let failed = |cause| file_error(path, cause);
+    let mut piece = Some(header::to_bytes(origin, outline));
+    let draft = draft::create_beside(path).map_err(failed)?;
+    let mut writer = BufWriter::new(draft.as_file());
+    let mut checksum = crc32fast::Hasher::new();
+    while let Some(bytes) = piece {
+        checksum.update(&bytes);
+        writer.write_all(&bytes).map_err(failed)?;
+        piece = next()?;
+    }
+
+    writer.write_all(&checksum.finalize().to_le_bytes()).map_err(failed)?;
+    writer.into_inner().map_err(|error| failed(error.into()))?.sync_all().map_err(failed)?;
+    let file = draft.persist(path).map_err(|error| failed(error.into()))?;
+    Ok(Saved { tokens: outline.tokens.len(), bytes: file.metadata().map_err(failed)?.len() })
+}
+
+/// What a file must suit, so that any thread can check it for a session.
+pub(crate) struct Target {
+    origin: Arc<Origin>,
+    layout: Layout,
+    context: usize,
+    vocab_size: usize,
+}
+
+impl Target {
+    pub fn of(session: &Session) -> Self {
+        Self {
+            origin: session.origin(),
+            layout: session.cache().layout().clone(),
+            context: session.context(),
+            vocab_size: session.vocab_size(),
+        }
     }
 }
 

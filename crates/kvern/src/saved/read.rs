@@ -2,34 +2,38 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::header::Header;
-use super::{Saved, file_error, refusal};
-use crate::cache::Cache;
-use crate::{Result, Session};
+use super::{Saved, Target, file_error, refusal};
+use crate::Result;
+use crate::cache::{Cache, Outline};
 
 const CHECKSUM_BYTES: u64 = 4;
 
 /// An open file that a session can restore. Saving to its path meanwhile does not change it.
-pub(crate) struct CheckedFile<'a> {
-    path: &'a Path,
+pub(crate) struct CheckedFile {
+    path: PathBuf,
     /// At the start of the snapshot.
     reader: BufReader<File>,
     header: Header,
     bytes: u64,
 }
 
-impl<'a> CheckedFile<'a> {
-    pub fn open(path: &'a Path, session: &Session) -> Result<Self> {
-        Self::check(path, session).map_err(|cause| file_error(path, cause))
+impl CheckedFile {
+    pub fn open(path: &Path, target: &Target) -> Result<Self> {
+        Self::check(path, target).map_err(|cause| file_error(path, cause))
     }
 
-    pub fn tokens(&self) -> usize {
-        self.header.outline.tokens.len()
+    pub fn outline(&self) -> &Outline {
+        &self.header.outline
     }
 
-    fn check(path: &'a Path, session: &Session) -> io::Result<Self> {
+    pub fn saved(&self) -> Saved {
+        Saved { tokens: self.outline().tokens.len(), bytes: self.bytes }
+    }
+
+    fn check(path: &Path, target: &Target) -> io::Result<Self> {
         // Opening a pipe would wait for its writer.
         if !path.metadata()?.is_file() {
             return Err(refusal("it is not a file"));
@@ -41,26 +45,34 @@ impl<'a> CheckedFile<'a> {
         // Before the header, so that damage is not mistaken for another model.
         check_sum(&mut reader, bytes)?;
         let header = Header::read(&mut reader)?;
-        header.check(session)?;
+        header.check(target)?;
 
         let start = reader.stream_position()?;
-        let expected = start + session.cache().snapshot_bytes(&header.outline) + CHECKSUM_BYTES;
+        let expected = start + target.layout.snapshot_bytes(&header.outline) + CHECKSUM_BYTES;
         if bytes != expected {
             return Err(refusal(format!("it has {bytes} bytes, and its tokens take {expected}")));
         }
-        if !session.cache().is_snapshot_finite(&header.outline, |piece| reader.read_exact(piece))? {
+        if !target.layout.is_snapshot_finite(&header.outline, |piece| reader.read_exact(piece))? {
             return Err(refusal("a number in it is not finite"));
         }
         reader.seek(SeekFrom::Start(start))?;
-        Ok(Self { path, reader, header, bytes })
+        Ok(Self { path: path.into(), reader, header, bytes })
     }
 
     /// The cache is that of the session for which it was checked.
     pub fn load(mut self, cache: &mut Cache, slot: usize) -> Result<Saved> {
-        cache.import(slot, &self.header.outline, |piece| {
-            self.reader.read_exact(piece).map_err(|cause| file_error(self.path, cause))
-        })?;
-        Ok(Saved { tokens: self.tokens(), bytes: self.bytes })
+        let mut snapshot = cache.begin_import(slot, self.outline())?;
+        for len in snapshot.piece_sizes() {
+            cache.import_next(&mut snapshot, self.read(len))?;
+        }
+        Ok(self.saved())
+    }
+
+    /// The snapshot's next piece.
+    pub fn read(&mut self, len: usize) -> Result<Vec<u8>> {
+        let mut piece = vec![0; len];
+        self.reader.read_exact(&mut piece).map_err(|cause| file_error(&self.path, cause))?;
+        Ok(piece)
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) fn choose_step(
     // A caller who wants logits for every token of a step could not have them for a larger one.
     let may_grow = options.step_tokens == DEFAULT_STEP_TOKENS
         && options.step_outputs < options.step_tokens
-        && device.gpu().is_some();
+        && !device.gpus().is_empty();
     if !may_grow || (for_experts.is_none() && !is_serving) {
         return Ok(options.clone());
     }
@@ -63,11 +63,11 @@ fn wanted_tokens(mixture: &Mixture) -> usize {
     tokens.next_power_of_two().max(LEAST_MIXTURE_STEP_TOKENS)
 }
 
-/// What a GPU would make of some options. Nothing is loaded.
+/// What the GPUs would make of some options. Nothing is loaded.
 struct Trial {
     cpu_ops: usize,
     gpu_mixtures: usize,
-    /// Its memory that is left once the context is full, or for the default one, once it is begun.
+    /// What the fullest has left once the context is full, or for the default one, once it is begun.
     spare_bytes: u64,
 }
 
@@ -80,14 +80,12 @@ impl Trial {
     ) -> Result<Self> {
         let forward = Forward::new(model, options)?;
         let split = Split::new(&forward, device, options)?;
-        let budget = Budgets::of(&forward, &split, device, options, sequences)
-            .with_available_memory(&split)
-            .gpu;
-        let ops = split.gpu_ops();
+        let budgets = Budgets::available(&split, options, sequences).gpus;
+        let tokens = options.context.unwrap_or(PAGE_TOKENS);
         Ok(Self {
-            cpu_ops: forward.program.ops().len() - ops.len(),
-            gpu_mixtures: ops.iter().filter(|&&kind| kind == OpKind::Experts).count(),
-            spare_bytes: budget.spare_bytes(options.context.unwrap_or(PAGE_TOKENS)),
+            cpu_ops: forward.program.ops().len() - split.gpu_ops().count(),
+            gpu_mixtures: split.gpu_ops().filter(|op| op.kind() == OpKind::Experts).count(),
+            spare_bytes: budgets.iter().map(|it| it.spare_bytes(tokens)).min().unwrap_or(u64::MAX),
         })
     }
 

@@ -1,69 +1,25 @@
 //! The choice of a step and the check of the fit, on a stand-in for a GPU whose memory and limits a test can set.
 
-use std::sync::Arc;
-
-use kvern_formats::{Matrix, MatrixStack, Router, WeightType};
-use kvern_ops::{Backend, Executor, Op, Program, Reference};
-
 use super::*;
-use crate::{DeviceInfo, Engine, EngineOptions, Error, ModelFiles, Session, plan};
-
-struct Card {
-    info: DeviceInfo,
-    /// It refuses experts in a program of larger steps.
-    most_tokens: usize,
-}
-
-impl Backend for Card {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn supports(&self, program: &Program, op: &Op) -> kvern_ops::Result<()> {
-        if op.kind() == OpKind::Experts && program.limits().tokens > self.most_tokens {
-            return Err(kvern_ops::Error::Unsupported("too many tokens".into()));
-        }
-        Ok(())
-    }
-
-    fn scratch_bytes(&self, program: &Program) -> u64 {
-        program.buffer_bytes()
-    }
-
-    fn load(&self, program: &Program) -> kvern_ops::Result<Box<dyn Executor>> {
-        Reference::default().load(program)
-    }
-}
+use crate::stand_ins::{Card, device, mixture, tiny_files};
+use crate::{Engine, EngineOptions, Error, FitOptions, ModelFiles, Session, plan};
 
 fn card(memory_bytes: u64, most_tokens: usize) -> Device {
-    let mut info = DeviceInfo::new("Test0", "a stand-in", DeviceKind::DiscreteGpu);
-    info.memory_bytes = Some(memory_bytes);
-    Device::with_backends(
-        Arc::new(Reference::default()),
-        Some(Arc::new(Card { info, most_tokens })),
-    )
+    let mut card = Card::new("Test0", memory_bytes);
+    card.most_tokens = most_tokens;
+    device([card])
 }
 
 fn large_card() -> Device {
     card(1 << 40, usize::MAX)
 }
 
-fn tiny_files() -> ModelFiles {
-    ModelFiles::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testdata/tiny-llama/hf")).unwrap()
-}
-
-/// The tiny Llama's first layer, with copies of its feed-forward block for experts.
-fn mixture(experts: usize, used: usize) -> Model {
-    let mut model = tiny_files().model().unwrap();
-    model.layers.truncate(1);
-    model.trained_context = 8192;
-    let zeros = vec![0; 4 * experts * model.width];
-    let router = Matrix::new(WeightType::F32, experts, model.width, zeros.into()).unwrap();
-    let block = &mut model.layers[0].feed_forward;
-    let stack = |matrix: &Matrix| MatrixStack::new(vec![matrix.clone(); experts]).unwrap();
-    let stacks = [&block.gate, &block.up, &block.down].map(stack);
-    block.experts = Some(Mixture::new(Router::new(router, used), stacks));
-    model
+/// Under which a model that does not fit is refused.
+fn unfitted() -> SessionOptions {
+    SessionOptions {
+        fit: FitOptions { is_on: false, ..FitOptions::default() },
+        ..SessionOptions::default()
+    }
 }
 
 fn step(model: &Model, device: &Device, change: impl FnOnce(&mut SessionOptions)) -> usize {
@@ -84,7 +40,7 @@ fn a_mixture_on_a_gpu_takes_a_step_that_fills_its_experts() {
 #[test]
 fn dense_models_and_experts_on_the_cpu_keep_the_usual_step() {
     let model = mixture(256, 8);
-    let cpu = Device::with_backends(Arc::new(Reference::default()), None);
+    let cpu = Device::reference();
     assert_eq!(step(&tiny_files().model().unwrap(), &large_card(), |_| {}), 512);
     assert_eq!(step(&model, &cpu, |_| {}), 512);
     assert_eq!(step(&model, &large_card(), |options| options.gpu_layers = Some(1)), 512);
@@ -109,7 +65,7 @@ fn a_step_shrinks_to_suit_the_card_and_the_plan_agrees() {
     let model = mixture(256, 8);
     assert_eq!(step(&model, &card(1 << 40, 3000), |_| {}), 2048);
 
-    let options = SessionOptions { context: Some(8192), ..SessionOptions::default() };
+    let options = SessionOptions { context: Some(8192), ..unfitted() };
     let needed = |step_tokens| {
         let exact = SessionOptions { step_tokens, mixture_step_tokens: 0, ..options.clone() };
         let memory = plan(&model, &large_card(), &exact).unwrap().memory;
@@ -131,14 +87,8 @@ fn a_step_shrinks_to_suit_the_card_and_the_plan_agrees() {
 }
 
 fn engine(model: &Model, device: &Device, slots: usize) -> crate::Result<Engine> {
-    let sizes = EngineOptions { slots, pool_tokens: Some(8192) };
-    Engine::new(
-        model,
-        tiny_files().tokenizer().unwrap(),
-        device,
-        &SessionOptions::default(),
-        &sizes,
-    )
+    let sizes = EngineOptions { slots, pool_tokens: Some(8192), ..EngineOptions::default() };
+    Engine::new(model, tiny_files().tokenizer().unwrap(), device, &unfitted(), &sizes)
 }
 
 #[test]
@@ -155,7 +105,8 @@ fn the_plan_and_the_fit_check_count_every_slot() {
         let path =
             format!("{}/../../testdata/families/{family}/model.gguf", env!("CARGO_MANIFEST_DIR"));
         let model = ModelFiles::open(path).unwrap().model().unwrap();
-        let sizes = EngineOptions { slots: 16, pool_tokens: Some(8192) };
+        let sizes =
+            EngineOptions { slots: 16, pool_tokens: Some(8192), ..EngineOptions::default() };
         let options = SessionOptions { mixture_step_tokens: 0, ..SessionOptions::default() };
         let planned = Engine::plan(&model, &large_card(), &options, &sizes).unwrap().memory;
         let needed = planned.weights + planned.cache + planned.scratch;

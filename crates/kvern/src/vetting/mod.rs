@@ -22,9 +22,23 @@ pub(crate) fn vet(
     device: &Device,
     options: &SessionOptions,
 ) -> Result<Option<Device>> {
-    let Some(gpu) = device.shared_gpu().filter(|_| options.gpu_layers != Some(0)) else {
-        return Ok(None);
-    };
+    let mut gpus = device.gpus().to_vec();
+    let mut has_changed = false;
+    for gpu in gpus.iter_mut().filter(|_| options.gpu_layers != Some(0)) {
+        if let Some(safer) = vet_gpu(model, Arc::clone(gpu), device.cpu(), options)? {
+            *gpu = Arc::new(safer);
+            has_changed = true;
+        }
+    }
+    Ok(has_changed.then(|| device.with_gpus(gpus)))
+}
+
+fn vet_gpu(
+    model: &Model,
+    gpu: Arc<dyn Backend>,
+    cpu: &dyn Backend,
+    options: &SessionOptions,
+) -> Result<Option<Restricted>> {
     let setting = std::env::var_os("KVERN_CHECK_KERNELS");
     let is_forced = setting.as_ref().is_some_and(|value| value != "0");
     if !is_forced && (setting.is_some() || gpu.driver().is_proven) {
@@ -37,7 +51,7 @@ pub(crate) fn vet(
     let verdict = match record.recall().filter(|_| !is_forced) {
         Some(verdict) => verdict,
         None => {
-            let verdict = examine(&program, &*gpu, device.cpu())?;
+            let verdict = examine(&program, &*gpu, cpu)?;
             record.keep(&verdict);
             verdict
         }
@@ -55,8 +69,7 @@ pub(crate) fn vet(
     }
     tracing::warn!("please report this, with what `kvern report` prints");
     let plainest = gpu.with_plainest_kernels().filter(|_| !verdict.mended.is_empty());
-    let gpu = Restricted::new(plainest.unwrap_or(gpu), verdict.wrong);
-    Ok(Some(device.with_gpu(Arc::new(gpu))))
+    Ok(Some(Restricted::new(plainest.unwrap_or(gpu), verdict.wrong)))
 }
 
 /// The model's program, without the layers whose ops are all like earlier ones.

@@ -21,3 +21,4 @@ mod scorer;
 mod sequences;
 mod support;
 mod text_file;
+mod tiers;

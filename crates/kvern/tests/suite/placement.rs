@@ -89,3 +89,51 @@ fn a_software_adapter_is_used_only_when_asked_for() {
     let device = Device::open(&DeviceChoice::Auto, Some(1)).unwrap();
     assert_ne!(device.info().kind, DeviceKind::SoftwareGpu);
 }
+
+/// How far the logits of any placement may lie from transformers'. MXFP4 kernels may round their inputs to 8 bits.
+const PLACED_ERROR: f32 = 0.02;
+
+/// A prompt whose experts are streamed, a few tokens together, and then enough lone ones for experts to change places.
+fn check_family(family: &Family, device: &Device, options: &SessionOptions) -> kvern::Placement {
+    let (mut session, sequence) = start(&family.model(), device, options);
+    for (range, step) in [(0..128, 128), (128..138, 5), (138..168, 1), (168..200, 32)] {
+        let found = all_logits(&mut session, sequence, &family.tokens[range.clone()], step);
+        family.check(&found, range.start, range.len(), PLACED_ERROR, session.placement());
+    }
+    session.placement().clone()
+}
+
+#[test]
+fn experts_in_ram_give_the_logits_of_the_whole_model() {
+    let Some(gpu) = gpu() else { return };
+    let is_cuda = gpu.info().name.starts_with("CUDA");
+    let cases = [("qwen35moe", 2), ("gpt-oss", 0), ("gemma4-moe", 1), ("qwen4", 3)];
+    for &(name, resident) in affordable(gpu, &cases, &cases[..1]) {
+        let mut options = options(F16, F16);
+        (options.experts_in_ram, options.resident_experts) = (vec![0, 1], resident);
+        let found = check_family(&Family::new(name), gpu, &options);
+        assert_eq!(found.layers_with_experts_in_ram, 2);
+        assert_eq!(found.resident_experts, if is_cuda { resident } else { 0 });
+    }
+}
+
+/// Under the CUDA emulator these are two cards, and a card beside a Vulkan adapter.
+#[test]
+fn several_gpus_give_the_logits_of_one() {
+    let gpus = Device::list().unwrap().into_iter().filter(|info| info.kind != DeviceKind::Cpu);
+    let names = Vec::from_iter(gpus.map(|info| info.name));
+    // Gemma's last layers read the caches of earlier ones, which then lie on the other GPU.
+    for (pair, name) in names.windows(2).zip(["gemma4-e", "qwen35moe"].into_iter().cycle()) {
+        let device = Device::open(&pair.join(",").parse().unwrap(), Some(2)).unwrap();
+        let mut options = options(F16, F16);
+        (options.gpu_shares, options.experts_in_ram) = (vec![1, 1], vec![0]);
+        let found = check_family(&Family::new(name), &device, &options);
+        assert_eq!(Vec::from_iter(found.gpus.iter().map(|(name, _)| name.clone())), pair);
+    }
+    for wrong in ["CPU,CPU-avx2", "a,A"] {
+        assert!(matches!(
+            Device::open(&wrong.parse().unwrap(), None),
+            Err(kvern::Error::Invalid(_))
+        ));
+    }
+}

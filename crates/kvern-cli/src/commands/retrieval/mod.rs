@@ -57,7 +57,7 @@ pub fn execute(args: &Args) -> Result<()> {
     );
     let files = args.model.open()?;
     let model = args.rope.load(&files)?;
-    let mut options = args.session.options(DEFAULT_CONTEXT.min(model.trained_context));
+    let mut options = args.session.options(&model, DEFAULT_CONTEXT.min(model.trained_context));
     options.step_outputs = SCORED_TOKENS;
     let mut baseline = options.clone();
     baseline.key_type = CacheType::F16;

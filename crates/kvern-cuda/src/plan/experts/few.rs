@@ -130,6 +130,7 @@ impl Step<'_> {
     pub(super) fn few_experts(&mut self, op: &ExpertsOp, tokens: usize) {
         let [logits, shared_logits, hidden, rounded] = self.work(work(op));
         self.logits(op, tokens, [logits, shared_logits], rounded);
+        self.meet_absent_experts(op, [logits, shared_logits]);
         let router = self.router(op, [logits, shared_logits]);
         for passes in op.up_launches() {
             self.experts_up(op, tokens, passes, router, hidden);
@@ -183,9 +184,8 @@ impl Step<'_> {
         let block = Block::new(job, self.traits, UP_WARPS, |turns| tokens * token_blocks(turns));
         let parameters = ExpertsUp {
             router,
-            stacks: passes.map(|pass| {
-                pass.map_or(Zeroable::zeroed(), |pass| self.stack(&pass.source, op.gate))
-            }),
+            stacks: passes
+                .map(|pass| pass.map_or(Zeroable::zeroed(), |pass| self.stack(op, &pass.source))),
             grids: self.grids(job.formats),
             input: self.buffer(op.op.stream),
             norm: self.floats(&op.op.norm.weight),
@@ -216,9 +216,8 @@ impl Step<'_> {
         let block = Block::new(job, self.traits, warps, |turns| tokens * token_blocks(turns));
         let parameters = ExpertsDown {
             router,
-            stacks: [Some(routed), shared].map(|source| {
-                source.map_or(Zeroable::zeroed(), |source| self.stack(source, op.gate))
-            }),
+            stacks: [Some(routed), shared]
+                .map(|source| source.map_or(Zeroable::zeroed(), |source| self.stack(op, source))),
             grids: self.grids(job.formats),
             hidden,
             stream: self.buffer(op.op.target()),

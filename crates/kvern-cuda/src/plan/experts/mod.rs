@@ -4,12 +4,14 @@
 //! is one graph whichever experts its tokens choose.
 
 mod few;
+mod offloaded;
 mod sorted;
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{MatrixStack, Mixture, RoutingRule};
 use kvern_ops::{Error, Experts, Program, Result};
 
+pub(crate) use self::offloaded::routed_sources;
 use super::product::{Finish, Gate, Operands, Output, Pass};
 use super::{Needs, Step};
 use crate::kernel::{Kernel, WARP};
@@ -22,8 +24,9 @@ struct Router {
     shared_logits: u64,
     choice_bias: u64,
     expert_scales: u64,
+    places: u64,
     scale: f32,
-    padding: u32,
+    resident: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,9 +34,12 @@ struct Router {
 struct Stack {
     tiles: u64,
     expert_bytes: u64,
+    places: u64,
+    absent: u64,
+    absent_bytes: u64,
     output: Output,
     row_tiles: u32,
-    padding: u32,
+    resident: u32,
 }
 
 /// The matrices of the routed experts, or of the shared one.
@@ -47,6 +53,11 @@ impl Bank {
     fn new([gate, up, down]: [MatrixStack; 3]) -> Result<Self> {
         let down = Pass { source: Source::new(down, None)?, finish: Finish::Store };
         Ok(Self { up: Pass::gated(gate, up)?, down })
+    }
+
+    /// That of the down products, and then the others.
+    fn sources(&self) -> Vec<Source> {
+        [&self.down].into_iter().chain(&self.up).map(|pass| pass.source.clone()).collect()
     }
 
     fn hidden(&self) -> usize {
@@ -121,19 +132,29 @@ impl<'a> ExpertsOp<'a> {
             .with("has_shared", self.shared.is_some())
             .with("is_sigmoid", self.sigmoid_scale.is_some())
             .with("has_expert_scales", self.mixture.router.expert_scales.is_some())
+            .with("has_places", self.op.offload.is_some())
     }
 }
 
 impl Needs {
+    fn add_bank(&mut self, bank: &Bank) -> Result<()> {
+        self.add_passes(&bank.up)?;
+        self.add_passes([&bank.down])
+    }
+
     pub(super) fn add_experts(&mut self, program: &Program, op: &ExpertsOp) -> Result<()> {
         self.add_floats([&op.op.norm.weight].into_iter().chain(op.mixture.router.choice_bias()));
         self.add_floats(&op.mixture.router.expert_scales);
         self.add_passes(&op.routers)?;
-        for bank in [&op.routed].into_iter().chain(&op.shared) {
-            self.add_passes(&bank.up)?;
-            self.add_passes([&bank.down])?;
-        }
         let tokens = program.buffer(op.op.stream)?.max_rows;
+        let held_sources = self.sources.len();
+        self.add_bank(&op.routed)?;
+        if op.op.offload.is_some() {
+            // Each executor has places of its own for some of these.
+            self.sources.truncate(held_sources);
+            self.offload.add(op.op, &op.routed.sources(), tokens);
+        }
+        op.shared.iter().try_for_each(|bank| self.add_bank(bank))?;
         self.add_work(few::work(op));
         self.add_work(sorted::Sizes::new(op, tokens).work(self.traits));
         Ok(())
@@ -151,6 +172,7 @@ impl Step<'_> {
         } else {
             self.sorted_experts(op, tokens);
         }
+        self.add_host_results(op);
     }
 
     /// The products that give the logits at these addresses: the experts', and the shared one's.
@@ -165,23 +187,26 @@ impl Step<'_> {
     }
 
     fn router(&self, op: &ExpertsOp, [logits, shared_logits]: [u64; 2]) -> Router {
+        let (places, resident) = self.places_for_router(op);
         Router {
             logits,
             shared_logits: if op.routers.len() > 1 { shared_logits } else { 0 },
             choice_bias: self.floats(op.mixture.router.choice_bias()),
             expert_scales: self.floats(&op.mixture.router.expert_scales),
+            places,
             scale: op.sigmoid_scale.unwrap_or(1.0),
-            padding: 0,
+            resident,
         }
     }
 
-    fn stack(&self, source: &Source, gate: Gate) -> Stack {
-        Stack {
-            tiles: self.tiles(source),
+    fn stack(&self, op: &ExpertsOp, source: &Source) -> Stack {
+        let stack = Stack {
             expert_bytes: source.expert_bytes() as u64,
-            output: self.output(source, gate),
+            output: self.output(source, op.gate),
             row_tiles: source.row_tiles() as u32,
-            padding: 0,
-        }
+            ..Zeroable::zeroed()
+        };
+        self.with_places(op, source, stack)
+            .unwrap_or_else(|| Stack { tiles: self.tiles(source), ..stack })
     }
 }

@@ -196,6 +196,7 @@ impl Step<'_> {
         let shared_passes = op.shared.iter().flat_map(|bank| &bank.up);
         products.passes.extend(shared_passes.map(|pass| (pass.clone(), scratch.shared_hidden)));
         let panels = self.matmul(&products, scratch.matmul);
+        self.meet_absent_experts(op, scratch.logits);
         self.sort(&sizes, &scratch);
         self.gather(&sizes, panels, &scratch);
 
@@ -267,7 +268,7 @@ impl Step<'_> {
         let row_blocks = source.row_tiles().div_ceil(block.warps);
         let (Rows::ByPlace(values) | Rows::ByPair(values)) = rows;
         let parameters = Grouped {
-            stack: self.stack(source, sizes.op.gate),
+            stack: self.stack(sizes.op, source),
             grid: self.grid(source),
             tiles,
             panels: panels.values,
@@ -277,6 +278,7 @@ impl Step<'_> {
             column_tiles: source.column_tiles() as u32,
         };
         let kernel = with_finish(block.kernel, pass.finish, sizes.op.gate, [source])
+            .with("has_places", sizes.op.op.offload.is_some())
             .with("is_by_pair", matches!(rows, Rows::ByPair(_)))
             .with("places_offset", block.shared_bytes);
         // After the block's own come a scale and a row for each place.

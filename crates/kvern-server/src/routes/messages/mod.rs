@@ -1,6 +1,6 @@
 //! `/v1/messages`: Anthropic's API.
 
-mod request;
+pub mod request;
 
 use std::sync::Arc;
 

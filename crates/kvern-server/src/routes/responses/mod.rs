@@ -1,7 +1,7 @@
 //! `/v1/responses`: OpenAI's newer API, without the conversations that it stores.
 
 mod item;
-mod request;
+pub mod request;
 
 use std::sync::Arc;
 

@@ -7,8 +7,8 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use super::{Scheduler, Task};
-use crate::cache::Cache;
+use super::{Scheduler, Slot, Task};
+use crate::cache::{Cache, Load};
 use crate::{Error, Result};
 
 /// Others may free memory at any time, so a shortage is tried again after this many steps.
@@ -29,12 +29,11 @@ impl<Job> Scheduler<Job> {
 
     /// Starts waiting requests, while there are slots and pages for them.
     pub(super) fn admit(&mut self, cache: &mut Cache) {
-        let is_idle = |slot: &super::Slot<Job>| slot.task.is_none();
-        if self.steps < self.admits_from && !self.slots.iter().all(is_idle) {
+        if self.steps < self.admits_from && !self.slots.iter().all(Slot::is_idle) {
             return;
         }
         for id in Vec::from_iter(self.waiting.keys().copied()) {
-            if !self.slots.iter().any(is_idle) {
+            if !self.slots.iter().any(Slot::is_idle) {
                 return;
             }
             let task = &self.waiting[&id];
@@ -43,7 +42,14 @@ impl<Job> Scheduler<Job> {
             if !cache.has_room_for(&task.tokens, task.reuse) {
                 return;
             }
+            let load = self.find_load(cache, task, slot);
+            // It will find in the pool what another request is loading now.
+            let mut loads = self.slots.iter().filter_map(|slot| slot.task.as_ref()?.load.as_ref());
+            if load.as_ref().is_some_and(|own| loads.any(|other| other.overlaps(own))) {
+                continue;
+            }
             self.slots[slot].task = self.waiting.remove(&id);
+            self.task_mut(slot).load = load;
             if let Err(error) = self.start(cache, slot) {
                 self.give_way(cache, slot, error);
                 if self.waiting.contains_key(&id) {
@@ -56,7 +62,7 @@ impl<Job> Scheduler<Job> {
     /// The idle slot whose text the request goes on from, or else the least recently used.
     fn choose_slot(&self, cache: &Cache, task: &Task<Job>) -> Option<usize> {
         let is_open = |&slot: &usize| {
-            self.slots[slot].task.is_none() && task.wanted_slot.is_none_or(|wanted| wanted == slot)
+            self.slots[slot].is_idle() && task.wanted_slot.is_none_or(|wanted| wanted == slot)
         };
         (0..self.slots.len()).filter(is_open).min_by_key(|&slot| {
             let sequence = self.slots[slot].sequence;
@@ -67,12 +73,44 @@ impl<Job> Scheduler<Job> {
         })
     }
 
-    /// Readies the sequence of a request that has just got its slot.
+    /// What the tiers have of a request beyond what the pool has. A failure costs only reuse.
+    fn find_load(&self, cache: &mut Cache, task: &Task<Job>, slot: usize) -> Option<Load> {
+        let tokens = Some(&task.tokens).filter(|_| task.reuse)?;
+        let known = cache
+            .reusable(self.slots[slot].sequence, tokens)
+            .max(cache.find_prefix(tokens).tokens());
+        let found = cache.find_stored(tokens, known);
+        found.inspect_err(|error| tracing::warn!("a stored prompt is not used: {error}")).ok()?
+    }
+
+    /// Brings back a slice for each request that is loading, and says whether any has come.
+    pub(super) fn advance_loads(&mut self, cache: &mut Cache) -> bool {
+        let mut has_moved = false;
+        for slot in self.running() {
+            let sequence = self.slots[slot].sequence;
+            let Some(load) = &mut self.task_mut(slot).load else { continue };
+            let mut outcome = cache.load_slice(sequence, load).map(|moved| has_moved |= moved);
+            if load.has_ended() {
+                self.task_mut(slot).load = None;
+                outcome = outcome.and_then(|()| self.start(cache, slot));
+            }
+            if let Err(error) = outcome {
+                self.give_way(cache, slot, error);
+            }
+        }
+        has_moved
+    }
+
+    /// Readies the sequence of a request that has just got its slot, or whose load has just ended.
     fn start(&mut self, cache: &mut Cache, slot: usize) -> Result<()> {
         let sequence = self.slots[slot].sequence;
         let task = self.task_mut(slot);
         task.started.get_or_insert_with(Instant::now);
         cache.mark_busy(sequence);
+        if let Some(load) = &mut task.load {
+            cache.begin_load(sequence, load);
+            return self.reserve(cache, slot);
+        }
         let found = cache.find_prefix(&task.tokens);
         let in_slot = if task.reuse { cache.reusable(sequence, &task.tokens) } else { 0 };
         let published = if task.reuse { found.tokens() } else { 0 };
@@ -102,7 +140,7 @@ impl<Job> Scheduler<Job> {
     /// are running that may free what was lacking, and otherwise fails.
     pub(super) fn give_way(&mut self, cache: &mut Cache, slot: usize, error: Error) {
         let task = self.vacate(cache, slot);
-        if !error.is_shortage() || self.slots.iter().all(|slot| slot.task.is_none()) {
+        if !error.is_shortage() || self.slots.iter().all(Slot::is_idle) {
             self.failures.push((task.id, error));
             return;
         }

@@ -47,7 +47,7 @@ impl<Job> Scheduler<Job> {
 
     /// Lets each prompt skip the pages that other requests have computed since it started.
     pub(super) fn skip_published_pages(&mut self, cache: &mut Cache) {
-        for slot in self.running() {
+        for slot in self.computing() {
             if let Err(error) = self.catch_up(cache, slot) {
                 self.give_way(cache, slot, error);
             }
@@ -75,7 +75,7 @@ impl<Job> Scheduler<Job> {
     pub(super) fn choose_chunks(&self, cache: &Cache) -> Vec<Chunk> {
         let uncomputed = |slot: usize| self.uncomputed(cache, slot);
         let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
-            self.running().into_iter().partition(|&slot| uncomputed(slot).len() == 1);
+            self.computing().into_iter().partition(|&slot| uncomputed(slot).len() == 1);
         let mut chunks =
             Vec::from_iter(decoding.iter().map(|&slot| self.chunk(slot, uncomputed(slot))));
         let mut room = self.limits.tokens - chunks.len();

@@ -14,7 +14,7 @@ use std::time::Instant;
 pub(super) use self::chunks::Chunk;
 use super::RequestId;
 use crate::Error;
-use crate::cache::Cache;
+use crate::cache::{Cache, Load};
 
 /// A request, from when it is queued until it ends. It can lose its slot and go on later.
 pub(super) struct Task<Job> {
@@ -31,6 +31,8 @@ pub(super) struct Task<Job> {
     pub started: Option<Instant>,
     /// The positions still to be passed at which to pin a checkpoint, in ascending order.
     anchors: Vec<usize>,
+    /// The start of its prompt, while that comes back from RAM or the disk. It takes no step meanwhile.
+    load: Option<Load>,
     pub job: Job,
 }
 
@@ -44,6 +46,7 @@ impl<Job> Task<Job> {
             wanted_slot: None,
             started: None,
             anchors: Vec::new(),
+            load: None,
             job,
         }
     }
@@ -54,6 +57,14 @@ pub(super) struct Slot<Job> {
     /// Its slot in the cache, which may have sequences that are not the scheduler's.
     pub sequence: usize,
     pub task: Option<Task<Job>>,
+    /// Whether it is being saved or restored.
+    pub is_held: bool,
+}
+
+impl<Job> Slot<Job> {
+    fn is_idle(&self) -> bool {
+        self.task.is_none() && !self.is_held
+    }
 }
 
 /// How many tokens a step takes.
@@ -80,6 +91,8 @@ pub(super) struct Scheduler<Job> {
     /// The steps that have been scheduled.
     pub steps: u64,
     pub preemptions: u64,
+    /// Whether the last scheduling has brought anything back from the tiers.
+    pub has_loaded: bool,
 }
 
 impl<Job> Scheduler<Job> {
@@ -88,13 +101,17 @@ impl<Job> Scheduler<Job> {
         let sequences = cache.add_sequences(slots)?;
         sequences.iter().for_each(|&sequence| cache.retire(sequence));
         Ok(Self {
-            slots: sequences.into_iter().map(|sequence| Slot { sequence, task: None }).collect(),
+            slots: sequences
+                .into_iter()
+                .map(|sequence| Slot { sequence, task: None, is_held: false })
+                .collect(),
             waiting: BTreeMap::new(),
             limits,
             failures: Vec::new(),
             admits_from: 0,
             steps: 0,
             preemptions: 0,
+            has_loaded: false,
         })
     }
 
@@ -111,7 +128,7 @@ impl<Job> Scheduler<Job> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.slots.iter().all(|slot| slot.task.is_none())
+        self.waiting.is_empty() && self.slots.iter().all(Slot::is_idle)
     }
 
     /// The request in a slot that is running one.
@@ -141,6 +158,7 @@ impl<Job> Scheduler<Job> {
     pub fn schedule(&mut self, cache: &mut Cache) -> Vec<Chunk> {
         self.reserve_next_tokens(cache);
         self.admit(cache);
+        self.has_loaded = self.advance_loads(cache);
         self.skip_published_pages(cache);
         loop {
             let chunks = self.choose_chunks(cache);
@@ -177,7 +195,7 @@ impl<Job> Scheduler<Job> {
         cache.rewind(sequence, usize::MAX);
         publish(cache, sequence, true);
         cache.retire(sequence);
-        self.slots[slot].task.take().expect("the slot is running")
+        Task { load: None, ..self.slots[slot].task.take().expect("the slot is running") }
     }
 
     /// The running slots, oldest request first.
@@ -185,6 +203,13 @@ impl<Job> Scheduler<Job> {
         let mut running = Vec::from_iter(0..self.slots.len());
         running.retain(|&slot| self.slots[slot].task.is_some());
         running.sort_unstable_by_key(|&slot| self.task(slot).id);
+        running
+    }
+
+    /// The same, without those that are loading.
+    fn computing(&self) -> Vec<usize> {
+        let mut running = self.running();
+        running.retain(|&slot| self.task(slot).load.is_none());
         running
     }
 

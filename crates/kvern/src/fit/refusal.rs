@@ -4,7 +4,7 @@ use std::fmt;
 
 use kvern_formats::PAGE_TOKENS;
 
-use crate::budget::Budgets;
+use crate::budget::{Budget, Budgets};
 use crate::forward::Forward;
 use crate::placement::Split;
 use crate::{CacheType, Device, Error, MemoryUse, Model, Result, SessionOptions};
@@ -56,25 +56,17 @@ pub(crate) fn check(
     device: &Device,
     options: &SessionOptions,
     slots: usize,
-    forward: &Forward,
     split: &Split<'_>,
 ) -> Result<()> {
-    if !split.has_memory_limit() {
-        return Ok(());
-    }
     let tokens = options.context.unwrap_or(PAGE_TOKENS);
-    let budget =
-        Budgets::of(forward, split, device, options, slots).with_available_memory(split).gpu;
-    let Some(available) = budget.size.filter(|_| !budget.fits(tokens)) else {
+    let budgets = Budgets::available(split, options, slots).gpus;
+    let Some(budget) = budgets.iter().find(|budget| !budget.fits(tokens)) else {
         return Ok(());
     };
     let fits = |changed: SessionOptions| {
         let Ok(forward) = Forward::new(model, &changed) else { return false };
         Split::new(&forward, device, &changed).is_ok_and(|split| {
-            Budgets::of(&forward, &split, device, &changed, slots)
-                .with_available_memory(&split)
-                .gpu
-                .fits(tokens)
+            Budgets::available(&split, &changed, slots).gpus.iter().all(|it| it.fits(tokens))
         })
     };
     let fits_as =
@@ -82,11 +74,15 @@ pub(crate) fn check(
     let fits_with =
         |&layers: &usize| fits(SessionOptions { gpu_layers: Some(layers), ..options.clone() });
     Err(Error::DoesNotFit(Box::new(Shortage {
-        device: device.info().name.clone(),
-        available,
+        device: budget.device.clone(),
+        available: budget.size.unwrap_or(0),
         needed: budget.needs(tokens),
         tokens,
-        context: budget.longest_context().filter(|&tokens| tokens > 0),
+        context: budgets
+            .iter()
+            .filter_map(Budget::longest_context)
+            .min()
+            .filter(|&tokens| tokens > 0),
         cache_type: [CacheType::Kv4, CacheType::Kv3].into_iter().find(fits_as),
         gpu_layers: Vec::from_iter(1..split.placement().gpu_layers).partition_point(fits_with),
         slots,
