@@ -28,11 +28,11 @@ Policy = Callable[[Choices, int, int], tuple[int, int]]
 
 
 def routing(folder: str, texts: list[str], tokens: int) -> tuple[Choices, int]:
-    """`[layers, tokens, used]`, and the number of experts."""
+    """`[layers, tokens, used]` for every second layer, and the number of experts."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     found: list[list[Choices]] = []
-    for layer in model.model.layers:
+    for layer in model.model.layers[::2]:
         found.append([])
 
         def record(_: Any, __: Any, result: Any, own: Any = found[-1]) -> None:
