@@ -147,7 +147,9 @@ fn each_tier_keeps_to_its_size_and_drops_a_texts_end_first() {
 
 #[test]
 fn a_file_that_is_not_its_page_is_a_miss_and_is_replaced() {
-    let damages: [fn(&mut Vec<u8>, &[u8]); 5] = [
+    /// Changes a file's bytes, given another's.
+    type Damage = fn(&mut Vec<u8>, &[u8]);
+    let damages: [Damage; 5] = [
         |bytes, _| bytes[1000] ^= 1,
         |bytes, _| bytes.truncate(1000),
         |bytes, _| bytes.clear(),
