@@ -1,5 +1,5 @@
 // swift-tools-version: 5.9
-// Build Kvern.xcframework first, with scripts/build_xcframework.py.
+// Build Kvern.xcframework first, with scripts/build/build_xcframework.py.
 
 import PackageDescription
 

@@ -44,7 +44,7 @@ jobs:
       # Each of these says something of its own, so one that fails does not stop the next.
       - run: target/release/kvern report --device Metal0 | tee -a "$GITHUB_STEP_SUMMARY"
         shell: bash
-      - run: python3 scripts/check_generation.py target/release/kvern Metal0 tbq3_0 tbq4_0 q4_polar kv4
+      - run: python3 scripts/check/check_generation.py target/release/kvern Metal0 tbq3_0 tbq4_0 q4_polar kv4
         if: ${{ !cancelled() }}
       - run: KVERN_REQUIRE_GPU=1 cargo test --package kvern-wgpu --package kvern
         if: ${{ !cancelled() }}
@@ -79,7 +79,7 @@ jobs:
             --target aarch64-apple-ios,aarch64-apple-ios-sim
           rustup default stable
       - run: cargo test --package kvern-ffi
-      - run: scripts/build_xcframework.py --verify
+      - run: scripts/build/build_xcframework.py --verify
       - run: swift test
         working-directory: apple
       - name: Link the tests for iOS and its simulator

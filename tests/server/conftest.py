@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 # For the parrot.
-sys.path.append(str(Path(__file__).resolve().parents[2] / "scripts"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "scripts/models"))
 pytest.register_assert_rewrite("harness")
 
 from harness import SMOL, TINY, serve

@@ -1,5 +1,6 @@
 """The chat page, in headless Chromium. $KVERN_SCREENSHOTS names a folder for pictures of it."""
 
+import html
 import json
 import os
 import re
@@ -11,6 +12,25 @@ from playwright.sync_api import expect, sync_playwright
 
 CHAT = "**/v1/chat/completions"
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
+DESKTOP = {"viewport": {"width": 900, "height": 620}}
+PHONE = {
+    "viewport": {"width": 340, "height": 640},
+    "is_mobile": True,
+    "has_touch": True,
+}
+NESTED = "```python\nprint(1 < 2)\n```\n"
+DOCUMENT = f"""## Grains
+
+| Grain | Sacks | Where it is kept over the winter |
+|---|--:|---|
+| **Rye** | 12 | `the_long_barn_by_the_river` |
+
+1. See [the mill](https://example.com/mill), not [this](javascript:alert(1)).
+2. ![A sack](https://example.com/sack.png)
+
+````markdown
+{NESTED}````
+"""
 
 expect.set_options(timeout=60_000)
 
@@ -58,15 +78,20 @@ class Chat:
         self.send(text)
         expect(self.button("Send")).to_be_visible()
 
+    def copied(self, button):
+        button.click()
+        return self.page.evaluate("navigator.clipboard.readText()")
+
     def photograph(self, name):
         if folder := os.environ.get("KVERN_SCREENSHOTS"):
             self.page.screenshot(path=f"{folder}/{name}.png")
 
 
 @pytest.fixture
-def visit(browser):
+def visit(browser, request):
     """Opens a server's page. A test fails if the page throws, breaks its policy or looks elsewhere."""
-    page = browser.new_page(viewport={"width": 900, "height": 620})
+    screen = getattr(request, "param", DESKTOP)
+    page = browser.new_page(permissions=["clipboard-read"], **screen)
     page.set_default_timeout(PATIENCE * 1000)
     faults, requested, origins = [], [], []
     page.on("pageerror", faults.append)
@@ -126,10 +151,29 @@ def test_text_streams_until_it_is_stopped(visit, smol):
     wait_until(lambda: not smol.busy())
     assert smol.cancelled() == cancelled + 1
 
-    kept = chat.text.text_content()
+    kept = chat.copied(chat.button("Copy the answer"))
     chat.fields["max_tokens"] = 1
     chat.ask("Go on.")
     assert chat.sent[1][1] == {"role": "assistant", "content": kept}
+
+
+def test_a_double_click_counts_once_and_the_figures_are_this_turns(visit, smol):
+    chat = visit(smol, max_tokens=2)
+    chat.ask("Hello")
+    before = chat.page.locator("#prompt").text_content()
+    chat.fields |= {"ignore_eos": True, "max_tokens": 1900}
+    chat.box.fill("Tell me a long story.")
+    chat.button("Send").dblclick()
+    expect(chat.text).to_contain_text(re.compile(r"(\w+\W+){5}"))
+    assert smol.busy()
+    chat.box.fill("A draft")
+    chat.button("Stop").dblclick(delay=200)
+    expect(chat.answer).to_contain_text("Stopped.")
+    expect(chat.box).to_have_value("A draft")
+    assert len(chat.sent) == 2
+    figures = chat.page.locator("#prompt").text_content()
+    assert figures.startswith("Prompt: ") and figures != before
+    expect(chat.page.locator("#context")).to_have_text("–")
 
 
 def test_turns_follow_the_system_prompt_until_a_new_chat(visit, tiny):
@@ -155,7 +199,9 @@ def test_markup_stays_text(visit, tiny):
     shape = {"type": "json_schema", "json_schema": {"schema": {"const": MARKUP}}}
     chat = visit(tiny, response_format=shape, max_tokens=200)
     chat.ask(MARKUP)
-    expect(chat.page.locator(".text")).to_have_text([MARKUP, f'"{MARKUP}"'])
+    expect(chat.page.locator(".text")).to_have_text(
+        [MARKUP, f'"{html.unescape(MARKUP)}"']
+    )
 
     code = delta(content=f"```html\n{MARKUP}\n```\n")
     chat.mock(delta(reasoning_content=MARKUP), code, {"error": {"message": MARKUP}})
@@ -164,6 +210,113 @@ def test_markup_stays_text(visit, tiny):
     expect(chat.text.locator("pre")).to_have_text(MARKUP)
     expect(chat.error).to_have_text(MARKUP)
     expect(chat.page.locator("img, b, #log script")).to_have_count(0)
+
+
+@pytest.mark.parametrize("visit", [DESKTOP, PHONE], indirect=True)
+def test_markdown_is_rendered_as_it_comes_and_can_be_copied(visit, tiny):
+    chat = visit(tiny)
+    chat.mock(*(delta(content=letter) for letter in DOCUMENT), "[DONE]")
+    chat.box.fill("What is in store?")
+    chat.button("Send").click()
+    assert chat.copied(chat.button("Copy the answer")) == DOCUMENT
+    assert chat.copied(chat.button("Copy the code")) == NESTED
+    expect(chat.text.get_by_role("heading")).to_have_text("Grains")
+    expect(chat.text.get_by_role("cell", name="12")).to_have_css("text-align", "right")
+    expect(chat.text.get_by_role("link")).to_have_text(["the mill", "A sack"])
+    expect(chat.page.locator("img")).to_have_count(0)
+    width = chat.page.viewport_size["width"]
+    assert chat.page.locator("main").evaluate("part => part.scrollWidth") <= width
+    chat.photograph(f"markdown-{width}")
+
+
+def test_chats_outlast_a_reload_until_they_are_deleted(visit, tiny):
+    chat = visit(tiny, ignore_eos=True)
+    page, turns = chat.page, chat.page.get_by_role("article")
+    chat.ask(MARKUP)
+    chat.button("New chat").click()
+    chat.ask("Second")
+    shown = turns.all_inner_texts()
+    page.reload()
+    expect(turns).to_have_text(shown, use_inner_text=True)
+    chat.ask("Third")
+    assert [turn["content"] for turn in chat.sent[-1][::2]] == ["Second", "Third"]
+
+    chat.button("Chats").click()
+    expect(page.locator(".title")).to_have_text(["Second", MARKUP])
+    chat.photograph("chats")
+    chat.button("Delete").first.dblclick()
+    expect(turns).to_have_count(0)
+    page.reload()
+    chat.button("Chats").click()
+    expect(page.locator(".title")).to_have_text([MARKUP])
+    page.locator(".title").click()
+    expect(turns.first).to_have_text(MARKUP, use_inner_text=True)
+
+
+def test_a_reload_keeps_what_has_come_of_an_answer(visit, smol):
+    chat = visit(smol, ignore_eos=True, max_tokens=1900)
+    chat.send("Tell me a long story.")
+    expect(chat.text).to_contain_text(re.compile(r"\w"))
+    start = chat.text.text_content().strip()
+    chat.page.reload()
+    expect(chat.text).to_contain_text(start)
+    expect(chat.answer).to_contain_text("Stopped.")
+
+
+def test_full_storage_is_reported(visit, tiny):
+    chat = visit(tiny)
+    chat.page.evaluate("""() => {
+        for (let size = 1 << 22; size; size >>= 1) {
+            try { localStorage[size] = "x".repeat(size); } catch {}
+        }
+    }""")
+    chat.ask("Hello")
+    expect(chat.error).to_contain_text("storage is full")
+
+
+def test_a_full_chat_offers_a_new_one(visit, tiny):
+    chat = visit(tiny)
+    chat.mock(delta(content="word " * 2000), "[DONE]")
+    chat.ask("Go on and on.")
+    chat.page.route(CHAT, chat.forward)
+    chat.ask("hi")
+    expect(chat.error).to_contain_text("This chat has no room")
+    chat.photograph("full")
+    chat.button("Go on in a new chat").click()
+    expect(chat.button("Send")).to_be_visible()
+    expect(chat.page.get_by_role("article")).to_have_count(2)
+    assert chat.sent[-1] == [{"role": "user", "content": "hi"}]
+
+
+def test_the_view_follows_the_end_until_the_reader_leaves_it(visit, tiny):
+    chat = visit(tiny)
+    page, end = chat.page, chat.button("Copy the answer")
+    chat.mock(delta(content="A line.\n\n" * 100), "[DONE]")
+    chat.ask("Go on and on.")
+    expect(end).to_be_in_viewport()
+    chat.box.fill("A draft\n" * 5)
+    page.set_viewport_size({"width": 900, "height": 500})
+    expect(end).to_be_in_viewport()
+    chat.box.press("PageUp")
+    expect(end).not_to_be_in_viewport()
+    chat.box.press("PageDown")
+    expect(end).to_be_in_viewport()
+
+
+def test_the_models_name_follows_its_answers(visit, tiny):
+    chat = visit(tiny)
+    expect(chat.page.locator("#model")).not_to_be_empty()
+    chat.mock(delta(content="Hello") | {"model": "another"}, "[DONE]")
+    chat.ask("Hello")
+    expect(chat.page.locator("#model")).to_have_text("another")
+
+
+@pytest.mark.parametrize("visit", [PHONE], indirect=True)
+def test_enter_starts_a_line_on_a_phone(visit, tiny):
+    chat = visit(tiny)
+    chat.send("One")
+    expect(chat.box).to_have_value("One\n")
+    assert chat.sent == []
 
 
 def test_reasoning_is_folded(visit, tiny):
@@ -203,6 +356,7 @@ def test_the_page_asks_for_the_api_key(visit, locked):
     key.fill("barley")
     key.press("Enter")
     expect(chat.error).to_contain_text("refused that API key")
+    expect(key).to_be_empty()
     chat.photograph("key")
     key.fill("sesame")
     key.press("Enter")

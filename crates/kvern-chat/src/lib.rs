@@ -26,6 +26,8 @@ mod error;
 mod format;
 mod grammar;
 mod guide;
+#[doc(hidden)]
+pub mod json;
 mod parser;
 mod prompt;
 mod reply;

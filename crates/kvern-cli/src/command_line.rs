@@ -9,7 +9,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::commands::{
     bench, chat, completions, ops, perplexity, plan, report, retrieval, run, serve, tokenize,
 };
-use crate::spelling;
+use crate::llama_flags::{self, Translated};
 
 /// Runs language models on this machine, from a compressed KV cache.
 #[derive(Parser)]
@@ -20,6 +20,9 @@ pub struct Cli {
     /// Log what the backends do
     #[arg(short, long, global = true, display_order = 900)]
     pub(crate) verbose: bool,
+    /// What to say of the flags that were left out.
+    #[arg(skip)]
+    pub(crate) notes: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -61,16 +64,26 @@ pub enum Parsed {
 
 /// Reads a command line, from the program's name on. Nothing is opened, printed or run.
 pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Parsed> {
+    parse_in(arguments, &|_| None)
+}
+
+/// The same, with the variables of an environment.
+pub fn parse_in(
+    arguments: impl IntoIterator<Item = OsString>,
+    environment: &dyn Fn(&str) -> Option<OsString>,
+) -> Result<Parsed> {
     let mut command = Cli::command();
     command.build();
-    let arguments = spelling::translate(&command, arguments)?;
+    let Translated { arguments, notes } = llama_flags::translate(&command, arguments, environment)?;
     let error = match command.try_get_matches_from(arguments) {
-        Ok(matches) => return Ok(Parsed::Command(Cli::from_arg_matches(&matches)?.into())),
+        Ok(matches) => {
+            return Ok(Parsed::Command(Cli { notes, ..Cli::from_arg_matches(&matches)? }.into()));
+        }
         Err(error) => error,
     };
     let text = error.render().to_string();
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
-        return Ok(Parsed::Help(spelling::annotate(&text)));
+        return Ok(Parsed::Help(llama_flags::annotate(&text)));
     }
     // clap writes paragraphs: the cause, perhaps a tip, and then how to use the command.
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");

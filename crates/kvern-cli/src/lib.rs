@@ -1,6 +1,6 @@
 //! The `kvern` command. It reads flags and prints results; the `kvern` library does the work.
 //!
-//! This is a library only so that the fuzz target can reach [`parse`]. It has no stable interface.
+//! This is a library only so that the fuzz target and the Python package can reach it. It has no stable interface.
 
 #![doc(hidden)]
 
@@ -8,41 +8,51 @@ mod command_line;
 mod commands;
 mod flags;
 mod hub;
+mod interrupt;
+mod llama_flags;
 mod log;
 mod output;
-mod spelling;
+mod progress;
 mod start_up;
 mod streaming;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::command_line::{Cli, Command};
+use crate::command_line::{Cli, Command, parse_in};
 pub use crate::command_line::{Parsed, parse};
 use crate::commands::{
     bench, chat, completions, devices, ops, perplexity, plan, report, retrieval, run, serve,
     tokenize,
 };
-use crate::output::note;
+use crate::output::{ClosedPipe, note};
 
-/// Does what the process's arguments ask for.
-pub fn main() -> ExitCode {
-    let (outcome, failure) = match parse(std::env::args_os()) {
-        Ok(Parsed::Command(cli)) => (execute(*cli), ExitCode::FAILURE),
-        Ok(Parsed::Help(text)) => (output::print(&text), ExitCode::FAILURE),
-        Err(error) => (Err(error), ExitCode::from(2)),
+/// Does what a command line asks for, and returns the process's status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let (outcome, failure) = match parse_in(arguments, &|name| std::env::var_os(name)) {
+        Ok(Parsed::Command(cli)) => (execute(*cli), 1),
+        Ok(Parsed::Help(text)) => (output::print(&text), 1),
+        Err(error) => (Err(error), 2),
     };
-    outcome.map_or_else(
-        |error| {
+    match outcome {
+        Err(error) if !error.is::<ClosedPipe>() => {
             note!("{}", error_line(&error));
             failure
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+        _ => 0,
+    }
+}
+
+/// The path of the model that `-hf` would take.
+pub fn download(repository: &str) -> Result<PathBuf> {
+    let repository = repository.parse().map_err(anyhow::Error::msg)?;
+    hub::fetch(&repository, hub::Wanted::ModelAndBlock, false)
 }
 
 fn execute(cli: Cli) -> Result<()> {
+    cli.notes.iter().for_each(|line| note!("{line}"));
     let _log = log::start(cli.verbose, matches!(cli.command, Command::Serve(_)))?;
     match cli.command {
         Command::Retrieval(args) => retrieval::execute(&args),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     skip_mesa_device_selection();
     relax_apples_watchdog();
-    kvern_cli::main()
+    kvern_cli::main(env::args_os()).into()
 }
 
 /// Mesa's Vulkan layer for choosing a display's GPU prints lines that start with "error:" when there

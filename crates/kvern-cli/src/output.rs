@@ -1,5 +1,6 @@
 //! Writing to the terminal, without the panic that `println!` has for a closed pipe.
 
+use std::fmt;
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
@@ -18,7 +19,20 @@ pub(crate) use note;
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
-    written.map_err(|error| anyhow!("cannot write to standard output: {error}"))
+    written.map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => anyhow!(ClosedPipe),
+        _ => anyhow!("cannot write to standard output: {error}"),
+    })
+}
+
+/// Whoever read standard output has all that they want, as `head` does. That is no failure.
+#[derive(Debug)]
+pub struct ClosedPipe;
+
+impl fmt::Display for ClosedPipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output is closed")
+    }
 }
 
 pub fn print_line(text: &str) -> Result<()> {

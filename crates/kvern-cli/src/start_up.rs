@@ -10,7 +10,9 @@ use kvern::{
 };
 
 use crate::flags::{Count, SessionFlags};
+use crate::interrupt;
 use crate::output::{mebibytes, note, parameter_count};
+use crate::progress::{self, PromptBar};
 
 /// Opens the device and loads the model on it.
 pub fn generator(
@@ -29,10 +31,19 @@ pub fn generator(
     // Loading can take long, so a prompt that cannot fit is refused first.
     options.check_length(model, prompt.len())?;
     let device = session_flags.device()?;
-    let session = Session::new(model, &device, &options)?;
+    let session = progress::while_loading(|| Session::new(model, &device, &options))?;
     log_session(model, &device, &options, &session);
     note!("seed: {}", sampler.seed());
-    Ok(Generator::new(session, tokenizer.clone(), sampler)?)
+    let mut generator = Generator::new(session, tokenizer.clone(), sampler)?;
+    let mut bar = PromptBar::default();
+    generator.watch_prompts(Some(Box::new(move |progress| {
+        bar.show(progress);
+        if interrupt::is_pending() {
+            bar.clear();
+        }
+        !interrupt::is_pending()
+    })));
+    Ok(generator)
 }
 
 /// Says what runs where: the device, the cache, and every op that left the GPU.

@@ -130,7 +130,7 @@ mod tests {
         assert_eq!(
             std::fs::read_to_string(path).unwrap(),
             header(),
-            "run this test with KVERN_WRITE_CUDA_HEADER=1, and then scripts/compile_cuda.py"
+            "run this test with KVERN_WRITE_CUDA_HEADER=1, and then scripts/build/compile_cuda.py"
         );
     }
 }

@@ -83,6 +83,10 @@ typedef struct KvernDeviceInfo {
 // Is given each device. Returns 0 to go on, and anything else to stop.
 typedef int32_t (*KvernDeviceCallback)(void *user_data, const struct KvernDeviceInfo *info);
 
+// Is given `kvern_generate`'s `user_data`, and how many of the prompt's tokens are done: as the prompt
+// starts, and after each step of it. Returns 0 to go on, and anything else to cancel.
+typedef int32_t (*KvernProgressCallback)(void *user_data, size_t done, size_t total);
+
 // How to generate one text. Start from `kvern_generate_options_init`, which has llama.cpp's
 // defaults.
 typedef struct KvernGenerateOptions {
@@ -106,6 +110,8 @@ typedef struct KvernGenerateOptions {
     uint32_t top_k;
     // 0 or `KVERN_GENERATE_CONTINUATION`.
     uint32_t flags;
+    // Null, or a function that follows the prompt and can cancel it.
+    KvernProgressCallback on_progress;
 } KvernGenerateOptions;
 
 // Is given the text that each token completes: whole characters of UTF-8, or nothing, with no NUL
@@ -330,7 +336,7 @@ KvernStatus kvern_generate_options_init(struct KvernGenerateOptions *options, si
 // Computes a prompt, and streams the text that follows it. The prompt is the whole conversation:
 // what it has in common with the session's last prompt and text is not computed again.
 //
-// Cancelling is not a failure, and takes effect between tokens, once the prompt is computed. The
+// Cancelling is not a failure, and takes effect between two steps. What was computed is reused. A
 // callback may call any function, but those on this session give `KVERN_BUSY`.
 KvernStatus kvern_generate(struct KvernSession *session,
                            const uint32_t *prompt,

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::mem::offset_of;
 
-use kvern::{Sampler, SamplerOptions, Stop, Summary};
+use kvern::{Error, Progress, Sampler, SamplerOptions, Stop, Summary};
 
 use crate::KvernSession;
 use crate::arguments;
@@ -53,9 +53,16 @@ pub struct KvernGenerateOptions {
     pub top_k: u32,
     /// 0 or `KVERN_GENERATE_CONTINUATION`.
     pub flags: u32,
+    /// Null, or a function that follows the prompt and can cancel it.
+    pub on_progress: KvernProgressCallback,
 }
 
-// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers.
+/// Is given `kvern_generate`'s `user_data`, and how many of the prompt's tokens are done: as the prompt
+/// starts, and after each step of it. Returns 0 to go on, and anything else to cancel.
+pub type KvernProgressCallback =
+    Option<unsafe extern "C" fn(user_data: *mut c_void, done: usize, total: usize) -> i32>;
+
+// SAFETY: it is `#[repr(C)]`, begins with its size, and holds only numbers and a pointer that may be null.
 unsafe impl Versioned for KvernGenerateOptions {
     const FIRST_SIZE: usize = offset_of!(Self, flags) + size_of::<u32>();
 }
@@ -74,6 +81,7 @@ impl Defaults for KvernGenerateOptions {
             repeat_last_n: sampler.repeat_last_n,
             top_k: sampler.top_k as u32,
             flags: 0,
+            on_progress: None,
         }
     }
 }
@@ -157,7 +165,7 @@ fn summarise(summary: Summary, seed: u64) -> KvernSummary {
 /// Computes a prompt, and streams the text that follows it. The prompt is the whole conversation:
 /// what it has in common with the session's last prompt and text is not computed again.
 ///
-/// Cancelling is not a failure, and takes effect between tokens, once the prompt is computed. The
+/// Cancelling is not a failure, and takes effect between two steps. What was computed is reused. A
 /// callback may call any function, but those on this session give `KVERN_BUSY`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvern_generate(
@@ -170,7 +178,7 @@ pub unsafe extern "C" fn kvern_generate(
     summary: *mut KvernSummary,
 ) -> KvernStatus {
     guard(|| {
-        // SAFETY: the caller's pointers are null or valid. The prompt is last read before the
+        // SAFETY: the caller's pointers are null or valid. The prompt is last read before a
         // callback first runs, and the lock keeps the callback from freeing the session.
         let (session, prompt, options, output) = unsafe {
             (
@@ -189,9 +197,22 @@ pub unsafe extern "C" fn kvern_generate(
 
         let mut generator = session.lock()?;
         generator.set_sampler(sampler);
-        let mut generation = match options.flags & KVERN_GENERATE_CONTINUATION {
-            0 => generator.reply(prompt, max_tokens)?,
-            _ => generator.complete(prompt, max_tokens)?,
+        let address = user_data.expose_provenance();
+        generator.watch_prompts(options.on_progress.map(|on_progress| -> Box<dyn FnMut(Progress) -> bool + Send> {
+            let user_data = move || std::ptr::with_exposed_provenance_mut(address);
+            // SAFETY: the callback is the caller's. It runs only within this call, since the next replaces it.
+            Box::new(move |it| unsafe { on_progress(user_data(), it.done_tokens, it.prompt_tokens) } == 0)
+        }));
+        let started = match options.flags & KVERN_GENERATE_CONTINUATION {
+            0 => generator.reply(prompt, max_tokens),
+            _ => generator.complete(prompt, max_tokens),
+        };
+        let mut generation = match started {
+            Err(Error::Cancelled) => {
+                let cancelled = summarise(Summary::default(), seed);
+                return output.set(KvernSummary { prompt_tokens: prompt_length, ..cancelled });
+            }
+            started => started?,
         };
         while let Some(text) = generation.next_text()? {
             // An empty `str` may dangle, and C's functions want a real address even for no bytes.

@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_void};
 
-use kvern::ops::conformance::{self, Outcome};
+use kvern::Device;
 
 use crate::status::{Failure, KvernStatus, c_string, guard};
-use crate::{KVERN_DEVICE_ERROR, KVERN_OK, KVERN_UNSUPPORTED, KvernDevice, arguments};
+use crate::{KVERN_UNSUPPORTED, KvernDevice, arguments};
 
 /// Is given each case as it ends. `status` is `KVERN_OK`, and then `reason` is "", or
 /// `KVERN_UNSUPPORTED` for an op that would go to the CPU, or `KVERN_DEVICE_ERROR` for a wrong
@@ -37,39 +37,64 @@ pub unsafe extern "C" fn kvern_ops_test(
             (device, arguments::string(filter, "filter")?.to_owned())
         };
         let callback = arguments::callback(callback)?;
-        let mut cases = conformance::cases();
-        cases.extend(conformance::other_head_size_cases());
-        cases.retain(|case| case.to_string().contains(&filter));
-        if cases.is_empty() {
-            return Err(Failure::invalid(format!("no case's name contains {filter:?}")));
-        }
-
-        let (mut passed, mut failures) = (0, Vec::new());
-        for case in cases {
-            let (status, reason) = match case.run(device.backend()) {
-                Outcome::Passed => (KVERN_OK, String::new()),
-                Outcome::Unsupported(reason) => (KVERN_UNSUPPORTED, reason),
-                Outcome::Failed(reason) => (KVERN_DEVICE_ERROR, reason),
-            };
-            passed += usize::from(status == KVERN_OK);
-            failures.extend((status == KVERN_DEVICE_ERROR).then(|| format!("{case}: {reason}")));
-            let (name, reason) = (c_string(&case.to_string()), c_string(&reason));
+        run_cases(&device, &filter, |name, status, reason| {
+            let (name, reason) = (c_string(name), c_string(reason));
             // SAFETY: the callback is the caller's, and what it is given outlives the call.
-            if unsafe { callback(user_data, name.as_ptr(), status, reason.as_ptr()) } != 0 {
-                break;
-            }
-        }
-
-        let name = &device.info().name;
-        match (failures.first(), passed) {
-            (Some(first), _) => Err(Failure::new(
-                KVERN_DEVICE_ERROR,
-                format!("{} cases failed on {name}, the first being {first}", failures.len()),
-            )),
-            (None, 0) => {
-                Err(Failure::new(KVERN_UNSUPPORTED, format!("{name} supports none of these cases")))
-            }
-            (None, _) => Ok(()),
-        }
+            unsafe { callback(user_data, name.as_ptr(), status, reason.as_ptr()) == 0 }
+        })
     })
+}
+
+/// `report` returns whether to go on.
+#[cfg(feature = "conformance")]
+fn run_cases(
+    device: &Device,
+    filter: &str,
+    report: impl Fn(&str, KvernStatus, &str) -> bool,
+) -> Result<(), Failure> {
+    use kvern::ops::conformance::{self, Outcome};
+
+    use crate::{KVERN_DEVICE_ERROR, KVERN_OK};
+
+    let mut cases = conformance::cases();
+    cases.extend(conformance::other_head_size_cases());
+    cases.retain(|case| case.to_string().contains(filter));
+    if cases.is_empty() {
+        return Err(Failure::invalid(format!("no case's name contains {filter:?}")));
+    }
+
+    let (mut passed, mut failures) = (0, Vec::new());
+    for case in cases {
+        let (status, reason) = match case.run(device.backend()) {
+            Outcome::Passed => (KVERN_OK, String::new()),
+            Outcome::Unsupported(reason) => (KVERN_UNSUPPORTED, reason),
+            Outcome::Failed(reason) => (KVERN_DEVICE_ERROR, reason),
+        };
+        passed += usize::from(status == KVERN_OK);
+        failures.extend((status == KVERN_DEVICE_ERROR).then(|| format!("{case}: {reason}")));
+        if !report(&case.to_string(), status, &reason) {
+            break;
+        }
+    }
+
+    let name = &device.info().name;
+    match (failures.first(), passed) {
+        (Some(first), _) => Err(Failure::new(
+            KVERN_DEVICE_ERROR,
+            format!("{} cases failed on {name}, the first being {first}", failures.len()),
+        )),
+        (None, 0) => {
+            Err(Failure::new(KVERN_UNSUPPORTED, format!("{name} supports none of these cases")))
+        }
+        (None, _) => Ok(()),
+    }
+}
+
+#[cfg(not(feature = "conformance"))]
+fn run_cases(
+    _: &Device,
+    _: &str,
+    _: impl Fn(&str, KvernStatus, &str) -> bool,
+) -> Result<(), Failure> {
+    Err(Failure::new(KVERN_UNSUPPORTED, "this build lacks the feature `conformance`".to_owned()))
 }

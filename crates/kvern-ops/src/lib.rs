@@ -5,6 +5,8 @@
 
 mod backend;
 mod batch;
+mod bounds;
+#[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
 mod feature;
@@ -12,10 +14,13 @@ mod feature;
 pub mod gpu;
 mod host;
 mod host_executor;
+#[doc(hidden)]
+pub mod model_check;
 mod offload;
 mod op;
 pub mod perf;
 mod program;
+#[cfg_attr(not(feature = "conformance"), allow(dead_code))]
 mod random;
 mod reference;
 mod routing;

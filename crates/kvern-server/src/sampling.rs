@@ -15,49 +15,6 @@ const MAX_BREAKERS: usize = 64;
 /// A response repeats no more of the biases than this.
 const MAX_REPORTED_BIASES: usize = 1024;
 
-/// One stage of the sampler.
-struct Stage {
-    name: &'static str,
-    is_on: fn(&SamplerOptions) -> bool,
-    turn_off: fn(&mut SamplerOptions),
-}
-
-/// In their fixed order, which is llama-server's default.
-const STAGES: [Stage; 10] = [
-    Stage {
-        name: "penalties",
-        is_on: |it| {
-            (it.repeat_penalty, it.presence_penalty, it.frequency_penalty) != (1.0, 0.0, 0.0)
-        },
-        turn_off: |it| it.repeat_last_n = 0,
-    },
-    Stage {
-        name: "dry",
-        is_on: |it| it.dry_multiplier > 0.0,
-        turn_off: |it| it.dry_multiplier = 0.0,
-    },
-    Stage {
-        name: "top_n_sigma",
-        is_on: |it| it.top_n_sigma > 0.0,
-        turn_off: |it| it.top_n_sigma = -1.0,
-    },
-    Stage { name: "top_k", is_on: |it| it.top_k > 0, turn_off: |it| it.top_k = 0 },
-    Stage { name: "typ_p", is_on: |it| it.typical_p < 1.0, turn_off: |it| it.typical_p = 1.0 },
-    Stage { name: "top_p", is_on: |it| it.top_p < 1.0, turn_off: |it| it.top_p = 1.0 },
-    Stage { name: "min_p", is_on: |it| it.min_p > 0.0, turn_off: |it| it.min_p = 0.0 },
-    Stage {
-        name: "xtc",
-        is_on: |it| it.xtc_probability > 0.0,
-        turn_off: |it| it.xtc_probability = 0.0,
-    },
-    Stage { name: "infill", is_on: |it| it.infill, turn_off: |it| it.infill = false },
-    Stage {
-        name: "temperature",
-        is_on: |it| it.temperature != 1.0,
-        turn_off: |it| it.temperature = 1.0,
-    },
-];
-
 /// The server's defaults, with what the request changes.
 pub fn read(app: &App, body: &Object<'_>, ignore_eos: bool) -> Result<SamplerOptions> {
     let mut options = app.options.sampler.clone();
@@ -117,39 +74,15 @@ pub fn read(app: &App, body: &Object<'_>, ignore_eos: bool) -> Result<SamplerOpt
     Ok(options)
 }
 
-/// Turns off the stages that a list leaves out. The order matters only for those that do something.
 fn keep_stages(field: &Field<'_>, options: &mut SamplerOptions) -> Result<()> {
-    let names = STAGES.map(|stage| stage.name).join(", ");
-    let (mut is_kept, mut earliest) = ([false; STAGES.len()], 0);
-    for item in field.items()? {
-        let name = match &*item.text()? {
-            // This does nothing, since its target is refused.
-            "adaptive_p" => continue,
-            "typical_p" | "typical" => "typ_p".to_owned(),
-            name => name.to_owned(),
-        };
-        let index = STAGES.iter().position(|stage| stage.name == name);
-        let index = index.ok_or_else(|| item.expected(&format!("one of {names}")))?;
-        options.infill |= name == "infill";
-        is_kept[index] = true;
-        if (STAGES[index].is_on)(options) {
-            if index < earliest {
-                return Err(field.error(format!("must be in the order {names}")));
-            }
-            earliest = index + 1;
-        }
-    }
-    for (stage, _) in STAGES.iter().zip(is_kept).filter(|(_, is_kept)| !is_kept) {
-        (stage.turn_off)(options);
-    }
-    Ok(())
+    let names = field.items()?.map(|item| item.text()).collect::<Result<Vec<_>>>()?;
+    options.keep_stages(names.iter().map(|name| &**name)).map_err(|fault| field.error(fault))
 }
 
 /// As llama-server reports them. A bias of null is a ban.
 pub fn to_json(options: &SamplerOptions) -> Value {
     let biases = options.bias.iter().map(|(token, bias)| json!({ "token": token, "bias": bias }));
     let bans = options.banned.iter().map(|token| json!({ "token": token, "bias": null }));
-    let stages = STAGES.iter().filter(|stage| stage.name != "infill" || options.infill);
     json!({
         "seed": options.seed.unwrap_or(RANDOM_SEED),
         "temperature": options.temperature,
@@ -175,7 +108,7 @@ pub fn to_json(options: &SamplerOptions) -> Value {
         "adaptive_target": -1.0,
         "adaptive_decay": 0.9,
         "logit_bias": Vec::from_iter(biases.chain(bans).take(MAX_REPORTED_BIASES)),
-        "samplers": Vec::from_iter(stages.map(|stage| stage.name)),
+        "samplers": options.stage_names(),
     })
 }
 

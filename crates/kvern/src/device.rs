@@ -6,11 +6,10 @@ use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
 use kvern_cpu::{CpuBackend, Level};
-use kvern_cuda::CudaBackend;
 use kvern_ops::{Backend, DeviceInfo, DeviceKind};
-use kvern_wgpu::WgpuBackend;
 
 use crate::error::require;
+use crate::gpus::{Gpu, adapters, cuda_cards, gpus, missing_backends};
 use crate::{Error, Result};
 
 /// More than any machine has cores, and few enough that a slip cannot exhaust the system.
@@ -161,39 +160,6 @@ fn cpu_level(name: &str) -> Option<Level> {
     Level::available().into_iter().find(is_named)
 }
 
-/// A GPU that one of the backends can open.
-struct Gpu {
-    info: DeviceInfo,
-    is_cuda: bool,
-}
-
-impl Gpu {
-    fn open_or_warn(&self) -> Option<Arc<dyn Backend>> {
-        self.open()
-            .inspect_err(|error| tracing::warn!("not using {}: {error}", self.info.name))
-            .ok()
-    }
-
-    fn open(&self) -> Result<Arc<dyn Backend>> {
-        Ok(match self.is_cuda {
-            true => Arc::new(CudaBackend::open(&self.info.name)?),
-            false => Arc::new(WgpuBackend::open(&self.info.name)?),
-        })
-    }
-}
-
-/// Best first. A card that CUDA cannot run is logged with the reason, and comes under wgpu's name.
-/// wgpu's drivers are slow to start, so they are asked only once CUDA's cards have been passed.
-fn gpus() -> impl Iterator<Item = Gpu> {
-    let cards = kvern_cuda::devices().into_iter().filter_map(|card| {
-        card.inspect_err(|error| tracing::warn!("not using CUDA, so trying Vulkan: {error}")).ok()
-    });
-    let adapters = std::iter::once_with(kvern_wgpu::adapters).flatten();
-    cards
-        .map(|info| Gpu { info, is_cuda: true })
-        .chain(adapters.map(|info| Gpu { info, is_cuda: false }))
-}
-
 fn best_real_gpu() -> Option<Arc<dyn Backend>> {
     gpus().filter(|gpu| gpu.info.kind != DeviceKind::SoftwareGpu).find_map(|gpu| gpu.open_or_warn())
 }
@@ -201,9 +167,10 @@ fn best_real_gpu() -> Option<Arc<dyn Backend>> {
 fn any_gpu() -> Result<Arc<dyn Backend>> {
     match gpus().next() {
         Some(gpu) => gpu.open(),
-        None => Err(Error::NoDevice(
-            "there is no GPU adapter: install a Vulkan driver, or choose the CPU".into(),
-        )),
+        None => Err(Error::NoDevice(format!(
+            "there is no GPU adapter: install a Vulkan driver, or choose the CPU{}",
+            missing_backends()
+        ))),
     }
 }
 
@@ -213,8 +180,9 @@ fn named_gpu(name: &str) -> Result<Arc<dyn Backend>> {
     }
     let names: Vec<_> = Device::list()?.into_iter().map(|info| info.name).collect();
     Err(Error::NoDevice(format!(
-        "there is no device {name:?}: choose auto, gpu or one of {}",
-        names.join(", ")
+        "there is no device {name:?}: choose auto, gpu or one of {}{}",
+        names.join(", "),
+        missing_backends()
     )))
 }
 
@@ -237,10 +205,8 @@ fn other_cards(own: &DeviceInfo) -> Gpus {
         info.kind == DeviceKind::DiscreteGpu && api(info) == api(own) && info.name != own.name
     };
     let cards = match api(own).as_str() {
-        "CUDA" => Vec::from_iter(
-            kvern_cuda::devices().into_iter().flatten().map(|info| Gpu { info, is_cuda: true }),
-        ),
-        _ => Vec::from_iter(gpus()),
+        "CUDA" => Vec::from_iter(cuda_cards().into_iter().flatten()),
+        _ => adapters(),
     };
     cards.iter().filter(|gpu| is_other(&gpu.info)).filter_map(Gpu::open_or_warn).collect()
 }

@@ -33,6 +33,9 @@ pub enum Error {
     /// A session would not fit its GPU. Nothing was loaded.
     #[error("{0}")]
     DoesNotFit(Box<Shortage>),
+    /// The caller stopped a prompt. What had been computed of it stays for reuse.
+    #[error("the prompt was cancelled")]
+    Cancelled,
     /// The model computed an infinity or a NaN.
     #[error(
         "the model's logits are not finite: its weights may be damaged, or the device at fault"

@@ -1,10 +1,13 @@
 //! From a prompt to a stream of text.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::{Engine, Error, Event, Request, RequestId, Result, Sampler, Saved, Session, Tokenizer};
+use crate::{
+    Engine, Error, Event, Progress, Request, RequestId, Result, Sampler, Saved, Session, Tokenizer,
+};
 
 /// Generates text from one sequence: it is an [`Engine`] with one slot. Each prompt reuses what it
 /// has in common with the last prompt and its answer, so a chat computes only its new turn.
@@ -15,12 +18,26 @@ pub struct Generator {
     sampler: Sampler,
     /// The latest text. If it was dropped before its end, it keeps the slot until that is needed.
     request: Option<RequestId>,
+    watcher: Option<Watcher>,
+}
+
+struct Watcher(Box<dyn FnMut(Progress) -> bool + Send>);
+
+impl fmt::Debug for Watcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Watcher")
+    }
 }
 
 impl Generator {
     /// Starts a sequence in `session`.
     pub fn new(session: Session, tokenizer: Tokenizer, sampler: Sampler) -> Result<Self> {
-        Ok(Self { engine: Engine::with_one_slot(session, tokenizer)?, sampler, request: None })
+        Ok(Self {
+            engine: Engine::with_one_slot(session, tokenizer)?,
+            sampler,
+            request: None,
+            watcher: None,
+        })
     }
 
     /// The session, for its memory and placement.
@@ -36,6 +53,12 @@ impl Generator {
     /// Changes how the tokens of later texts are chosen.
     pub fn set_sampler(&mut self, sampler: Sampler) {
         self.sampler = sampler;
+    }
+
+    /// Has each later prompt report to `watcher`: as it starts, and after each step. If that returns
+    /// false, the prompt ends with [`Error::Cancelled`].
+    pub fn watch_prompts(&mut self, watcher: Option<Box<dyn FnMut(Progress) -> bool + Send>>) {
+        self.watcher = watcher.map(Watcher);
     }
 
     /// Writes the last prompt and its answer to a file, as [`Session::save`] does.
@@ -67,12 +90,12 @@ impl Generator {
     /// the generator's, and only a text is given.
     pub fn start(&mut self, mut request: Request) -> Result<Generation<'_>> {
         self.end_text();
-        request.reports_progress = false;
+        request.reports_progress = self.watcher.is_some();
         request.scores_prompt = false;
         request.pooling = None;
         let id = self.engine.submit_with_sampler(request, self.sampler.clone())?;
         self.request = Some(id);
-        let mut events = self.next_events();
+        let mut events = self.compute_prompt()?;
         let so_far = match events.pop_back() {
             Some(Event::Failed(error)) => return Err(error),
             Some(Event::Done(outcome)) => {
@@ -95,6 +118,23 @@ impl Generator {
             summary,
             transcript: None,
         })
+    }
+
+    /// The events that follow the prompt's progress.
+    fn compute_prompt(&mut self) -> Result<VecDeque<Event>> {
+        loop {
+            let mut events = self.next_events();
+            while let Some(&Event::Progress(progress)) = events.front() {
+                events.pop_front();
+                if self.watcher.as_mut().is_some_and(|Watcher(goes_on)| !goes_on(progress)) {
+                    self.end_text();
+                    return Err(Error::Cancelled);
+                }
+            }
+            if !events.is_empty() || self.engine.is_idle() {
+                return Ok(events);
+            }
+        }
     }
 
     /// Steps until there is a token or the text ends. There is no event once it has.

@@ -65,6 +65,7 @@ mod error;
 mod fit;
 mod forward;
 mod generator;
+mod gpus;
 mod layer_types;
 mod logits;
 mod options;
@@ -115,4 +116,6 @@ pub use saved::Saved;
 pub use scorer::{Comparison, Scorer, Scores};
 pub use session::{Input, SequenceId, Session};
 pub use support::Support;
+#[doc(hidden)]
+pub use text_file::decode_text;
 pub use text_file::read_text_file;

@@ -15,15 +15,24 @@ pub struct Support {
 }
 
 impl Support {
-    /// What each backend runs on any device that it opens. It is the same on every machine.
+    /// What each backend of this build runs on any device that it opens. It is the same on every machine.
     pub fn of_backends() -> Result<Self> {
         let cpu = Device::open(&DeviceChoice::Cpu, Some(1))?;
         let rows = support::matrix(&[
             &|program, op| cpu.backend().supports(program, op),
+            #[cfg(feature = "wgpu")]
             &kvern_wgpu::supports_everywhere,
+            #[cfg(feature = "cuda")]
             &kvern_cuda::supports_everywhere,
         ])?;
-        Ok(Self { columns: vec!["CPU".into(), "wgpu".into(), "CUDA".into()], rows })
+        let columns = vec![
+            "CPU".into(),
+            #[cfg(feature = "wgpu")]
+            "wgpu".into(),
+            #[cfg(feature = "cuda")]
+            "CUDA".into(),
+        ];
+        Ok(Self { columns, rows })
     }
 
     /// What one device runs.

@@ -45,6 +45,9 @@ struct Row {
     gpu_layers: BTreeMap<String, usize>,
     layers_with_experts_in_ram: usize,
     resident_experts: usize,
+    is_default: bool,
+    /// `yes`, `no`, `unknown`, or `with the CPU` where something has left the GPU in order to fit.
+    fits: &'static str,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
@@ -76,6 +79,8 @@ pub fn execute(args: &Args) -> Result<()> {
                 Engine::plan_with_placement(&model, &device, &options, &sizes)?
             }
         };
+        let uses_cpu =
+            placement.gpu_layers < placement.layers || placement.layers_with_experts_in_ram > 0;
         rows.push(Row {
             device: device.info().name.clone(),
             type_k: options.key_type.name(),
@@ -90,6 +95,13 @@ pub fn execute(args: &Args) -> Result<()> {
             gpu_layers: placement.gpus.iter().cloned().collect(),
             layers_with_experts_in_ram: placement.layers_with_experts_in_ram,
             resident_experts: placement.resident_experts,
+            is_default: pair == Default::default(),
+            fits: match plan.longest_context {
+                None => "unknown",
+                Some(longest) if longest < plan.context => "no",
+                Some(_) if placement.fitted_context.is_some() && uses_cpu => "with the CPU",
+                Some(_) => "yes",
+            },
         });
         if pair == chosen {
             chosen_placement = placement;
@@ -120,6 +132,8 @@ fn print_table(rows: &[Row]) -> Result<()> {
         ("scratch", 10),
         ("total", 11),
         ("longest context", 0),
+        ("fits", -12),
+        ("", -7),
     ])?;
     rows.iter().try_for_each(|row| {
         table.row([
@@ -132,6 +146,8 @@ fn print_table(rows: &[Row]) -> Result<()> {
             mebibytes(row.scratch_bytes),
             mebibytes(row.total_bytes),
             row.longest_context.map_or("unknown".to_owned(), |tokens| tokens.to_string()),
+            row.fits.to_owned(),
+            if row.is_default { "default" } else { "" }.to_owned(),
         ])
     })
 }

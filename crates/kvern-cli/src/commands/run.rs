@@ -16,6 +16,9 @@ use crate::{start_up, streaming};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The prompt. What is piped in comes before it, or alone is the prompt.
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
+    argument: Option<String>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -32,9 +35,6 @@ pub struct Args {
     /// Use that file, and leave it as it is
     #[arg(long, requires = "prompt_cache")]
     prompt_cache_ro: bool,
-    /// llama.cpp's names for what `run` always does.
-    #[arg(long, alias = "no-display-prompt", hide = true)]
-    single_turn: bool,
     #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]
@@ -50,8 +50,8 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let Some(text) = args.prompt.prompt()? else {
-        bail!("no prompt was given: pass -p TEXT or -f FILE, or use `kvern chat`");
+    let Some(text) = args.prompt.prompt_or_input(args.argument.clone())? else {
+        bail!("no prompt was given: pass -p TEXT or -f FILE, pipe one in, or use `kvern chat`");
     };
     let system = args.prompt.system_prompt()?.map(|text| Message::new("system", text));
     let files = args.model.open_with(args.drafts.wanted())?;
@@ -76,6 +76,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let sampling = args.sampling.options(&files, &model, &tokenizer)?;
     let mut generator =
         start_up::generator(&model, &tokenizer, &args.session, drafts, sampling, &prompt)?;
+    args.prompt.note_unread_input();
     if format.is_none() && !args.no_conversation {
         note!("note: the model has no chat template, so it continues the prompt as it is");
     }

@@ -31,8 +31,6 @@ pub struct Args {
     rope: RopeFlags,
     #[command(flatten)]
     drafts: DraftFlags,
-    #[command(flatten)]
-    _always: AlwaysFlags,
 }
 
 #[derive(clap::Args)]
@@ -103,18 +101,6 @@ struct ServerFlags {
     warmup: bool,
 }
 
-/// llama-server's flags for what kvern always does.
-#[derive(clap::Args)]
-struct AlwaysFlags {
-    #[arg(long = "metrics", hide = true)]
-    #[arg(aliases = ["webui", "ui", "cache-prompt", "no-context-shift"])]
-    _features: bool,
-    #[arg(long = "cont-batching", hide = true)]
-    _batching: bool,
-    #[arg(long = "kv-unified", hide = true)]
-    _one_pool: bool,
-}
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum PoolingType {
     None,
@@ -132,7 +118,7 @@ pub fn execute(args: &Args, verbose: bool) -> Result<()> {
     let mut options = flags.options()?;
     options.verbose = verbose;
     options.chat_template = args.chat.template()?;
-    options.template_variables = args.chat.chat_template_kwargs.clone().unwrap_or_default();
+    options.template_variables = args.chat.variables();
     options.thinking = args.chat.thinking();
     options.thinking_budget = args.chat.reasoning_budget.0;
     options.separate_reasoning = args.chat.separates_reasoning().unwrap_or(true);

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use kvern::EncodeOptions;
 
 use crate::flags::{ModelFlags, unescape};
+use crate::hub::Wanted;
 use crate::output::{print, print_line};
 
 #[derive(clap::Args)]
@@ -44,7 +45,7 @@ pub fn execute(args: &Args) -> Result<()> {
             .map_err(|error| anyhow!("cannot read standard input: {error}"))?,
         (None, None) => bail!("no text was given: pass -p TEXT, -f FILE or --stdin"),
     };
-    let tokenizer = args.model.open()?.tokenizer()?;
+    let tokenizer = args.model.open_with(Wanted::Vocabulary)?.tokenizer()?;
     let options =
         EncodeOptions::default().add_special(!args.no_bos).parse_special(!args.no_parse_special);
     let ids = tokenizer.encode(&text, options);

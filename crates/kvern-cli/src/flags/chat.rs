@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::{Args, ValueEnum};
 use kvern::{ModelFiles, Tokenizer, read_text_file};
 use kvern_chat::{ChatFormat, ChatRequest, Grammar, Tool};
@@ -21,7 +21,7 @@ pub struct ChatFlags {
     chat_template_file: Option<PathBuf>,
     /// Variables for the chat template, such as '{"reasoning_effort": "low"}'
     #[arg(long, value_name = "JSON", value_parser = json_object)]
-    pub chat_template_kwargs: Option<Map<String, Value>>,
+    chat_template_kwargs: Option<Map<String, Value>>,
     /// Whether a model that can think does
     #[arg(long, value_name = "MODE", default_value = "auto")]
     reasoning: Switch,
@@ -31,9 +31,9 @@ pub struct ChatFlags {
     /// Whether thinking is set apart, or with none stays in the text
     #[arg(long, value_name = "FORMAT")]
     reasoning_format: Option<ReasoningFormat>,
-    /// llama.cpp's choice of an engine for templates. There is one here.
-    #[arg(long = "jinja", alias = "no-jinja", hide = true)]
-    _jinja: bool,
+    /// How hard a model whose template asks should think, such as low or high
+    #[arg(long, value_name = "LEVEL")]
+    reasoning_effort: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -55,8 +55,18 @@ impl ChatFlags {
         }
     }
 
+    /// For the template to read.
+    pub fn variables(&self) -> Map<String, Value> {
+        let mut variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        let effort =
+            self.reasoning_effort.as_deref().filter(|it| !["default", "none"].contains(it));
+        variables.extend(effort.map(|level| ("reasoning_effort".to_owned(), level.into())));
+        variables
+    }
+
     pub fn thinking(&self) -> Option<bool> {
-        (self.reasoning != Switch::Auto).then_some(self.reasoning == Switch::On)
+        let by_effort = (self.reasoning_effort.as_deref() == Some("none")).then_some(false);
+        (self.reasoning != Switch::Auto).then_some(self.reasoning == Switch::On).or(by_effort)
     }
 
     pub fn separates_reasoning(&self) -> Option<bool> {
@@ -79,7 +89,7 @@ impl ChatFlags {
         request.tools = answer.tools()?;
         request.thinking = self.thinking().unwrap_or(true);
         request.thinking_budget = self.reasoning_budget.0;
-        request.variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        request.variables = self.variables();
         let is_for_a_program = request.grammar.is_some() || !request.tools.is_empty();
         request.separate_reasoning = self.separates_reasoning().unwrap_or(is_for_a_program);
         Ok(request)
@@ -129,25 +139,10 @@ impl AnswerFlags {
 
     fn tools(&self) -> Result<Vec<Tool>> {
         let Some(path) = &self.tools_file else { return Ok(Vec::new()) };
-        let entries: Vec<Value> = match serde_json::from_str(&read_text_file(path)?) {
-            Ok(entries) => entries,
+        let list = match serde_json::from_str(&read_text_file(path)?) {
+            Ok(list) => list,
             Err(error) => bail!("{} must hold a JSON list: {error}", path.display()),
         };
-        let tool = |(index, entry): (usize, &Value)| {
-            let function = entry.get("function").unwrap_or(entry);
-            let fault = |what| format!("{}: tool {} needs {what}", path.display(), index + 1);
-            let name = function["name"].as_str().with_context(|| fault("a name"))?;
-            let parameters = match function.get("parameters").or(function.get("input_schema")) {
-                Some(schema) => {
-                    schema.as_object().with_context(|| fault("an object for its schema"))?.clone()
-                }
-                None => Map::new(),
-            };
-            let mut tool =
-                Tool::new(name, function["description"].as_str().unwrap_or_default(), parameters);
-            tool.is_strict = function["strict"] == true;
-            Ok(tool)
-        };
-        entries.iter().enumerate().map(tool).collect()
+        kvern_chat::json::to_tools(&list).map_err(|fault| anyhow!("{}: {fault}", path.display()))
     }
 }

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use kvern::{CacheType, DraftModel, DraftOptions, Model, ModelFiles};
 
 use super::{Count, ModelFlags, RopeFlags};
-use crate::hub::{self, Repository, Wanted};
+use crate::hub::{Repository, Wanted};
 use crate::output::note;
 
 const MOST_TOKENS: usize = 15;
@@ -67,9 +67,6 @@ pub struct DraftFlags {
     /// The same, by the share of steps that accept each token of their draft
     #[arg(long, value_name = "P,...", value_delimiter = ',', conflicts_with = "spec_synth_len")]
     spec_synth_rates: Vec<f32>,
-    /// llama.cpp's name for the default.
-    #[arg(long, hide = true)]
-    spec_default: bool,
 }
 
 impl DraftFlags {
@@ -98,7 +95,7 @@ impl DraftFlags {
         let mut options = self.lengths()?;
         options.lookup = self.allows(Drafter::Lookup);
         options.mtp = self.allows(Drafter::Mtp);
-        match self.open(source.offline)? {
+        match self.open(source)? {
             Some(block) if block.is_mtp_block() => {
                 block.attach_mtp_block(&mut model, &rope.options())?
             }
@@ -128,9 +125,9 @@ impl DraftFlags {
         Ok((model, options))
     }
 
-    fn open(&self, offline: bool) -> Result<Option<ModelFiles>> {
+    fn open(&self, source: &ModelFlags) -> Result<Option<ModelFiles>> {
         let wanted = if self.asks_for(Drafter::Mtp) { Wanted::Block } else { Wanted::ModelOrBlock };
-        let fetched = self.spec_draft_hf.as_ref().map(|it| hub::fetch(it, wanted, offline));
+        let fetched = self.spec_draft_hf.as_ref().map(|it| source.fetch(it, wanted));
         let path = fetched.transpose()?.or_else(|| self.spec_draft_model.clone());
         Ok(path.map(ModelFiles::open).transpose()?)
     }

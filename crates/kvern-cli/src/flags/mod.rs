@@ -4,11 +4,12 @@ mod chat;
 mod drafts;
 mod overrides;
 mod placement;
+mod prompt;
 mod rope;
 mod sampling;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
@@ -17,6 +18,7 @@ use kvern::{CacheType, Device, Model, ModelFiles, SessionOptions};
 pub use self::chat::{AnswerFlags, ChatFlags};
 pub use self::drafts::DraftFlags;
 pub use self::placement::PlacementFlags;
+pub use self::prompt::{PromptFlags, read_without_last_newline};
 pub use self::rope::RopeFlags;
 pub use self::sampling::SamplingFlags;
 use crate::hub::{self, Repository, Wanted};
@@ -30,6 +32,12 @@ pub struct ModelFlags {
     /// A Hugging Face repository, downloaded on first use
     #[arg(long, value_name = "REPO[:QUANT]", conflicts_with = "model")]
     hf_repo: Option<Repository>,
+    /// That file of the repository, in place of a quant
+    #[arg(long, value_name = "FILE", conflicts_with = "model")]
+    hf_file: Option<String>,
+    /// A token for the Hub [default: $HF_TOKEN]
+    #[arg(long, value_name = "TOKEN")]
+    hf_token: Option<String>,
     /// Use only what is already downloaded
     #[arg(long)]
     offline: bool,
@@ -46,10 +54,15 @@ impl ModelFlags {
         Ok(match (&self.model, &self.hf_repo) {
             (Some(path), _) => ModelFiles::open(path)?,
             (None, Some(repository)) => {
-                ModelFiles::open(hub::fetch(repository, wanted, self.offline)?)?
+                ModelFiles::open(self.fetch(&repository.with_file(self.hf_file.clone()), wanted)?)?
             }
             (None, None) => bail!(NO_MODEL),
         })
+    }
+
+    /// From any repository, as these flags allow.
+    fn fetch(&self, repository: &Repository, wanted: Wanted) -> Result<PathBuf> {
+        hub::fetch(&repository.with_token(self.hf_token.clone()), wanted, self.offline)
     }
 
     pub fn repository(&self) -> Option<String> {
@@ -142,54 +155,6 @@ impl SessionFlags {
         options.checkpoints = self.ctx_checkpoints;
         options
     }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Prompt")]
-pub struct PromptFlags {
-    /// The prompt
-    #[arg(short, long, value_name = "TEXT")]
-    prompt: Option<String>,
-    /// A file that holds the prompt
-    #[arg(short, long, value_name = "FILE", conflicts_with = "prompt")]
-    file: Option<PathBuf>,
-    /// The system prompt
-    #[arg(long, value_name = "TEXT")]
-    system_prompt: Option<String>,
-    /// A file that holds the system prompt
-    #[arg(long, value_name = "FILE", conflicts_with = "system_prompt")]
-    system_prompt_file: Option<PathBuf>,
-    /// Take \n, \t and the like in -p and -sys as they are written
-    #[arg(long)]
-    no_escape: bool,
-    /// llama.cpp's name for the default.
-    #[arg(short, long, hide = true, overrides_with = "no_escape")]
-    escape: bool,
-}
-
-impl PromptFlags {
-    pub fn prompt(&self) -> Result<Option<String>> {
-        self.text(self.prompt.as_deref(), self.file.as_deref())
-    }
-
-    pub fn system_prompt(&self) -> Result<Option<String>> {
-        self.text(self.system_prompt.as_deref(), self.system_prompt_file.as_deref())
-    }
-
-    fn text(&self, given: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
-        match given {
-            Some(text) => Ok(Some(if self.no_escape { text.to_owned() } else { unescape(text) })),
-            None => file.map(read_without_last_newline).transpose(),
-        }
-    }
-}
-
-/// Editors end a file with a newline that its writer did not mean, and llama.cpp drops it too.
-pub fn read_without_last_newline(path: &Path) -> Result<String> {
-    let mut text = kvern::read_text_file(path)?;
-    let kept = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).len();
-    text.truncate(kept);
-    Ok(text)
 }
 
 /// Shells make a newline hard to type. A backslash before any other character stays.

@@ -1,6 +1,6 @@
 //! How tokens are chosen, and how many.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use kvern::{Model, ModelFiles, Sampler, SamplerOptions, Tokenizer};
 
@@ -71,6 +71,36 @@ pub struct SamplingFlags {
     /// Never choose a token that ends the text
     #[arg(long)]
     ignore_eos: bool,
+    /// Add to a token's logit, as in 15043+1.5 or 15043-inf; may be given more than once
+    #[arg(short, long, value_name = "TOKEN+BIAS", value_parser = token_and_bias)]
+    logit_bias: Vec<(u32, f32)>,
+    /// Turn off the stages that this list leaves out, as in "top_k;temperature"; their order is fixed
+    #[arg(long, value_name = "NAME;...")]
+    samplers: Option<String>,
+    /// The same by their letters, as in kt
+    #[arg(long, value_name = "LETTERS", conflicts_with = "samplers")]
+    sampler_seq: Option<String>,
+}
+
+/// llama.cpp's letters for the stages.
+const LETTERS: [(&str, &str); 11] = [
+    ("e", "penalties"),
+    ("d", "dry"),
+    ("s", "top_n_sigma"),
+    ("k", "top_k"),
+    ("y", "typ_p"),
+    ("p", "top_p"),
+    ("m", "min_p"),
+    ("x", "xtc"),
+    ("i", "infill"),
+    ("a", "adaptive_p"),
+    ("t", "temperature"),
+];
+
+fn token_and_bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let parts = text.find(['+', '-']).map(|sign| text.split_at(sign));
+    let parsed = parts.and_then(|(token, bias)| token.parse().ok().zip(bias.parse().ok()));
+    parsed.ok_or("expected a token's id, a sign and a number, as in 15043+1.5")
 }
 
 impl SamplingFlags {
@@ -115,7 +145,25 @@ impl SamplingFlags {
             let tokens = 0..model.vocab_size as u32;
             options.banned = tokens.filter(|&id| tokenizer.is_end_of_generation(id)).collect();
         }
+        for &(token, _) in &self.logit_bias {
+            let size = model.vocab_size;
+            ensure!(
+                (token as usize) < size,
+                "--logit-bias names token {token}, and the model has {size}"
+            );
+        }
+        options.bias.clone_from(&self.logit_bias);
+        self.keep_stages(&mut options).map_err(|fault| anyhow!("the list of samplers {fault}"))?;
         Sampler::new(options.clone())?;
         Ok(options)
+    }
+
+    fn keep_stages(&self, options: &mut SamplerOptions) -> Result<(), String> {
+        if let Some(letters) = &self.sampler_seq {
+            let name = |letter| LETTERS.iter().find(|it| it.0 == letter).map_or(letter, |it| it.1);
+            return options.keep_stages(letters.split_inclusive(|_| true).map(name));
+        }
+        let Some(names) = &self.samplers else { return Ok(()) };
+        options.keep_stages(names.replace('-', "_").split(';').filter(|name| !name.is_empty()))
     }
 }

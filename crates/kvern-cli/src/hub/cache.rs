@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 
 use super::client::RemoteFile;
-use super::{select, setting};
+use super::{Repository, select, setting};
 use crate::output::note;
 
 /// The folder that holds the cache and the saved token.
@@ -34,7 +34,10 @@ pub struct Cache {
 
 impl Cache {
     pub fn of(repository_id: &str) -> Result<Self> {
-        let Some(root) = folder_setting("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")))
+        let Some(root) = ["LLAMA_CACHE", "HF_HUB_CACHE"]
+            .into_iter()
+            .find_map(folder_setting)
+            .or_else(|| Some(home()?.join("hub")))
         else {
             bail!("there is no home folder to download to: set HF_HOME");
         };
@@ -51,7 +54,7 @@ impl Cache {
     }
 
     /// A complete model, from the newest snapshot that has one.
-    pub fn find(&self, quant: Option<&str>, wanted: select::Wanted) -> Option<PathBuf> {
+    pub fn find(&self, repository: &Repository, wanted: select::Wanted) -> Option<PathBuf> {
         let entries = fs::read_dir(self.folder.join("snapshots")).ok()?.flatten();
         let mut snapshots: Vec<_> = entries.map(|entry| entry.path()).collect();
         snapshots.sort_by_key(|path| path.metadata().and_then(|found| found.modified()).ok());
@@ -60,11 +63,19 @@ impl Cache {
         snapshots.iter().rev().find_map(|snapshot| {
             let names = files_under(snapshot);
             let names: Vec<_> = names.iter().map(String::as_str).collect();
-            let selection = select::files(&names, quant, wanted).ok()?;
+            let selection = repository.select(&names, wanted).ok()?;
             let shards = selection.shards(snapshot).ok()?;
             let mut needed = selection.files.iter().chain(&shards);
             needed.all(|name| names.contains(&name.as_str())).then(|| selection.path(snapshot))
         })
+    }
+
+    /// Whether any of a file has been downloaded.
+    pub fn has_begun(&self, commit: &str, file: &RemoteFile) -> bool {
+        let blob = self.folder.join("blobs").join(file.hash());
+        let places =
+            [blob.with_extension("incomplete"), blob, self.snapshot(commit).join(&file.path)];
+        places.iter().any(|path| path.exists())
     }
 
     /// Puts a file in a snapshot. If its contents are missing, `download` completes a partial file.

@@ -14,11 +14,10 @@ use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::{cache, setting};
+use super::retry::Backoff;
+use super::{Repository, cache, setting};
 use crate::output::note;
 
-/// How many broken connections in a row may bring no new bytes.
-const FRUITLESS_ATTEMPTS: usize = 3;
 const COPY_BYTES: usize = 256 * 1024;
 
 /// The files on a repository's main branch.
@@ -63,10 +62,12 @@ pub struct Client {
     endpoint: String,
     repository_id: String,
     token: Option<String>,
+    /// Whether a failure that may pass is waited out.
+    pub retries: bool,
 }
 
 impl Client {
-    pub fn new(repository_id: &str) -> Self {
+    pub fn new(repository: &Repository) -> Self {
         let patience = setting("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
         let patience = Duration::from_secs(patience.unwrap_or(30).max(1).into());
         #[allow(deprecated, reason = "the provider with post-quantum keys takes minutes to build")]
@@ -84,12 +85,13 @@ impl Client {
             .timeout_per_read(Some(patience));
         let endpoint = setting("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let saved_token = || std::fs::read_to_string(cache::home()?.join("token")).ok();
-        let token = setting("HF_TOKEN").or_else(saved_token).map(|token| token.trim().to_owned());
+        let token = repository.token.clone().or_else(|| setting("HF_TOKEN")).or_else(saved_token);
         Self {
             agent: config.build().into(),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            repository_id: repository_id.to_owned(),
-            token: token.filter(|token| !token.is_empty()),
+            repository_id: repository.id.clone(),
+            retries: true,
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
         }
     }
 
@@ -136,12 +138,11 @@ impl Client {
     /// Completes `partial`, which may hold the start of the file from an earlier run.
     pub fn download(&self, commit: &str, file: &RemoteFile, partial: &mut File) -> Result<()> {
         let (name, size) = (&file.path, file.size);
-        let (endpoint, id) = (&self.endpoint, &self.repository_id);
-        let url = format!("{endpoint}/{id}/resolve/{commit}/{}", percent_encoded(name));
+        let url = self.url_of(commit, file);
         note!("hub: downloading {name} ({})", HumanBytes(size));
         let bar = progress_bar(size)?;
         let mut length = partial.seek(SeekFrom::End(0))?;
-        let (mut furthest, mut fruitless) = (length, 0);
+        let (mut furthest, mut backoff) = (length, Backoff::default());
         while length < size {
             let response = self.get(&url, length)?;
             if response.status() != StatusCode::PARTIAL_CONTENT {
@@ -155,10 +156,12 @@ impl Client {
                 anyhow!("cannot save {name}: {error}; free some space, or move HF_HOME")
             })?;
             length = partial.stream_position()?;
-            fruitless = if length > furthest { 0 } else { fruitless + 1 };
-            furthest = furthest.max(length);
+            if length > furthest {
+                (furthest, backoff) = (length, Backoff::default());
+                continue;
+            }
             ensure!(
-                length == size || fruitless < FRUITLESS_ATTEMPTS,
+                length == size || bar.suspend(|| backoff.wait("the connection broke", None)),
                 "the download of {name} broke off after {length} of {size} bytes: run the \
                  command again to resume it"
             );
@@ -172,12 +175,43 @@ impl Client {
         Ok(partial.sync_all()?)
     }
 
+    /// Up to so many of a file's first bytes.
+    pub fn download_start(
+        &self,
+        commit: &str,
+        file: &RemoteFile,
+        len: u64,
+        target: &mut File,
+    ) -> Result<()> {
+        let body = self.get(&self.url_of(commit, file), 0)?.into_body();
+        Ok(copy_until_broken(body.into_reader().take(len), target)?)
+    }
+
+    fn url_of(&self, commit: &str, file: &RemoteFile) -> String {
+        format!(
+            "{}/{}/resolve/{commit}/{}",
+            self.endpoint,
+            self.repository_id,
+            percent_encoded(&file.path)
+        )
+    }
+
     fn get(&self, url: &str, first_byte: u64) -> Result<Response<Body>> {
         self.accepted(self.request(url, first_byte)?)
     }
 
     /// Gives the response whatever its status.
     fn request(&self, url: &str, first_byte: u64) -> Result<Response<Body>> {
+        let mut backoff = Backoff::default();
+        loop {
+            let outcome = self.request_once(url, first_byte);
+            if !(self.retries && backoff.follows(&outcome)) {
+                return outcome.map_err(|error| self.unreachable(error));
+            }
+        }
+    }
+
+    fn request_once(&self, url: &str, first_byte: u64) -> Result<Response<Body>, ureq::Error> {
         let mut request = self.agent.get(url);
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
@@ -185,7 +219,7 @@ impl Client {
         if first_byte > 0 {
             request = request.header("Range", format!("bytes={first_byte}-"));
         }
-        request.call().map_err(|error| self.unreachable(error))
+        request.call()
     }
 
     fn accepted(&self, response: Response<Body>) -> Result<Response<Body>> {

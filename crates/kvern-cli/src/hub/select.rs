@@ -54,6 +54,8 @@ impl Selection {
 #[derive(Clone, Copy)]
 pub enum Wanted {
     Model,
+    /// A model that need not be one which kvern can run.
+    Vocabulary,
     /// With any block that lies beside it.
     ModelAndBlock,
     Block,
@@ -62,10 +64,9 @@ pub enum Wanted {
 
 /// Chooses among a repository's files. The error continues a sentence about the repository.
 pub fn files(names: &[&str], quant: Option<&str>, wanted: Wanted) -> Result<Selection, String> {
-    let is_block = |name: &&str| file_name(name).starts_with("mtp-") && name.ends_with(".gguf");
-    let (blocks, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(is_block);
+    let (blocks, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(|name| is_block(name));
     match wanted {
-        Wanted::Model => model(&others, quant),
+        Wanted::Model | Wanted::Vocabulary => model(&others, quant),
         Wanted::Block if blocks.is_empty() => {
             Err("has no MTP block, in a file named mtp-*.gguf".into())
         }
@@ -85,6 +86,43 @@ pub fn files(names: &[&str], quant: Option<&str>, wanted: Wanted) -> Result<Sele
             Ok(selection)
         }
     }
+}
+
+/// The same for the GGUF of this name, or of which this is a part.
+pub fn named(names: &[&str], file: &str, wanted: Wanted) -> Result<Selection, String> {
+    let gguf = Gguf::parse(file).filter(|_| !is_block(file));
+    if gguf.is_none() || !names.contains(&file) {
+        let models = names.iter().filter(|name| !is_block(name) && Gguf::parse(name).is_some());
+        return Err(format!(
+            "has no model {file}: choose one of {}",
+            Vec::from_iter(models.copied()).join(", ")
+        ));
+    }
+    let own = names.iter().copied().filter(|name| is_block(name) || Gguf::parse(name) == gguf);
+    files(&Vec::from_iter(own), None, wanted)
+}
+
+/// Or the index of those.
+pub fn is_weights(name: &str) -> bool {
+    !SETTINGS.contains(&name)
+}
+
+fn is_block(name: &str) -> bool {
+    file_name(name).starts_with("mtp-") && name.ends_with(".gguf")
+}
+
+/// Image encoders, drafters, adapters and calibration data lie beside the models, some under the same
+/// quant names. A model that was made with such data may say so too, beside its quant.
+fn is_side_file(stem: &str) -> bool {
+    let name = file_name(stem);
+    let is_quant = |word: &str| {
+        word.trim_start_matches('i')
+            .strip_prefix('q')
+            .is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    let is_calibration = name.contains("imatrix") && !name.split(['-', '.', '_']).any(is_quant);
+    let prefixes = ["imatrix", "eagle3-", "dflash-", "dspark-", "lora-", "ggml-vocab"];
+    is_calibration || name.contains("mmproj") || prefixes.iter().any(|it| name.starts_with(it))
 }
 
 /// In lower case.
@@ -130,12 +168,7 @@ struct Gguf<'a> {
 
 impl<'a> Gguf<'a> {
     fn parse(name: &'a str) -> Option<Self> {
-        let stem = name.strip_suffix(".gguf")?;
-        let file_name = file_name(stem);
-        // Image encoders and calibration data lie beside the models, under the same quant names.
-        if file_name.contains("mmproj") || file_name.starts_with("imatrix") {
-            return None;
-        }
+        let stem = name.strip_suffix(".gguf").filter(|stem| !is_side_file(stem))?;
         let number = |digits: &str| digits.parse::<u32>().ok().filter(|_| digits.len() == 5);
         let split = stem.rsplit_once("-of-").and_then(|(rest, parts)| {
             let (stem, part) = rest.rsplit_once('-')?;
@@ -201,6 +234,20 @@ mod tests {
         assert_eq!(chosen(Some("Q2_K"), Wanted::ModelAndBlock).unwrap(), [names[3], names[0]]);
         assert_eq!(chosen(None, Wanted::Block).unwrap(), [names[0]]);
         assert_eq!(chosen(Some("Q8_0"), Wanted::ModelOrBlock).unwrap(), [names[1]]);
+    }
+
+    #[test]
+    fn no_side_file_is_taken_for_the_model() {
+        let sides = [
+            "m.imatrix.gguf",
+            "imatrix_m.gguf",
+            "eagle3-Q8_0.gguf",
+            "m.mmproj-Q8_0.gguf",
+            "dflash-Q4_K_M.gguf",
+        ];
+        let names = [&sides[..], &["a-long-name-IQ2_M-imatrix.gguf"]].concat();
+        assert_eq!(model(&names, None).unwrap().files, [names[5]]);
+        assert!(named(&names, sides[2], Wanted::Model).unwrap_err().ends_with(names[5]));
     }
 
     #[test]

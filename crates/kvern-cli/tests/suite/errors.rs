@@ -26,7 +26,10 @@ fn a_bad_command_line_is_one_line_and_nothing_else() {
         ("run TINY -p a -n many", &["many", "whole number"]),
         ("run TINY -p a --top-p 7", &["top-p", "0 to 1"]),
         ("run TINY -p a --tmep 1", &["--tmep", "--temp"]),
-        ("run TINY -p a -nkvo", &["-nkvo", "--help"]),
+        ("run TINY -p a -nkvx --lora b", &["-nkvx", "--lora", "merge", "--help"]),
+        ("run TINY -p a b", &["--prompt", "PROMPT"]),
+        ("run TINY -p a -l 9999+1", &["token 9999"]),
+        ("run TINY -p a --samplers temperature;top_k", &["must be in the order"]),
         ("run TINY -p a -no-cnv -sys b", &["--system-prompt"]),
         ("benhc", &["benhc", "bench"]),
         ("bench TINY -p 0 -n 0", &["nothing to measure"]),
@@ -60,11 +63,15 @@ fn a_truncated_model_is_named() {
 }
 
 #[test]
-fn a_closed_pipe_is_an_error_and_no_panic() {
+fn a_closed_pipe_ends_a_command_quietly() {
     for line in [&format!("run {TINY} -dev cpu -p a -n 5 --ignore-eos"), "--help", "devices"] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        kvern(line).stdout(writer).fails_with(&["standard output"]);
+        let output = kvern(line).stdout(writer).output().unwrap();
+        assert!(
+            output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("error"),
+            "{output:?}"
+        );
     }
 }
 

@@ -197,3 +197,58 @@ fn a_prompt_cache_spares_the_next_run_its_prompt_and_is_never_replaced_by_mistak
     run("--prompt-cache-all").succeeds();
     assert!(std::fs::read(&path).unwrap().len() > stored.len());
 }
+
+#[test]
+fn a_prompt_may_be_piped_in_be_an_argument_or_be_both() {
+    let ask = |flags: &str, words: &[&str], input: &str| {
+        let mut command = kvern(&format!("run {TINY} -dev cpu --temp 0 -n 8 --ignore-eos {flags}"));
+        command.args(words).succeeds_given(input)
+    };
+    let expected = ask("-p", &["Some grain.\n\nGrind it."], "").out;
+    assert_eq!(ask("", &[], "Some grain.\n\nGrind it.\n").out, expected);
+    assert_eq!(ask("", &["Some grain.\n\nGrind it."], "").out, expected);
+    assert_eq!(ask("", &["Grind it."], "Some grain.\n").out, expected);
+    assert_eq!(ask("-f - -p", &["Grind it."], "\u{feff}Some grain.\r\n").out, expected);
+
+    let unread = ask("-p", &["Some grain.\n\nGrind it."], "Chaff");
+    assert_eq!(unread.out, expected);
+    assert_eq!(unread.log.contains("standard input is not read"), cfg!(unix));
+}
+
+#[test]
+fn biases_and_lists_of_samplers_steer_the_text() {
+    let text = |flags: &str| {
+        kvern(&format!("run {TINY} -dev cpu -no-cnv -p a -n 6 -s 1 {flags}")).succeeds().out
+    };
+    let id = kvern(&format!("tokenize {TINY} --ids --no-bos -p z")).succeeds().json()[0].clone();
+    assert_eq!(text(&format!("-l {id}+100")), "zzzzzz\n");
+    let unfiltered = text("--top-k 0 --top-p 1 --min-p 0");
+    assert_eq!(
+        [text("--top-k 1 --samplers temperature"), text("--top-k 1 --sampler-seq t")],
+        [unfiltered.as_str(); 2]
+    );
+}
+
+#[test]
+fn a_chat_is_saved_loaded_and_answered_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let [notes, saved] = ["my notes.txt", "talk.json"].map(|name| folder.path().join(name));
+    fs::write(&notes, "Some grain.\n").unwrap();
+    let (notes_name, saved_name) = (notes.display(), saved.display());
+    let chat = || kvern(&format!("chat {TINY} -dev cpu --temp 0 -n 6 --ignore-eos"));
+    let whole = chat()
+        .succeeds_given(&format!("/read {notes_name}\nGrind it.\n/save {saved_name}\nAnd then?\n"))
+        .out;
+    let file: serde_json::Value = serde_json::from_slice(&fs::read(&saved).unwrap()).unwrap();
+    assert_eq!(file["messages"][0]["content"], "Some grain.\n\nGrind it.");
+    assert_eq!(
+        chat().succeeds_given(&format!("/load {saved_name}\n/regen\nAnd then?\n")).out,
+        whole
+    );
+
+    for command in ["/save", "/load"] {
+        fs::write(&saved, format!("{command} {notes_name}\n")).unwrap();
+        chat().stdin(fs::File::open(&saved).unwrap()).fails_with(&["my notes.txt", "conversation"]);
+    }
+    assert_eq!(fs::read_to_string(&notes).unwrap(), "Some grain.\n");
+}

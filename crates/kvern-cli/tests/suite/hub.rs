@@ -165,3 +165,50 @@ fn a_gated_repository_needs_a_token_only_to_download() {
     outdated.assert_logged("using the cached mill/quern:F16");
     assert_eq!(outdated.out, text);
 }
+
+#[test]
+fn failures_that_may_pass_are_waited_out() {
+    let world = World::new();
+    world.hub.state().failures = vec![503; 5];
+    world.run(":F16").fails_with(&["503", "try again later"]);
+    world.hub.state().failures = vec![429, 0, 500];
+    assert_eq!(world.run(":F16").succeeds().log.matches("trying again").count(), 3);
+}
+
+#[test]
+fn a_file_a_token_and_a_folder_can_be_named_as_in_llama_cpp() {
+    let (world, elsewhere) = (World::new(), tempfile::tempdir().unwrap());
+    world.hub.state().token = Some("sesame");
+    let run = |file| {
+        let mut command = world.run(" -hft sesame -hff");
+        command.arg(file).env("LLAMA_CACHE", elsewhere.path());
+        command
+    };
+    run(PARTS[1]).succeeds();
+    assert_eq!(world.take_downloads(), PARTS.map(|name| (name.to_owned(), 0)));
+    assert!(elsewhere.path().join("models--mill--quern/refs/main").exists());
+    run("absent.gguf").fails_with(&["has no model absent.gguf", "quern-BF16.gguf"]);
+}
+
+#[test]
+fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
+    let world = World::new();
+    let rename = |bytes: &[u8]| {
+        let mut bytes = bytes.to_vec();
+        let places =
+            Vec::from_iter((0..bytes.len()).filter(|&it| bytes[it..].starts_with(b"llama")));
+        places.into_iter().for_each(|place| bytes[place] = b'd');
+        bytes
+    };
+    let mut state = world.hub.state();
+    let config = rename(&state.files["config.json"]);
+    let mut gguf = rename(&fs::read(root().join("testdata/families/mixtral/model.gguf")).unwrap());
+    gguf.resize(20 << 20, 0);
+    state.files.extend([("config.json".into(), config), ("big-Q3_K.gguf".into(), gguf)]);
+    drop(state);
+    for quant in ["", ":Q3_K"] {
+        world.run(quant).fails_with(&["dlama", "weights were not downloaded"]);
+    }
+    let blobs = fs::read_dir(world.home.path().join("hub/models--mill--quern/blobs")).unwrap();
+    assert!(blobs.flatten().all(|blob| blob.metadata().unwrap().len() < 100_000));
+}

@@ -23,6 +23,8 @@ pub struct State {
     pub is_down: bool,
     /// No byte of a file past this one is sent.
     pub breaks_at: Option<usize>,
+    /// The statuses of the next answers, from the last. For 0 the connection is closed unanswered.
+    pub failures: Vec<u16>,
     pub ignores_ranges: bool,
     /// Lists the files under the branch's name alone, as a mirror may.
     pub lists_only_main: bool,
@@ -66,8 +68,16 @@ impl State {
     fn answer(&mut self, mut stream: TcpStream) {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
         let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        if self.is_down {
-            return;
+        match self.failures.pop() {
+            _ if self.is_down => return,
+            Some(0) => return,
+            Some(status) => {
+                return drop(write!(
+                    stream,
+                    "HTTP/1.1 {status} -\r\nRetry-After: 0\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+                ));
+            }
+            None => {}
         }
         let header = |name| request.iter().find_map(|line| line.strip_prefix(name));
         let path = request[0].split(' ').nth(1).unwrap();

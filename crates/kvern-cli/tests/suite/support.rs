@@ -13,13 +13,13 @@ pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-/// The command with these words as arguments, cut off from the user's Hugging Face settings.
+/// The command with these words as arguments, cut off from the user's settings for Hugging Face and llama.cpp.
 pub fn kvern(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kvern"));
     command.current_dir(root()).args(words.split_whitespace()).stdin(Stdio::null());
     for (name, _) in std::env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
-        if upper.starts_with("HF_") || upper.ends_with("_PROXY") {
+        if upper.starts_with("HF_") || upper.starts_with("LLAMA_") || upper.ends_with("_PROXY") {
             command.env_remove(name);
         }
     }

@@ -1,5 +1,5 @@
 //! Which of a layer's experts the card holds: those that have been used most of late.
-//! `scripts/compare_expert_policies.py` compares that with other policies on real routing.
+//! `scripts/measure/compare_expert_policies.py` compares that with other policies on real routing.
 
 use kvern_ops::ExpertChoice;
 

@@ -62,8 +62,8 @@ fn the_structs_keep_the_layouts_of_version_1() {
     assert_layout!(KvernSessionInfo, 64, size 0 context 8 layers 16 gpu_layers 24 fallback_ops 32
         weight_bytes 40 cache_bytes 48 scratch_bytes 56);
     assert_layout!(KvernSavedInfo, 24, size 0 tokens 8 bytes 16);
-    assert_layout!(KvernGenerateOptions, 56, size 0 max_tokens 8 seed 16 temperature 24 top_p 28
-        min_p 32 repeat_penalty 36 repeat_last_n 40 top_k 48 flags 52);
+    assert_layout!(KvernGenerateOptions, 64, size 0 max_tokens 8 seed 16 temperature 24 top_p 28
+        min_p 32 repeat_penalty 36 repeat_last_n 40 top_k 48 flags 52 on_progress 56);
     assert_layout!(KvernSummary, 64, size 0 prompt_tokens 8 reused_tokens 16 generated_tokens 24
         prompt_seconds 32 decode_seconds 40 seed 48 stop 56 reserved 60);
 }

@@ -158,3 +158,16 @@ fn a_restored_session_goes_on_as_the_saved_one_does() {
         session_with(KvernSessionOptions { key_type: c"f16".as_ptr(), ..session_options() });
     fails(restore(&other, &mut blank()), KVERN_STATE_ERROR, "f16");
 }
+
+#[test]
+fn a_cancelled_prompt_gives_no_text_and_what_was_computed_is_reused() {
+    unsafe extern "C" fn cancel_midway(_: *mut std::ffi::c_void, done: usize, total: usize) -> i32 {
+        (done > 0 && done < total).into()
+    }
+    let (session, prompt) = (session(), prompt(700));
+    let options = KvernGenerateOptions { on_progress: Some(cancel_midway), ..greedy(4) };
+    let (text, summary) = generate(&session, &prompt, options);
+    assert_eq!((&*text, summary.stop, summary.prompt_tokens), ("", KVERN_STOP_CANCELLED, 700));
+    let (_, summary) = generate(&session, &prompt, greedy(4));
+    assert_eq!((summary.reused_tokens, summary.generated_tokens), (512, 4));
+}

@@ -1,6 +1,7 @@
 //! Loading a case on a backend, and judging what comes back.
 
 use super::{Check, Outcome};
+use crate::bounds::{distance, length};
 use crate::{Backend, Batch, BufferId, Executor, Program, Reference, Span};
 
 /// As f32, f16 and bf16 alike, bytes of this value are NaN.
@@ -92,14 +93,6 @@ pub fn compare(
 
 pub fn expect(holds: bool, complaint: impl FnOnce() -> String) -> Check {
     if holds { Ok(()) } else { Err(Outcome::Failed(complaint())) }
-}
-
-pub fn length(values: &[f32]) -> f64 {
-    values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
-}
-
-pub fn distance(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&x, &y)| (f64::from(x) - f64::from(y)).powi(2)).sum::<f64>().sqrt()
 }
 
 /// Each row of `width` must be within `bound` of its expected length. NaN never passes.

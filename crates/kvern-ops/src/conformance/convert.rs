@@ -2,8 +2,9 @@
 
 use kvern_formats::{CacheType, Encoding, PAGE_TOKENS};
 
-use super::check::{Loaded, distance, expect, expect_each_close, expect_same_bytes};
+use super::check::{Loaded, expect, expect_each_close, expect_same_bytes};
 use super::{Case, Check};
+use crate::bounds::distance;
 use crate::random::Random;
 use crate::{Backend, Batch, Limits, Op, OpKind, Program, Reference, Rows};
 

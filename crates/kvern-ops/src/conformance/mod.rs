@@ -10,7 +10,6 @@ mod experts;
 mod feedback;
 mod indexer;
 mod matmul;
-mod model_ops;
 mod recurrent;
 mod rows;
 mod streams;
@@ -21,8 +20,6 @@ use std::fmt;
 
 #[doc(hidden)]
 pub use experts::offload_cases;
-#[doc(hidden)]
-pub use model_ops::{CHECK_LIMITS, Mismatch, kernel_signature, mismatches};
 pub use recurrent::other_head_size_cases;
 pub use vectors::vector_cases;
 

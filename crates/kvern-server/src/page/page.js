@@ -1,115 +1,60 @@
-"use strict";
-// Whatever the model or the server says reaches the document only as text, never as markup.
+// The conversation, and the controls around it.
 
 const byId = (id) => document.getElementById(id);
 const [log, input, scroller] = ["log", "input", "scroller"].map(byId);
+const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
-const SHORT_CHAT_TOKENS = 512;
-
-let messages = [];
-let apiKey = "";
-/** The AbortController of the answer being written, if there is one. */
+let chat = emptyChat();
+/** The turn that is being answered, if there is one: its `stop()`, and its `keep(note)`, which stores it. */
 let running = null;
+/** Whether the view keeps to the end of the conversation. */
+let isFollowing = true;
 
-function showError(text) {
+function showError(text, { offersNewChat = false } = {}) {
   byId("error").textContent = text;
   byId("error").hidden = !text;
+  byId("start-over").hidden = !offersNewChat;
 }
 
-/** Fetches a route, and throws the server's own words if it refuses. */
-async function request(route, options = {}) {
-  const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
-  if (apiKey) {
-    // A header's value is bytes, so a key that is not ASCII goes as its UTF-8.
-    headers.set("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey))}`);
-  }
-  const response = await fetch(route, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached.");
-  });
-  if (response.ok) return response;
-  if (response.status === 401) {
+function showFailure(error) {
+  if (error.status === 401) {
+    showError(apiKey ? "The server refused that API key." : "This server needs an API key.");
     byId("key-form").hidden = false;
     byId("key").focus();
-    throw new Error(apiKey ? "The server refused that API key." : "This server needs an API key.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
-}
-
-/** Yields each server-sent event's JSON. A stream that ends without [DONE] was cut short. */
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection was lost before the answer ended.");
-    const lines = (unfinished + value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
+  } else if (error.type === "exceed_context_size_error" && chat.messages.length) {
+    showError("This chat has no room left for that message in the model's context.", { offersNewChat: true });
+  } else {
+    showError(error.message);
   }
 }
 
-const number = (value, maximumFractionDigits = 0) => value.toLocaleString("en", { maximumFractionDigits });
-
-function size(bytes) {
-  const power = Math.min(3, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
-  return `${number(bytes / 1024 ** power, 1)}\u00a0${["B", "KiB", "MiB", "GiB"][power]}`;
-}
-
-function showFigure(id, text, share) {
-  byId(id).textContent = text;
-  if (share === undefined) return;
-  const bar = byId(`${id}-bar`);
-  bar.style.width = `${100 * share || 0}%`;
-  bar.parentElement.hidden = share > 1;
-}
-
-function showFigures({ timings, cache }) {
-  if (timings) {
-    showFigure("speed", `${number(timings.predicted_per_second ?? 0, 1)} tokens/s`);
-    showFigure("prompt", `Prompt: ${number(timings.prompt_n)} new, ${number(timings.cache_n)} cached`);
-  }
-  if (cache) {
-    const { bytes, f16_bytes, tokens, context } = cache;
-    showFigure("context", `${number(tokens)} of ${number(context)} tokens`, tokens / context);
-    showFigure("cache", `${size(bytes)} · ${size(f16_bytes)} in f16`, bytes / f16_bytes);
-    // The kv types keep their newest page in f16, which costs more than a short chat saves.
-    byId("cache-note").hidden = bytes <= f16_bytes || tokens > SHORT_CHAT_TOKENS;
+function withStorage(action) {
+  try {
+    return action();
+  } catch (error) {
+    showError(
+      error.name === "QuotaExceededError"
+        ? "The browser's storage is full, so this chat will not outlast a reload. Delete some chats."
+        : `This browser cannot keep chats: ${error.message}`,
+    );
   }
 }
 
-/** Sets fenced code apart from prose. Blocks are kept as the text grows, and with them a reader's selection. */
-function showText(element, text) {
-  text.split(/^ *```[^`\n]*(?:\n|$)/m).forEach((part, index) => {
-    const block = element.children[index] ?? element.appendChild(document.createElement(index % 2 ? "pre" : "span"));
-    const node = block.firstChild;
-    if (node && part.startsWith(node.data)) node.appendData(part.slice(node.length));
-    else block.textContent = part;
-  });
-}
-
-function addTurn(role, label) {
-  const turn = byId("turn").content.firstElementChild.cloneNode(true);
-  turn.className = role;
-  turn.setAttribute("aria-label", label);
+function addTurn(message) {
+  const turn = fromTemplate("turn");
+  turn.className = message.role;
+  turn.setAttribute("aria-label", message.role === "user" ? "You" : "The model");
+  turn.querySelector(".copy").addEventListener("click", ({ target }) => copy(target, message.content));
   return log.appendChild(turn);
 }
 
-function addNote(turn, text) {
-  Object.assign(turn.querySelector(".note"), { textContent: text, hidden: false });
-}
-
-/** Makes a change, and scrolls after it unless the reader has scrolled away. */
-function following(change) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+function showTurn(turn, { role, content, reasoning_content }, note = "") {
+  if (role === "user") turn.querySelector(".text").textContent = content;
+  else showMarkdown(turn.querySelector(".text"), content);
+  turn.querySelector(".reasoning").hidden = !reasoning_content;
+  turn.querySelector(".reasoning div").textContent = reasoning_content ?? "";
+  Object.assign(turn.querySelector(".note"), { textContent: note, hidden: !note });
+  turn.querySelector(":scope > .copy").hidden = role === "user" || !content || turn.hasAttribute("aria-busy");
 }
 
 function setInput(text) {
@@ -118,81 +63,132 @@ function setInput(text) {
   input.style.height = `${input.scrollHeight}px`;
 }
 
-function setRunning(controller) {
-  running = controller;
+function setRunning(turn) {
+  running = turn;
   if (document.activeElement.matches(".primary")) input.focus();
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
 }
 
-/** Streams the answer to a conversation into a message and its turn. */
-async function stream(conversation, answer, turn, signal) {
-  const system = byId("system").value;
-  const opening = system.trim() ? [{ role: "system", content: system }] : [];
-  const body = JSON.stringify({ messages: [...opening, ...conversation], stream: true });
-  const reasoning = turn.querySelector(".reasoning");
+/** Streams a reply into `answer`, calling `onChange` as it grows. Returns whether it was cut short. */
+async function stream(messages, answer, signal, onChange) {
+  const body = JSON.stringify({ messages, stream: true, timings_per_token: true });
+  let isCutShort = false;
   for await (const event of events(await request("v1/chat/completions", { method: "POST", body, signal }))) {
-    if (signal.aborted) return;
+    if (signal.aborted) break;
     const { delta, finish_reason } = event.choices?.[0] ?? {};
-    following(() => {
-      if (delta?.reasoning_content) {
-        answer.reasoning_content = (answer.reasoning_content ?? "") + delta.reasoning_content;
-        reasoning.hidden = false;
-        reasoning.lastElementChild.textContent = answer.reasoning_content;
-      }
-      if (delta?.content) {
-        answer.content += delta.content;
-        showText(turn.querySelector(".text"), answer.content);
-      }
-      if (finish_reason === "length") addNote(turn, "Cut short: the context or the token limit is used up.");
-      showFigures(event);
-    });
+    for (const part of ["reasoning_content", "content"].filter((part) => delta?.[part])) {
+      answer[part] = (answer[part] ?? "") + delta[part];
+    }
+    isCutShort ||= finish_reason === "length";
+    // The server may have been started again, with another model.
+    if (event.model) byId("model").textContent = event.model;
+    showFigures(event);
+    onChange();
   }
+  return isCutShort;
 }
 
 async function send() {
   const text = input.value;
   if (running || !text.trim()) return;
-  const [chat, controller] = [messages, new AbortController()];
+  const [own, controller] = [chat, new AbortController()];
   const [question, answer] = [{ role: "user", content: text }, { role: "assistant", content: "" }];
-  const [asked, turn] = [addTurn("user", "You"), addTurn("assistant", "The model")];
-  asked.querySelector(".text").textContent = text;
+  const [asked, turn] = [addTurn(question), addTurn(answer)];
+  const hasAnswer = () => Boolean(answer.content || answer.reasoning_content);
+  const keep = (note) => {
+    const messages = [...own.messages, question, answer];
+    const kept = { ...own, messages, notes: { ...own.notes, [messages.length - 1]: note } };
+    withStorage(() => storeChat(kept));
+    return kept;
+  };
+  showTurn(asked, question);
   turn.setAttribute("aria-busy", "true");
   setInput("");
   showError("");
-  setRunning(controller);
-  scroller.scrollTop = scroller.scrollHeight;
+  clearFigures();
+  setRunning({ stop: () => controller.abort(), keep });
+  isFollowing = true;
 
-  let failure = null;
-  await stream([...chat, question], answer, turn, controller.signal).catch((error) => (failure = error));
+  own.system = byId("system").value;
+  const opening = own.system.trim() ? [{ role: "system", content: own.system }] : [];
+  // However fast the tokens come, the answer is drawn once in a frame.
+  let frame = 0;
+  const draw = () => {
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(() => showTurn(turn, answer));
+  };
+  let [failure, note] = [null, ""];
+  try {
+    const isCutShort = await stream([...opening, ...own.messages, question], answer, controller.signal, draw);
+    if (isCutShort) note = "Cut short: the context or the token limit is used up.";
+  } catch (error) {
+    [failure, note] = [error, "Interrupted."];
+  }
+  cancelAnimationFrame(frame);
+  if (own !== chat) return;
   turn.removeAttribute("aria-busy");
   setRunning(null);
-  if (chat !== messages) return;
 
-  const stopped = controller.signal.aborted;
-  if (failure && !stopped) showError(failure.message);
-  if (failure && !answer.content && !answer.reasoning_content) {
+  if (controller.signal.aborted) note = "Stopped.";
+  else if (failure) showFailure(failure);
+  if (failure && !hasAnswer()) {
     // Nothing came, so the question goes back to its box, before anything typed since.
     asked.remove();
     turn.remove();
     setInput([text, input.value].filter(Boolean).join("\n"));
     return;
   }
-  chat.push(question, answer);
-  if (failure || stopped) following(() => addNote(turn, stopped ? "Stopped." : "Interrupted."));
+  chat = keep(note);
+  showTurn(turn, answer, note);
+}
+
+/** An answer that is under way is stored as far as it has come. */
+function leaveAnswer() {
+  running?.keep("Stopped.");
+  running?.stop();
+}
+
+/** The address names the chat, so a reload comes back to it. */
+function openChat(next) {
+  leaveAnswer();
+  setRunning(null);
+  chat = next;
+  history.replaceState(null, "", `#${chat.id}`);
+  byId("system").value = chat.system;
+  log.replaceChildren();
+  chat.messages.forEach((message, index) => showTurn(addTurn(message), message, chat.notes[index]));
+  showError("");
+  clearFigures();
+  isFollowing = true;
 }
 
 function newChat() {
-  running?.abort();
-  messages = [];
-  log.replaceChildren();
-  showError("");
-  showFigure("speed", "–");
-  showFigure("prompt", "");
-  showFigure("context", "–", 0);
-  showFigure("cache", "–", 0);
-  byId("cache-note").hidden = true;
+  openChat(emptyChat(byId("system").value));
   input.focus();
+}
+
+function listChats() {
+  const entry = (stored) => {
+    const item = fromTemplate("chat-entry");
+    const [title, remove] = item.children;
+    title.textContent = stored.messages[0].content.trim().slice(0, 100);
+    title.setAttribute("aria-current", stored.id === chat.id);
+    title.addEventListener("click", () => {
+      if (stored.id !== chat.id) openChat(stored);
+      byId("chats").close();
+    });
+    remove.addEventListener("click", (event) => {
+      // The next chat moves up under the pointer.
+      if (isRepeatedClick(event)) return;
+      if (stored.id === chat.id) newChat();
+      deleteChat(stored.id);
+      item.remove();
+    });
+    return item;
+  };
+  byId("chat-list").replaceChildren(...(withStorage(storedChats) ?? []).map(entry));
+  byId("chats").showModal();
 }
 
 /** Names the model, and so learns early whether the server wants a key. */
@@ -201,31 +197,75 @@ async function connect() {
     const { data } = await (await request("v1/models")).json();
     byId("model").textContent = data[0].id;
     byId("key-form").hidden = true;
-    showError("");
     if (apiKey) input.focus();
   } catch (error) {
-    showError(error.message);
+    showFailure(error);
   }
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  send();
-});
+/** Send and Stop take each other's place, so the second click of a double click would undo the first. */
+function isRepeatedClick(event) {
+  return event.detail > 1;
+}
+
+byId("composer").addEventListener("submit", (event) => event.preventDefault());
+byId("send").addEventListener("click", (event) => isRepeatedClick(event) || send());
+byId("stop").addEventListener("click", (event) => isRepeatedClick(event) || running?.stop());
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   apiKey = byId("key").value.trim();
+  byId("key").value = "";
+  showError("");
   connect();
 });
-byId("stop").addEventListener("click", () => running?.abort());
 byId("new-chat").addEventListener("click", newChat);
+byId("start-over").addEventListener("click", () => {
+  newChat();
+  send();
+});
+byId("show-chats").addEventListener("click", listChats);
+log.addEventListener("click", ({ target }) => {
+  if (target.matches(".code > .copy")) copy(target, target.nextElementSibling.textContent);
+});
+addEventListener("pagehide", leaveAnswer);
+
 input.addEventListener("input", () => setInput());
 input.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  // A phone's keyboard has no Shift+Enter.
+  const isNewLine = event.shiftKey || matchMedia("(pointer: coarse)").matches;
+  if (event.key !== "Enter" || isNewLine || event.isComposing) return;
   event.preventDefault();
   send();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) running?.abort();
+  if (byId("chats").open || event.isComposing) return;
+  if (event.key === "Escape") running?.stop();
+  const direction = { PageUp: -1, PageDown: 1 }[event.key];
+  const scrollsItself = event.target.matches("textarea") && event.target.scrollHeight > event.target.clientHeight;
+  if (direction && !scrollsItself) {
+    event.preventDefault();
+    if (direction < 0 && scroller.scrollTop > 0) isFollowing = false;
+    scroller.scrollBy(0, direction * 0.9 * scroller.clientHeight);
+  }
 });
+
+// Only scrolling up stops the following. The text's growth and the area's shrinking do not.
+let lastScrollTop = 0;
+scroller.addEventListener("scroll", () => {
+  const { scrollTop, scrollHeight, clientHeight } = scroller;
+  if (scrollHeight - scrollTop - clientHeight < 8) isFollowing = true;
+  else if (scrollTop < lastScrollTop) isFollowing = false;
+  lastScrollTop = scrollTop;
+});
+const follower = new ResizeObserver(() => {
+  if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
+  lastScrollTop = scroller.scrollTop;
+});
+follower.observe(scroller);
+follower.observe(log);
+
+const addressed = location.hash.slice(1);
+openChat(chat);
+const resumed = withStorage(storedChats)?.find(({ id }) => id === addressed);
+if (resumed) openChat(resumed);
 connect();

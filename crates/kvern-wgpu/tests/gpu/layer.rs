@@ -111,8 +111,8 @@ fn norms_and_elementwise_ops_round_a_lone_token_for_the_next_product() -> Result
 #[test]
 fn more_pages_than_the_scratch_holds_are_sealed_in_one_step() -> Result<()> {
     const SEQUENCES: usize = 3;
-    // Five tokens and fifteen take the same kernels for their products.
-    const LAST: usize = PAGE_TOKENS - 5;
+    // Twenty tokens and sixty take the same kernels for their products.
+    const LAST: usize = PAGE_TOKENS - 20;
     let (program, _) = layer(CacheType::Kv4)?;
     let capacity = Capacity::new(SEQUENCES, SEQUENCES);
     let tokens: Vec<u32> = (0..PAGE_TOKENS as u32 + 2).map(|i| i * i % 61).collect();

@@ -5,6 +5,7 @@ mod dry;
 mod filters;
 mod options;
 mod shortlist;
+mod stages;
 
 use std::hash::{BuildHasher, RandomState};
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvern_ops::conformance::{CHECK_LIMITS, Mismatch, kernel_signature, mismatches};
+use kvern_ops::model_check::{CHECK_LIMITS, Mismatch, kernel_signature, mismatches};
 use kvern_ops::{Backend, Program, Routing, RoutingOptions};
 
 use self::restricted::Restricted;

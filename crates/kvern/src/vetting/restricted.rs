@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvern_ops::conformance::Mismatch;
+use kvern_ops::model_check::Mismatch;
 use kvern_ops::{Backend, DeviceInfo, Error, Executor, Op, Program, Result};
 
 pub(super) struct Restricted {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
 use kvern_ops::Backend;
-use kvern_ops::conformance::Mismatch;
+use kvern_ops::model_check::Mismatch;
 
 /// The first line of a file. Each other is `mended` or `wrong`, an op, and what was wrong with it.
 const HEADING: &str = "kvern has checked a model's kernels on this machine";

@@ -6,7 +6,6 @@ mod trial;
 
 use kvern_formats::CacheType;
 
-pub(super) use self::pages::allowed_loss;
 use super::Case;
 use crate::OpKind;
 

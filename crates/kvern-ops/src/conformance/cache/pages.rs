@@ -1,27 +1,13 @@
 //! Judging the pages that a backend has stored.
 
-use kvern_formats::{CacheLayout, CacheType, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
+use kvern_formats::{CacheLayout, Encoding, PAGE_TOKENS, SINK_TOKENS, Side};
 
-use super::trial::{ROPE_ERROR, STALE, Trial, page_table, region_bytes};
+use super::trial::{STALE, Trial, page_table, region_bytes};
 use super::{Data, Run, Scenario};
 use crate::Region;
+use crate::bounds::{allowed_loss, distance, length};
 use crate::conformance::Check;
-use crate::conformance::check::{distance, expect, length};
-
-/// What a type may lose of normal values: about 1.5 times the Lloyd-Max figure, which leaves room
-/// for padded blocks, and for error feedback moving error to where queries do not look.
-pub(in crate::conformance) fn allowed_loss(ty: CacheType) -> f64 {
-    match (ty, ty.bits()) {
-        (CacheType::F32, _) => ROPE_ERROR,
-        (CacheType::F16, _) => 4e-4,
-        (CacheType::BF16, _) => 3e-3,
-        (_, 8) => 0.008,
-        (_, 6) => 0.05,
-        (_, 4) => 0.17,
-        (_, 3) => 0.29,
-        _ => 0.52,
-    }
-}
+use crate::conformance::check::expect;
 
 impl Scenario {
     /// Decodes what the backend stored, with the formats' own scalar code.

@@ -3,6 +3,7 @@
 use kvern_formats::{CacheLayout, PAGE_TOKENS, Side};
 
 use super::{Data, Run, Scenario};
+use crate::bounds::ROPE_ERROR;
 use crate::conformance::Check;
 use crate::conformance::check::{Loaded, expect, expect_close};
 use crate::random::Random;
@@ -17,8 +18,6 @@ const SLOTS: [usize; 2] = [2, 0];
 pub(super) const STALE: u8 = 0x3b;
 const CACHE: CacheId = CacheId(0);
 
-/// Turning by f32 factors, perhaps with a fused multiply-add.
-pub(super) const ROPE_ERROR: f64 = 1e-6;
 /// Queries, weights and short sums may be rounded to f16.
 const FINE_ATTENTION_ERROR: f64 = 5e-3;
 /// Over codes of four bits or fewer, queries and weights may be rounded to 8 bits: a third of
