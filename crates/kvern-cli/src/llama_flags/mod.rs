@@ -45,6 +45,7 @@ impl Remarks {
 }
 
 struct Translator<'a> {
+    root: &'a Command,
     command: &'a Command,
     arguments: Vec<OsString>,
     /// Where the command's own arguments start, and those that it has.
@@ -63,8 +64,15 @@ pub fn translate(
     let mut words = arguments.into_iter().peekable();
     let arguments = Vec::from_iter(words.next());
     let (ignored, refused) = Default::default();
-    let mut translator =
-        Translator { command: root, arguments, start: 1, given: Vec::new(), ignored, refused };
+    let mut translator = Translator {
+        root,
+        command: root,
+        arguments,
+        start: 1,
+        given: Vec::new(),
+        ignored,
+        refused,
+    };
     while let Some(word) = words.next() {
         if word == "--" {
             translator.arguments.extend([word].into_iter().chain(words.by_ref()));
@@ -169,7 +177,18 @@ impl<'a> Translator<'a> {
             Answer::Always | Answer::Means(_) => {}
             Answer::AlwaysIn(command) if command == self.command.get_name() => {}
             Answer::AlwaysIn(command) => self.refused.add(flag, &format!("use `kvern {command}`")),
-            Answer::Works => self.refused.add(flag, "that is for another command"),
+            Answer::Works => {
+                let has_it = |name: &&str| {
+                    let mut args = self
+                        .root
+                        .find_subcommand(name)
+                        .into_iter()
+                        .flat_map(Command::get_arguments);
+                    args.any(|arg| arg.get_long() == Some(row.long_name()))
+                };
+                let other = READERS.into_iter().find(has_it).unwrap_or("run");
+                self.refused.add(flag, &format!("that is for `kvern {other}`"));
+            }
             Answer::WorksOrIsIgnored => self.ignored.add(flag, "that tunes another command"),
             Answer::Ignored(reason) => self.ignored.add(flag, reason),
             Answer::Refused(instead) => self.refused.add(flag, instead),

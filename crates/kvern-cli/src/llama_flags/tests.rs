@@ -65,7 +65,7 @@ fn all_refusals_come_at_once() {
         "-mx (",
         "--mirostat, --dynatemp-range (",
         "`kvern chat`",
-        "--port (",
+        "--port (that is for `kvern serve`)",
         "LLAMA_ARG_RPC (",
     ] {
         assert!(error.contains(part), "{part}: {error}");

@@ -70,7 +70,7 @@ impl SamplerOptions {
             is_kept[index] = true;
             if (STAGES[index].is_on)(self) {
                 if index < earliest {
-                    return Err(format!("must be in the order {known}"));
+                    return Err(format!("must be in the order {known}, which kvern cannot change"));
                 }
                 earliest = index + 1;
             }
