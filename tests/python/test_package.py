@@ -131,11 +131,14 @@ def test_the_row_codecs_give_the_known_answers(name):
 def test_ctrl_c_interrupts_a_prompt_and_other_threads_run_meanwhile(smol):
     model = kvern.Model(smol, device="cpu", threads=1)
     prompt = "word " * 8000
-    for work in [model.logits, lambda text: model.generate(text).read()]:
+    answer = model.generate(prompt)
+    for work in [lambda: model.logits(prompt, last=1), answer.read]:
         # The timer's thread needs the GIL.
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
-            work(prompt)
+            work()
+    reply = answer.close()
+    assert (reply.finish_reason, reply.generated_tokens) == ("cancelled", 0)
     assert model.generate("Hello", **GREEDY).read().text
 
 
