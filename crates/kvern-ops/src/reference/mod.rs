@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use kvern_formats::{Matrix, Norm};
 
+#[cfg(feature = "conformance")]
 pub(crate) use self::experts::router_logits;
 use crate::{
     Backend, Batch, BufferId, Columns, DeviceInfo, DeviceKind, Elementwise, Embed, Executor,
