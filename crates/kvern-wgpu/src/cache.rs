@@ -7,8 +7,9 @@ use kvern_ops::{
     CacheShape, CacheSpec, Capacity, Error, HostBuffer, HostRegions, PagePool, Region, Result,
 };
 
-use crate::gpu::{Gpu, mebibytes};
+use crate::gpu::Gpu;
 use crate::native::{self, HostPages};
+use crate::units::mebibytes;
 
 pub(crate) struct GpuCache {
     pub spec: CacheSpec,

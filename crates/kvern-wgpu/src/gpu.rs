@@ -9,16 +9,14 @@ use kvern_formats::householder_both_ways;
 use kvern_ops::{DeviceInfo, Error, Result};
 use wgpu::Features;
 
-use crate::fragments::Offer;
+use crate::fragments::Fragments;
 use crate::kernel::{Kernel, PARAMETER_WORDS};
-use crate::shader::Shader;
+use crate::offer::Offer;
+use crate::shader::{Shader, wgsl};
 use crate::traits::Traits;
-use crate::weights::Stacks;
+use crate::units::mebibytes;
+use crate::weights::placed::Stacks;
 use crate::{adapter, native};
-
-pub(crate) fn mebibytes(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
-}
 
 /// Refuses an adapter that the kernels cannot run on, naming all that it lacks.
 fn check_adapter(adapter: &wgpu::Adapter, info: &DeviceInfo) -> Result<()> {
@@ -121,8 +119,33 @@ impl Gpu {
             mark: OnceLock::new(),
             failure,
         };
-        gpu.traits.fragments = offer.map(|offer| offer.fragments(&gpu)).transpose()?.flatten();
+        if let Some(offer) = offer {
+            gpu.traits.fragments = offer.fragments(|guess| gpu.subgroup_width(guess))?;
+        }
         Ok(gpu)
+    }
+
+    /// Runs a kernel on these fragments, to see how wide the driver makes its subgroups.
+    fn subgroup_width(&self, guess: Fragments) -> Result<u32> {
+        let shader =
+            guess.shader(Shader::new(), Fragments::SUBGROUPS).file(wgsl!("subgroup_width"));
+        let kernel = self.kernel("subgroup width", &shader)?;
+        let report = self.allocate("a report", 4 * (4 + guess.side * guess.side) as u64)?;
+        self.attempt("finding its subgroups' width", || {
+            let buffers = kernel.bind(&self.device, "subgroup width", [&report]);
+            let mut encoder = self.device.create_command_encoder(&Default::default());
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            kernel.dispatch(&mut pass, &buffers, &[], [1; 3]);
+            drop(pass);
+            self.queue.submit([encoder.finish()]);
+            Ok(())
+        })?;
+        let mut width = [0; 4];
+        self.download(&[(&report, 0..4)], &self.allocate_readback(4)?, &mut width)?;
+        match f32::from_le_bytes(width) as u32 {
+            0 => Err(self.interruption()),
+            width => Ok(width),
+        }
     }
 
     /// Runs calls to wgpu, and turns whatever it reports about them into an error.
@@ -181,7 +204,8 @@ impl Gpu {
         if let Some(kernel) = lock(&self.kernels).get(shader) {
             return Ok(Arc::clone(kernel));
         }
-        let kernel = Arc::new(Kernel::compile(self, label, shader)?);
+        let compile = || Kernel::compile(&self.device, self.traits, label, shader);
+        let kernel = Arc::new(self.attempt(format_args!("compiling {label}"), compile)?);
         lock(&self.kernels).insert(shader.clone(), Arc::clone(&kernel));
         Ok(kernel)
     }

@@ -2,8 +2,8 @@
 
 use kvern_ops::Result;
 
-use crate::gpu::Gpu;
 use crate::shader::{Shader, Slot};
+use crate::traits::Traits;
 
 /// The most words in a kernel's `params`: what every Vulkan device offers.
 pub(crate) const PARAMETER_WORDS: usize = 32;
@@ -16,8 +16,14 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    pub fn compile(gpu: &Gpu, label: &str, shader: &Shader) -> Result<Self> {
-        let (source, slots) = shader.expand(!gpu.traits.is_software);
+    /// wgpu reports its own errors apart, so the caller must catch those.
+    pub fn compile(
+        device: &wgpu::Device,
+        traits: Traits,
+        label: &str,
+        shader: &Shader,
+    ) -> Result<Self> {
+        let (source, slots) = shader.expand(!traits.is_software);
         let entries: Vec<_> = (0..)
             .zip(&slots)
             .map(|(binding, slot)| wgpu::BindGroupLayoutEntry {
@@ -32,43 +38,40 @@ impl Kernel {
             })
             .collect();
 
-        let (device, action) = (&gpu.device, format_args!("compiling {label}"));
-        gpu.attempt(action, || {
-            // SAFETY: every loop ends and no divisor is zero. Indices stay inside their buffers,
-            // because `Program` checked the shapes, `Batch::check` checks every token, page and
-            // slot before a step, and no kernel takes an index from the contents of a cache.
-            // The experts that a router chooses exist whatever its logits are.
-            let (module, entry_point) = unsafe { module(device, label, source, shader.threads()) }?;
-            let label = Some(label);
-            let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-                label,
-                entries: &entries,
-            });
-            let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                label,
-                bind_group_layouts: &[Some(&layout)],
-                immediate_size: 4 * PARAMETER_WORDS as u32,
-            });
-            let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label,
-                layout: Some(&pipeline_layout),
-                module: &module,
-                entry_point: Some(entry_point),
-                compilation_options: wgpu::PipelineCompilationOptions {
-                    constants: &[],
-                    // Kernels write their workgroup memory before they read it.
-                    zero_initialize_workgroup_memory: false,
-                },
-                cache: None,
-            });
-            Ok(Self { pipeline, layout, slots })
-        })
+        // SAFETY: every loop ends and no divisor is zero. Indices stay inside their buffers,
+        // because `Program` checked the shapes, `Batch::check` checks every token, page and
+        // slot before a step, and no kernel takes an index from the contents of a cache.
+        // The experts that a router chooses exist whatever its logits are.
+        let (module, entry_point) = unsafe { module(device, label, source, shader.threads()) }?;
+        let label = Some(label);
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label,
+            entries: &entries,
+        });
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts: &[Some(&layout)],
+            immediate_size: 4 * PARAMETER_WORDS as u32,
+        });
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&pipeline_layout),
+            module: &module,
+            entry_point: Some(entry_point),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                // Kernels write their workgroup memory before they read it.
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        });
+        Ok(Self { pipeline, layout, slots })
     }
 
     /// `buffers` are one for each slot.
     pub fn bind<'a>(
         &self,
-        gpu: &Gpu,
+        device: &wgpu::Device,
         label: &str,
         buffers: impl IntoIterator<Item = &'a wgpu::Buffer>,
     ) -> wgpu::BindGroup {
@@ -76,7 +79,7 @@ impl Kernel {
             binding,
             resource: buffer.as_entire_binding(),
         });
-        gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: Some(label),
             layout: &self.layout,
             entries: &Vec::from_iter(entries),

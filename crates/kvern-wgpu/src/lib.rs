@@ -27,12 +27,14 @@ mod memory;
 #[cfg(any(target_vendor = "apple", feature = "metal-emulator"))]
 mod msl;
 mod native;
+mod offer;
 mod plan;
 mod profile;
 mod shader;
 mod tables;
 mod tally;
 mod traits;
+mod units;
 mod weights;
 
 use std::sync::Arc;

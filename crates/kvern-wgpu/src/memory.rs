@@ -8,7 +8,8 @@ use std::sync::mpsc;
 use kvern_ops::{Error, Result};
 use wgpu::{BufferUsages, MapMode};
 
-use crate::gpu::{Gpu, mebibytes};
+use crate::gpu::Gpu;
+use crate::units::mebibytes;
 
 /// The most that goes to or from the device at a time, which bounds the staging memory.
 pub(crate) const TRANSFER_BYTES: usize = 16 << 20;

@@ -33,7 +33,7 @@ impl Tally {
         let kernel = gpu.kernel("tally", &shader)?;
         let usage = BufferUsages::STORAGE | BufferUsages::MAP_READ;
         let counter = gpu.allocate_for("a count of submissions", 4, usage)?;
-        let bind_group = kernel.bind(gpu, "tally", [&counter]);
+        let bind_group = kernel.bind(&gpu.device, "tally", [&counter]);
         Ok(Some(Self { kernel, bind_group, counter, last_read: 0, unconfirmed: 0 }))
     }
 

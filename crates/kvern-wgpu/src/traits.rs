@@ -6,7 +6,7 @@ use kvern_ops::{Error, Result};
 use wgpu::{Backend, DeviceType, Features};
 
 use crate::fragments::Fragments;
-use crate::gpu::mebibytes;
+use crate::units::mebibytes;
 
 /// The most arithmetic in one submission. Windows and amdgpu reset a GPU after 2 s, and macOS ends
 /// work that keeps its display waiting. A phone does the first in under a second, and a small card

@@ -50,7 +50,8 @@ impl GpuExecutor {
             let buffer = self.bound_buffer(dispatch.binding(&slot.name))?;
             Ok(buffer.unwrap_or(&self.placeholders[usize::from(slot.is_written)]))
         });
-        let group = kernel.bind(&self.gpu, &dispatch.label, buffers.collect::<Result<Vec<_>>>()?);
+        let group =
+            kernel.bind(&self.gpu.device, &dispatch.label, buffers.collect::<Result<Vec<_>>>()?);
         self.bind_groups[launch.dispatch] = Some(group);
         Ok(())
     }

@@ -9,9 +9,8 @@ use kvern_ops::{Attend, Result};
 
 use super::cooperative::CooperativeAttention;
 use super::formats::SIDES;
-use super::layer::{
-    LayerParams, SPLITS_APART, columns, head_shader, query_shader, query_shader_for, with_tiles,
-};
+use super::layer::{LayerParams, columns, head_shader, query_shader, query_shader_for};
+use super::tiles::{SPLITS_APART, with_tiles};
 use super::{Binding, Planner, Scratch, Step, check_groups, named};
 use crate::shader::{Shader, THREADS, wgsl};
 use crate::tables::{List, SHORT_SEGMENT};

@@ -3,7 +3,7 @@
 use kvern_formats::{CacheLayout, CacheType, PAGE_TOKENS, Rotation, STRIP_COLUMNS, Side};
 
 use super::formats::SIDES;
-use super::layer::{are_windows_alike, fact_loads, has_one_scale, with_tiles};
+use super::tiles::{are_windows_alike, fact_loads, has_one_scale, with_tiles};
 use crate::fragments::Fragments;
 use crate::shader::{Shader, TABLE_ENTRIES, wgsl};
 use crate::traits::Traits;

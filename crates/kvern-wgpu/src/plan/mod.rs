@@ -20,6 +20,7 @@ mod rows;
 mod seal;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod unpack;
 
 use std::collections::HashMap;

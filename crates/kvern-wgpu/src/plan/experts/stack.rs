@@ -5,10 +5,10 @@ use std::sync::Arc;
 use kvern_formats::{Matrix, WeightType};
 use kvern_ops::{Error, Result};
 
-use crate::gpu::mebibytes;
 use crate::plan::unpack::Weights;
 use crate::plan::{Bindings, Planner};
 use crate::shader::{Shader, wgsl};
+use crate::units::mebibytes;
 use crate::weights::{Part, RUN};
 
 /// The size of a `Stack` of `experts/routes.wgsl`.
