@@ -58,8 +58,9 @@ impl CpuBackend {
     }
 
     fn load_for<S: Isa>(&self, simd: S, program: &Program) -> Result<Box<dyn Executor>> {
-        let kernels =
-            |program: &Program| Kernels::new(simd, Arc::clone(&self.pool), self.threads, program);
+        let kernels = |program: &Program| {
+            Kernels::new(simd, self.level.extension, Arc::clone(&self.pool), self.threads, program)
+        };
         Ok(Box::new(HostExecutor::new(program, kernels)?))
     }
 }
@@ -74,12 +75,13 @@ impl Backend for CpuBackend {
     }
 
     fn scratch_bytes(&self, program: &Program) -> u64 {
-        program.buffer_bytes() + step::needs(program, self.threads).bytes(self.threads)
+        program.buffer_bytes()
+            + step::needs(program, self.threads, self.level.extension).bytes(self.threads)
     }
 
     fn load(&self, program: &Program) -> Result<Box<dyn Executor>> {
         program.ops().iter().try_for_each(|op| self.supports(program, op))?;
-        match self.level.0 {
+        match self.level.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(simd) => self.load_for(simd, program),
             #[cfg(target_arch = "x86_64")]
@@ -92,14 +94,15 @@ impl Backend for CpuBackend {
 
     fn host_experts(&self) -> Option<Arc<dyn HostExperts>> {
         let (pool, threads) = (Arc::clone(&self.pool), self.threads);
-        Some(match self.level.0 {
+        let extension = self.level.extension;
+        Some(match self.level.token {
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+            Token::Avx512(simd) => Arc::new(Offloaded::new(simd, extension, pool, threads)),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+            Token::Avx2(simd) => Arc::new(Offloaded::new(simd, extension, pool, threads)),
             #[cfg(target_arch = "aarch64")]
-            Token::Neon(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
-            Token::Portable(simd) => Arc::new(Offloaded::new(simd, pool, threads)),
+            Token::Neon(simd) => Arc::new(Offloaded::new(simd, extension, pool, threads)),
+            Token::Portable(simd) => Arc::new(Offloaded::new(simd, extension, pool, threads)),
         })
     }
 }

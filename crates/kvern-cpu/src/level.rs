@@ -6,9 +6,20 @@ use fearless_simd::Neon;
 #[cfg(target_arch = "x86_64")]
 use fearless_simd::{Avx2, Avx512};
 
+use crate::isa::Extension;
+#[cfg(target_arch = "aarch64")]
+use crate::isa::I8mm;
+#[cfg(target_arch = "x86_64")]
+use crate::isa::{Amx, Avx512Bw, AvxVnni};
+
 /// An instruction set that this processor has: a value exists only when it does.
 #[derive(Debug, Clone, Copy)]
-pub struct Level(pub(crate) Token);
+pub struct Level {
+    name: &'static str,
+    pub(crate) token: Token,
+    /// One that extends this token's instruction set: they agree on a tile's width and the bias.
+    pub(crate) extension: Extension,
+}
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Token {
@@ -25,31 +36,46 @@ pub(crate) enum Token {
 impl Level {
     /// Every level that this processor can run, best first. The last is always `portable`.
     pub fn available() -> Vec<Self> {
-        let tokens = [
-            #[cfg(target_arch = "x86_64")]
-            fearless_simd::Level::new().as_avx512().map(Token::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            fearless_simd::Level::new().as_avx2().map(Token::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            fearless_simd::Level::new()
-                .as_neon()
-                .filter(|_| std::arch::is_aarch64_feature_detected!("dotprod"))
-                .map(Token::Neon),
-            Some(Token::Portable(Fallback::new())),
-        ];
-        tokens.into_iter().flatten().map(Self).collect()
+        let mut levels = Vec::new();
+        let mut add = |name, token, extension: Option<Extension>| {
+            levels.extend(extension.map(|extension| Self { name, token, extension }));
+        };
+        #[cfg(target_arch = "x86_64")]
+        if let Some(simd) = fearless_simd::Level::new().as_avx512() {
+            add("avx512", Token::Avx512(simd), Some(Extension::None));
+            // It has not been timed, so it is not the default.
+            add("amx", Token::Avx512(simd), Amx::detect(simd).map(Extension::Amx));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let Some(simd) = fearless_simd::Level::new().as_avx2() {
+            let token = Token::Avx2(simd);
+            add("cascadelake", token, Avx512Bw::detect(simd).map(Extension::CascadeLake));
+            add("avx-vnni", token, AvxVnni::detect(simd).map(Extension::AvxVnni));
+            add("skylakex", token, Avx512Bw::detect(simd).map(Extension::SkylakeX));
+            add("avx2", token, Some(Extension::None));
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(simd) = fearless_simd::Level::new().as_neon()
+            && std::arch::is_aarch64_feature_detected!("dotprod")
+        {
+            let mut choices = [
+                ("i8mm", I8mm::detect(simd).map(Extension::I8mm)),
+                ("neon", Some(Extension::None)),
+            ];
+            // On Apple's cores `smmla` is reported to get no more done than `sdot`.
+            if cfg!(target_vendor = "apple") {
+                choices.reverse();
+            }
+            for (name, extension) in choices {
+                add(name, Token::Neon(simd), extension);
+            }
+        }
+        add("portable", Token::Portable(Fallback::new()), Some(Extension::None));
+        levels
     }
 
-    /// `avx512`, `avx2`, `neon` or `portable`.
+    /// `avx512`, `amx`, `cascadelake`, `avx-vnni`, `skylakex`, `avx2`, `i8mm`, `neon` or `portable`.
     pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => "avx2",
-            #[cfg(target_arch = "aarch64")]
-            Token::Neon(_) => "neon",
-            Token::Portable(_) => "portable",
-        }
+        self.name
     }
 }

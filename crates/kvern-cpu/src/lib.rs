@@ -1,4 +1,4 @@
-//! kvern's CPU backend: AVX-512 VNNI, AVX2 and NEON kernels on a thread pool.
+//! kvern's CPU backend: AVX-512, AVX2 and NEON kernels, with their extensions, on a thread pool.
 //!
 //! Each kernel is written once, over vectors of any width, and compiled for every instruction
 //! set. [`Level`] picks among them at run time.

@@ -14,7 +14,7 @@ use crate::activation::supports_gating;
 use crate::arena::{Arena, Disjoint, Needs};
 use crate::cache::{self, CacheOps};
 use crate::convert::Conversion;
-use crate::isa::{Isa, vectorized};
+use crate::isa::{Extension, Isa, vectorized};
 use crate::matmul::{self, ActivationBuffers, Activations, Linear};
 use crate::pool::Pool;
 use crate::recurrent::{self, Rule};
@@ -23,12 +23,12 @@ use crate::vector::decode_dense;
 use crate::{experts, indexer, ngrams, rows, streams, top_k};
 
 /// The most working memory that any op of a program needs.
-pub fn needs(program: &Program, threads: usize) -> Needs {
+pub fn needs(program: &Program, threads: usize, extension: Extension) -> Needs {
     let max_rows = |id: &BufferId| program.buffers()[id.0].max_rows;
     let needs = program.ops().iter().map(|op| match op.view() {
         OpView::Project(Project { input, norm, .. })
         | OpView::GatedProject(GatedProject { input, norm, .. }) => {
-            matmul::needs(&op.matrices(), max_rows(input), norm.is_some())
+            matmul::needs(&op.matrices(), max_rows(input), norm.is_some(), extension)
         }
         OpView::Experts(op) => experts::needs(&op.mixture, max_rows(&op.stream)),
         OpView::Append(op) => cache::append_needs(program, &op.attention),
@@ -115,6 +115,7 @@ fn gating_of(op: &GatedProject) -> Option<Gating> {
 /// A program's kernels for one instruction set.
 pub struct Kernels<S> {
     simd: S,
+    extension: Extension,
     pool: Arc<Mutex<Pool>>,
     workers: Vec<Worker>,
     shared: HostBuffer,
@@ -123,16 +124,23 @@ pub struct Kernels<S> {
 }
 
 impl<S: Isa> Kernels<S> {
-    pub fn new(simd: S, pool: Arc<Mutex<Pool>>, threads: usize, program: &Program) -> Result<Self> {
-        let needs = needs(program, threads);
+    pub fn new(
+        simd: S,
+        extension: Extension,
+        pool: Arc<Mutex<Pool>>,
+        threads: usize,
+        program: &Program,
+    ) -> Result<Self> {
+        let needs = needs(program, threads, extension);
         let worker = |_| Worker::new(needs.each_thread);
         Ok(Self {
             simd,
+            extension,
             pool,
             workers: (0..threads).map(worker).collect::<Result<_>>()?,
             shared: HostBuffer::new(needs.shared)?,
             needs,
-            cache_ops: CacheOps::new::<S>(program),
+            cache_ops: CacheOps::new::<S>(program, extension),
         })
     }
 }
@@ -192,7 +200,7 @@ impl<S: Isa> HostKernels for Kernels<S> {
         ops: Range<usize>,
     ) -> Result<()> {
         let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        let team = &mut Team::new(self.simd, &mut pool, &mut self.workers);
+        let team = &mut Team::new(self.simd, self.extension, &mut pool, &mut self.workers);
         let mut buffers = Buffers { program, batch, buffers: &mut state.buffers };
         self.cache_ops.begin_batch();
         for index in ops {
@@ -219,12 +227,9 @@ impl<S: Isa> HostKernels for Kernels<S> {
                 OpView::Project(Project { input, norm, targets, accumulate, .. }) => {
                     let tokens = batch.rows(program.buffers()[input.0].rows);
                     let matrices = targets.iter().map(|target| &target.matrix);
-                    let room = ActivationBuffers::new(
-                        &mut Arena::new(shared),
-                        tokens,
-                        norm.is_some(),
-                        matrices,
-                    );
+                    let arena = &mut Arena::new(shared);
+                    let room = ActivationBuffers::new(arena, tokens, norm.is_some(), matrices)
+                        .extended(arena, team.extension);
                     let prepared = Activations::prepare(
                         team,
                         room,
@@ -240,12 +245,9 @@ impl<S: Isa> HostKernels for Kernels<S> {
                 }
                 OpView::GatedProject(op @ GatedProject { input, norm, gate, up, output, .. }) => {
                     let tokens = batch.rows(program.buffers()[input.0].rows);
-                    let room = ActivationBuffers::new(
-                        &mut Arena::new(shared),
-                        tokens,
-                        norm.is_some(),
-                        [gate, up],
-                    );
+                    let arena = &mut Arena::new(shared);
+                    let room = ActivationBuffers::new(arena, tokens, norm.is_some(), [gate, up])
+                        .extended(arena, team.extension);
                     let [input, output] = buffers.floats([*input, *output]);
                     let prepared = Activations::prepare(team, room, input, norm.as_ref());
                     let gating = gating_of(op).expect("the backend supports the activation");

@@ -3,7 +3,7 @@
 use kvern_ops::{HostBuffer, Result};
 
 use crate::arena::Arena;
-use crate::isa::Isa;
+use crate::isa::{Extension, Isa};
 use crate::pool::Pool;
 
 /// What one thread keeps between items.
@@ -24,13 +24,19 @@ impl Worker {
 /// The threads that run an op, with their instruction set.
 pub struct Team<'a, S> {
     pub simd: S,
+    pub extension: Extension,
     pool: &'a mut Pool,
     workers: &'a mut [Worker],
 }
 
 impl<'a, S: Isa> Team<'a, S> {
-    pub fn new(simd: S, pool: &'a mut Pool, workers: &'a mut [Worker]) -> Self {
-        Self { simd, pool, workers }
+    pub fn new(
+        simd: S,
+        extension: Extension,
+        pool: &'a mut Pool,
+        workers: &'a mut [Worker],
+    ) -> Self {
+        Self { simd, extension, pool, workers }
     }
 
     pub fn threads(&self) -> usize {

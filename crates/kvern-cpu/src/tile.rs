@@ -5,7 +5,7 @@
 
 use fearless_simd::prelude::*;
 
-use crate::isa::{Isa, vectorized};
+use crate::isa::{ByteDots, Extension, Isa, Registers, vectorized, with_byte_dots};
 use crate::rounding::ByteScale;
 use crate::vector::{load, splat, store};
 
@@ -59,9 +59,9 @@ impl Ahead {
 
     /// Keeps pace with `values` more of the right operand, during the first block of rows.
     #[inline(always)]
-    fn advance<S: Isa>(&mut self, simd: S, first_row: usize, values: usize) {
+    fn advance(&mut self, registers: impl Registers, first_row: usize, values: usize) {
         if first_row == 0 && self.bits > 0 {
-            simd.prefetch(self.next);
+            registers.fetch(self.next);
             self.next = self.next.wrapping_add(values / 8 * self.bits);
         }
     }
@@ -114,7 +114,7 @@ pub fn add_product_of_rows<S: Isa>(
     ahead: Ahead,
 ) {
     assert!(right.holds(depth, sums.columns));
-    assert!(sums.is_whole::<S>());
+    assert!(sums.is_whole(2 * S::LANES));
     vectorized!(simd, {
         let (left, right, depth, mut sums, mut ahead) = (left, right, depth, sums, ahead);
         for column in (0..sums.columns).step_by(2 * S::LANES) {
@@ -139,7 +139,8 @@ pub fn add_product_of_rows<S: Isa>(
                 for row in 0..ROWS {
                     for half in 0..2 {
                         // SAFETY: likewise.
-                        let held = unsafe { sums.vector::<S>(first + row, column, half) };
+                        let held =
+                            unsafe { sums.at(first + row, column + half * S::LANES, S::LANES) };
                         store::<S>(load(simd, held) + block[row][half], held);
                     }
                 }
@@ -163,49 +164,72 @@ pub struct ByteProduct<'a> {
 }
 
 /// `sums += left · right`, each scaled by its steps.
+#[inline(always)]
+pub fn add_byte_product<S: Isa>(
+    simd: S,
+    extension: Extension,
+    product: ByteProduct<'_>,
+    sums: Sums<'_>,
+) {
+    with_byte_dots!(simd, extension, |dots, WIDE| add_byte_dots::<_, WIDE>(dots, product, sums));
+}
+
+/// As [`add_byte_product`], with `WIDE` registers of columns at a time.
 #[inline(never)]
-pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, sums: Sums<'_>) {
+fn add_byte_dots<D: ByteDots, const WIDE: usize>(
+    dots: D,
+    product: ByteProduct<'_>,
+    sums: Sums<'_>,
+) {
     assert!(
         product.left.holds(sums.rows, product.quads)
             && product.right.holds(product.quads, sums.columns)
     );
-    assert!(sums.is_whole::<S>());
-    vectorized!(simd, {
+    assert!(sums.is_whole(WIDE * D::Registers::WIDTH));
+    vectorized!(dots, {
         let (ByteProduct { left, left_scales, right, right_steps, quads, mut ahead }, mut sums) =
             (product, sums);
-        for_row_blocks!(S, sums.rows, |first, ROWS| {
+        let (registers, lanes) = (dots.registers(), D::Registers::WIDTH);
+        let bias = i32::from(D::BIAS) + i32::from(D::EXTRA_BIAS);
+        for_row_blocks!(D, sums.rows, |first, ROWS| {
             let mut scales = [ByteScale::default(); ROWS];
             for row in 0..ROWS {
                 scales[row] = left_scales.values[(first + row) * left_scales.stride];
             }
-            for column in (0..sums.columns).step_by(2 * S::LANES) {
-                let mut block = [[S::i32s::splat(simd, 0); 2]; ROWS];
+            for column in (0..sums.columns).step_by(WIDE * lanes) {
+                let mut block = [[registers.splat_int(0); WIDE]; ROWS];
                 for row in 0..ROWS {
-                    block[row] =
-                        [S::i32s::splat(simd, scales[row].sum.wrapping_mul(-i32::from(S::BIAS)));
-                            2];
+                    let start = scales[row].sum.wrapping_mul(-bias);
+                    block[row] = [registers.splat_int(start.cast_unsigned()); WIDE];
                 }
                 for quad in 0..quads {
-                    ahead.advance(simd, first, 8 * S::LANES);
+                    ahead.advance(registers, first, 4 * WIDE * lanes);
                     // SAFETY: the assertions above cover these rows and columns.
-                    let (a, b) = unsafe { right.at(quad, column, 2 * S::LANES) }.split_at(S::LANES);
-                    let pair = [S::u32s::from_slice(simd, a), S::u32s::from_slice(simd, b)];
+                    let words = unsafe { right.at(quad, column, WIDE * lanes) };
+                    let mut vectors = [registers.splat_int(0); WIDE];
+                    for w in 0..WIDE {
+                        vectors[w] = registers.load_ints(&words[w * lanes..]);
+                    }
                     for row in 0..ROWS {
                         // SAFETY: likewise.
                         let factor =
-                            S::u32s::splat(simd, unsafe { left.at(first + row, quad, 1) }[0]);
-                        for half in 0..2 {
-                            block[row][half] = simd.dot_wide(block[row][half], pair[half], factor);
+                            registers.splat_int(unsafe { left.at(first + row, quad, 1) }[0]);
+                        for w in 0..WIDE {
+                            block[row][w] = dots.dot_wide(block[row][w], vectors[w], factor);
                         }
                     }
                 }
-                for half in 0..2 {
-                    let steps = load(simd, &right_steps[column + half * S::LANES..]);
+                for w in 0..WIDE {
+                    let steps = registers.load_floats(&right_steps[column + w * lanes..]);
                     for row in 0..ROWS {
                         // SAFETY: likewise.
-                        let held = unsafe { sums.vector::<S>(first + row, column, half) };
-                        let scaled = block[row][half].to_float::<S::f32s>() * steps;
-                        store::<S>(scaled.mul_add(scales[row].step, load(simd, held)), held);
+                        let held = unsafe { sums.at(first + row, column + w * lanes, lanes) };
+                        let scaled =
+                            registers.mul_floats(registers.ints_to_floats(block[row][w]), steps);
+                        let step = registers.splat_float(scales[row].step);
+                        let total =
+                            registers.mul_add_floats(scaled, step, registers.load_floats(held));
+                        registers.store_floats(total, held);
                     }
                 }
             }
@@ -214,22 +238,20 @@ pub fn add_byte_product<S: Isa>(simd: S, product: ByteProduct<'_>, sums: Sums<'_
 }
 
 impl Sums<'_> {
-    /// Whether the slice holds all the sums, in pairs of vectors.
+    /// Whether the slice holds all the sums, in groups of `width` columns.
     #[inline(always)]
-    fn is_whole<S: Isa>(&self) -> bool {
+    fn is_whole(&self, width: usize) -> bool {
         let table = Table { values: self.values, stride: self.stride };
-        table.holds(self.rows, self.columns) && self.columns.is_multiple_of(2 * S::LANES)
+        table.holds(self.rows, self.columns) && self.columns.is_multiple_of(width)
     }
 
-    /// One of the pair of vectors at a row and column.
-    ///
     /// # Safety
     ///
-    /// The sums must be whole, and the pair one of theirs.
+    /// The sums must be whole, and have this row, and `len` columns from this one.
     #[inline(always)]
-    unsafe fn vector<S: Isa>(&mut self, row: usize, column: usize, half: usize) -> &mut [f32] {
-        let start = row * self.stride + column + half * S::LANES;
+    unsafe fn at(&mut self, row: usize, column: usize, len: usize) -> &mut [f32] {
+        let start = row * self.stride + column;
         // SAFETY: that is what the caller promises.
-        unsafe { self.values.get_unchecked_mut(start..start + S::LANES) }
+        unsafe { self.values.get_unchecked_mut(start..start + len) }
     }
 }

@@ -1,7 +1,7 @@
 //! Every instruction set that this processor has, against the reference and the known answers.
 //!
 //! Under an emulator, set `KVERN_EMULATED_LEVEL` to the one level that is wanted. It then takes a
-//! sample of the cases, unless `KVERN_ALL_CASES` is set.
+//! sample of the cases, unless `KVERN_ALL_CASES` is set. An extension takes only the ops that it changes.
 
 use std::collections::HashSet;
 use std::env;
@@ -14,15 +14,27 @@ use kvern_ops::conformance::{Case, assert_all_pass, cases, other_head_size_cases
 const THREADS: usize = 3;
 /// The most [`work`] in a case that counts as small.
 const EMULATED_WORK: usize = 6_000_000;
+/// The levels that add to another one, and the ops in which they differ from it.
+const EXTENSIONS: [&str; 5] = ["amx", "cascadelake", "avx-vnni", "skylakex", "i8mm"];
+const EXTENDED_OPS: [OpKind; 4] =
+    [OpKind::Matmul, OpKind::GatedMatmul, OpKind::Experts, OpKind::Attention];
 
 fn check_each_level(cases: impl Fn() -> Vec<Case>) {
     let emulated = env::var("KVERN_EMULATED_LEVEL").ok();
     let mut levels = Level::available();
     levels.retain(|level| emulated.as_ref().is_none_or(|name| name == level.name()));
     assert!(!levels.is_empty(), "this processor does not have {emulated:?}");
-    let takes_all = emulated.is_none() || env::var_os("KVERN_ALL_CASES").is_some();
     for level in levels {
-        let cases = if takes_all { cases() } else { sampled(cases()) };
+        let mut cases = cases();
+        if EXTENSIONS.contains(&level.name()) {
+            cases.retain(|case| EXTENDED_OPS.contains(&case.op));
+            if cases.is_empty() {
+                continue;
+            }
+        }
+        if emulated.is_some() && env::var_os("KVERN_ALL_CASES").is_none() {
+            cases = sampled(cases);
+        }
         println!("{} cases on {}", cases.len(), level.name());
         assert_all_pass(&CpuBackend::with_level(level, THREADS).unwrap(), cases);
     }

@@ -9,12 +9,12 @@ use std::ops::Range;
 use kvern_formats::{DenseType, Encoding, PAGE_BLOCKS, PAGE_TOKENS, SINK_TOKENS, Side};
 use kvern_ops::{Attend, Batch, Program, Segment};
 
-use super::page::{CodedPage, DensePage, PageView};
+use super::page::{CacheReader, CodedPage, DensePage, PageView};
 use super::queries::QueryBlock;
 use super::sparse::{Choice, Gatherer, gathered_bytes};
 use super::{CacheOps, LayerPlan};
 use crate::arena::{Arena, Disjoint, Needs};
-use crate::isa::{Isa, vectorized};
+use crate::isa::{Extension, Isa, vectorized};
 use crate::team::Team;
 use crate::tile::Ahead;
 use crate::vector::encode_dense;
@@ -71,7 +71,7 @@ fn partial_len(layer: &LayerPlan) -> usize {
 }
 
 pub fn attend_needs(program: &Program, op: &Attend, threads: usize) -> Needs {
-    let layer = LayerPlan::new(program, &op.attention, 0);
+    let layer = LayerPlan::new(program, &op.attention, 0, Extension::None);
     let (kv_heads, few) = (layer.layout.kv_heads(), Batch::FEW_TOKENS.min(program.limits().tokens));
     // Rounding the number of splits up less than doubles the items.
     let partials =
@@ -267,16 +267,6 @@ fn merge<'a>(
         let factor = factor(split) / total;
         output.iter_mut().zip(split).for_each(|(output, sum)| *output += factor * sum);
     }
-}
-
-/// One layer's cache, as one batch sees it.
-pub(super) struct CacheReader<'a> {
-    pub layer: &'a LayerPlan,
-    pub batch: &'a Batch,
-    /// By side: the batch's own `[tokens, kv_heads, head_size]`.
-    pub rows: [&'a [f32]; 2],
-    pub pages: [&'a [u8]; 2],
-    pub slots: &'a [u8],
 }
 
 impl CacheReader<'_> {

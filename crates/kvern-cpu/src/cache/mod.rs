@@ -20,7 +20,7 @@ use self::attend::Item;
 pub use self::attend::{Operands, attend_needs};
 use self::codes::ByteTable;
 pub use self::seal::Sealer;
-use crate::isa::Isa;
+use crate::isa::{Extension, Isa};
 use crate::rotate::Rotator;
 
 /// The keys or the values of a layer.
@@ -88,15 +88,16 @@ struct LayerPlan {
     sides: [SidePlan; 2],
     /// The most columns that any head's window or padded row takes, on either side.
     width: usize,
+    extension: Extension,
 }
 
 impl LayerPlan {
-    fn new(program: &Program, attention: &Attention, bias: u8) -> Self {
+    fn new(program: &Program, attention: &Attention, bias: u8, extension: Extension) -> Self {
         let layout = *program.layout(attention);
         let sides = [Side::Key, Side::Value].map(|side| SidePlan::new(*layout.page(side), bias));
         let widest = sides[0].layout.widest_window().max(sides[1].layout.widest_window());
         let (heads, reach) = (attention.heads, program.window(attention));
-        Self { layout, heads, reach, sides, width: widest.next_multiple_of(32) }
+        Self { layout, heads, reach, sides, width: widest.next_multiple_of(32), extension }
     }
 
     fn side(&self, side: Side) -> &SidePlan {
@@ -134,7 +135,7 @@ pub struct CacheOps {
 }
 
 impl CacheOps {
-    pub fn new<S: Isa>(program: &Program) -> Self {
+    pub fn new<S: Isa>(program: &Program, extension: Extension) -> Self {
         let count = program.ops().len();
         let mut ops = Self {
             layers: vec![None; count],
@@ -154,8 +155,9 @@ impl CacheOps {
                 .flatten()
                 .find(|layer| (layer.layout, layer.heads, layer.reach) == shape)
                 .cloned();
-            let layer =
-                known.unwrap_or_else(|| Arc::new(LayerPlan::new(program, attention, S::BIAS)));
+            let layer = known.unwrap_or_else(|| {
+                Arc::new(LayerPlan::new(program, attention, S::BIAS, extension))
+            });
             if let Op::Append(Append { rope, .. }) = op {
                 let known = ops
                     .ropes

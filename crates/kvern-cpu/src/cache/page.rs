@@ -3,12 +3,23 @@
 use std::ops::Range;
 
 use kvern_formats::{BLOCK_TOKENS, DenseType, PAGE_TOKENS, STRIP_COLUMNS};
+use kvern_ops::Batch;
 
-use super::SidePlan;
 use super::softmax::PageRow;
+use super::{LayerPlan, SidePlan};
 use crate::isa::Isa;
 use crate::tile::Ahead;
 use crate::vector::{decode_dense, prefetch, scale};
+
+/// One layer's cache, as one batch sees it.
+pub(super) struct CacheReader<'a> {
+    pub layer: &'a LayerPlan,
+    pub batch: &'a Batch,
+    /// By side: the batch's own `[tokens, kv_heads, head_size]`.
+    pub rows: [&'a [f32]; 2],
+    pub pages: [&'a [u8]; 2],
+    pub slots: &'a [u8],
+}
 
 /// One side of a page, as attention finds it.
 #[derive(Clone, Copy)]

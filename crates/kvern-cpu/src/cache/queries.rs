@@ -214,6 +214,7 @@ impl<'a> QueryBlock<'a> {
                     };
                     add_byte_product(
                         simd,
+                        self.layer.extension,
                         product,
                         Sums {
                             values: scores.as_flattened_mut(),
@@ -336,7 +337,7 @@ impl<'a> QueryBlock<'a> {
                         rows: self.count,
                         columns: part.len(),
                     };
-                    add_byte_product(simd, product, sums);
+                    add_byte_product(simd, self.layer.extension, product, sums);
                 }
             }
         });

@@ -9,9 +9,8 @@ use kvern_formats::{
 use kvern_ops::{PagePool, Segment};
 
 use super::LayerPlan;
-use super::attend::CacheReader;
 use super::codes::copy_block;
-use super::page::{CodedPage, DensePage, PageView};
+use super::page::{CacheReader, CodedPage, DensePage, PageView};
 use super::queries::QueryBlock;
 use crate::isa::{Isa, vectorized};
 use crate::tile::Ahead;

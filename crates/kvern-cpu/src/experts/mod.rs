@@ -15,7 +15,7 @@ use kvern_ops::{ExpertChoice, Experts};
 pub use self::offloaded::Offloaded;
 use self::routing::{Assignments, Group, Routing};
 use crate::arena::{Arena, Disjoint, Needs};
-use crate::isa::{Isa, vectorized};
+use crate::isa::{Extension, Isa, vectorized};
 use crate::matmul::{
     ActivationBuffers, ActivationRun, Activations, Linear, RUN, TOKEN_CHUNK, Tokens, Workspace,
     is_quantised, quantise,
@@ -162,7 +162,7 @@ impl<'a> Bank<'a> {
     /// No other thread may be using these features of the stream, or writing the hidden values.
     unsafe fn add_down<S: Isa>(
         &self,
-        simd: S,
+        (simd, extension): (S, Extension),
         features: &Range<usize>,
         stream: &Disjoint<'_, f32>,
         workspace: &mut Workspace<'_>,
@@ -177,7 +177,7 @@ impl<'a> Bank<'a> {
                 Hidden::Runs(runs) => (&[][..], runs.view(0, values / RUN)),
             }
         };
-        let hidden = Activations::new(count, floats, runs);
+        let hidden = Activations::new(count, floats, runs, extension);
         for group in self.assignments.groups() {
             let own_rows = Tokens::Consecutive { first: group.first, len: group.len };
             let tokens = &self.assignments.tokens[group.assignments()];
@@ -259,7 +259,7 @@ impl<'a> Pass<'a> {
         stream: &mut [f32],
     ) {
         let Self { input, mut routing, mut routed, mut shared } = self;
-        let simd = team.simd;
+        let (simd, extension) = (team.simd, team.extension);
         let mixture = &*op.mixture;
         let width = mixture.width();
         let row_bytes = row_bytes(mixture);
@@ -297,7 +297,7 @@ impl<'a> Pass<'a> {
             let mut workspace = Workspace::new(&mut worker.arena(), row_bytes);
             for bank in [&routed].into_iter().chain(&shared) {
                 // SAFETY: each item has its own features, and the hidden values are complete.
-                unsafe { bank.add_down(simd, &features, &stream, &mut workspace) };
+                unsafe { bank.add_down((simd, extension), &features, &stream, &mut workspace) };
             }
         });
     }

@@ -7,12 +7,13 @@ use kvern_ops::{ExpertChoice, Experts, HostBuffer, HostExperts, Result};
 
 use super::{PASS_TOKENS, Pass, needs};
 use crate::arena::{Arena, Needs};
-use crate::isa::Isa;
+use crate::isa::{Extension, Isa};
 use crate::pool::Pool;
 use crate::team::{Team, Worker};
 
 pub struct Offloaded<S> {
     simd: S,
+    extension: Extension,
     pool: Arc<Mutex<Pool>>,
     threads: usize,
     /// It grows to suit the largest step so far.
@@ -26,8 +27,8 @@ struct Scratch {
 }
 
 impl<S> Offloaded<S> {
-    pub fn new(simd: S, pool: Arc<Mutex<Pool>>, threads: usize) -> Self {
-        Self { simd, pool, threads, scratch: Mutex::default() }
+    pub fn new(simd: S, extension: Extension, pool: Arc<Mutex<Pool>>, threads: usize) -> Self {
+        Self { simd, extension, pool, threads, scratch: Mutex::default() }
     }
 }
 
@@ -53,7 +54,7 @@ impl<S: Isa> HostExperts for Offloaded<S> {
         };
 
         let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        let team = &mut Team::new(self.simd, &mut pool, &mut scratch.workers);
+        let team = &mut Team::new(self.simd, self.extension, &mut pool, &mut scratch.workers);
         output.fill(0.0);
         let rows = input.chunks(PASS_TOKENS * width).zip(output.chunks_mut(PASS_TOKENS * width));
         for ((input, output), choices) in rows.zip(choices.chunks(PASS_TOKENS * used)) {

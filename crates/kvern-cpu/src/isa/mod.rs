@@ -1,12 +1,30 @@
 //! What the kernels need beyond `fearless_simd`: byte dot products, f16 and strided loads.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod dots;
+mod extension;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_dots;
 
 use fearless_simd::prelude::*;
+
+#[cfg(target_arch = "x86_64")]
+pub use self::amx::{Amx, TileRegisters};
+pub use self::dots::{ByteDots, Floats, Ints, Plain, Registers};
+pub use self::extension::Extension;
+pub(crate) use self::extension::with_byte_dots;
+#[cfg(target_arch = "aarch64")]
+pub use self::i8mm::I8mm;
+#[cfg(target_arch = "x86_64")]
+pub use self::x86_dots::{Avx512Bw, AvxVnni};
 
 /// The most 32-bit lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;

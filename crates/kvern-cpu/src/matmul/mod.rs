@@ -2,9 +2,14 @@
 //!
 //! A *tile* is `2 * LANES` rows of a matrix. One item of work multiplies it by a chunk of tokens.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod dense;
 mod operands;
+mod panel;
 mod quantised;
+mod runs;
+mod sums;
 mod unpack;
 
 use std::ops::Range;
@@ -13,17 +18,18 @@ use fearless_simd::Fallback;
 use kvern_formats::{Gating, Matrix, Norm, WeightType};
 use kvern_ops::Batch;
 
-pub use self::operands::Tokens;
+pub use self::operands::{Linear, Tokens};
 use self::operands::{PANEL_DEPTH, WeightTile};
-use self::quantised::RUN_VECTORS;
-pub use self::quantised::{ActivationRun, quantise};
+use self::panel::RUN_VECTORS;
+pub use self::runs::{ActivationRun, quantise};
+use self::sums::{Output, apply_gating, scale_and_bias};
 pub use self::unpack::RUN;
-use crate::activation::gated;
 use crate::arena::{Arena, Disjoint, Needs};
-use crate::isa::{Isa, MAX_LANES, vectorized};
+#[cfg(target_arch = "x86_64")]
+use crate::isa::Amx;
+use crate::isa::{Extension, Isa, MAX_LANES, vectorized};
 use crate::rows::norm_factor;
 use crate::team::Team;
-use crate::vector::{load, prefetch_far, scale, splat, store};
 
 /// The tokens whose activations stay in the second cache while the weights stream past.
 pub const TOKEN_CHUNK: usize = 192;
@@ -44,28 +50,6 @@ pub fn chunk_len(len: usize) -> usize {
     len.div_ceil(len.div_ceil(TOKEN_CHUNK)).next_multiple_of(12)
 }
 
-/// A matrix, and what is added to its products.
-#[derive(Clone, Copy)]
-pub struct Linear<'a> {
-    pub matrix: &'a Matrix,
-    /// `[rows]`
-    pub bias: Option<&'a [f32]>,
-}
-
-impl<'a> Linear<'a> {
-    pub fn unbiased(matrix: &'a Matrix) -> Self {
-        Self { matrix, bias: None }
-    }
-
-    /// Fetches half a tile from `first_row` on. A product fetches the rows that follow its own, so
-    /// this is for the first of a series.
-    pub fn prefetch<S: Isa>(&self, simd: S, first_row: usize) {
-        let stride = self.matrix.row_bytes();
-        let start = self.matrix.data().as_ptr().wrapping_add(first_row * stride);
-        prefetch_far(simd, start, S::LANES * stride);
-    }
-}
-
 /// The input of a product, in the forms that its matrices take.
 #[derive(Clone, Copy)]
 pub struct Activations<'a> {
@@ -74,13 +58,21 @@ pub struct Activations<'a> {
     floats: &'a [f32],
     /// `[tokens, cols / RUN]`; empty when no matrix is quantised.
     runs: &'a [ActivationRun],
+    extension: Extension,
+    /// The tokens as bf16, where AMX takes them.
+    #[cfg(target_arch = "x86_64")]
+    for_amx: Option<amx::Rounded<'a>>,
 }
 
 /// Room for [`Activations`]. A form that is not wanted is empty.
 pub struct ActivationBuffers<'a> {
+    tokens: usize,
     cols: usize,
+    has_runs: bool,
     floats: &'a mut [f32],
     runs: &'a mut [ActivationRun],
+    #[cfg(target_arch = "x86_64")]
+    for_amx: Option<(Amx, &'a mut [u32])>,
 }
 
 impl<'a> ActivationBuffers<'a> {
@@ -95,10 +87,28 @@ impl<'a> ActivationBuffers<'a> {
             .into_iter()
             .fold((0, false), |(_, any), matrix| (matrix.cols(), any || is_quantised(matrix)));
         Self {
+            tokens,
             cols,
+            has_runs,
             floats: arena.take(if has_norm { tokens * cols } else { 0 }),
             runs: arena.take(if has_runs { tokens * cols / RUN } else { 0 }),
+            #[cfg(target_arch = "x86_64")]
+            for_amx: None,
         }
+    }
+
+    /// Adds room for the form that an extension's own product takes, if it has one.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, reason = "only AMX has one"))]
+    pub fn extended(self, arena: &mut Arena<'a>, extension: Extension) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Extension::Amx(amx) = extension
+            && self.has_runs
+            && self.tokens >= amx::BLOCK
+        {
+            let words = arena.take(amx::activation_words(self.tokens, self.cols));
+            return Self { for_amx: Some((amx, words)), ..self };
+        }
+        self
     }
 }
 
@@ -125,20 +135,41 @@ impl<'a> Workspace<'a> {
 }
 
 /// The working memory of a product of `tokens` rows with these matrices.
-pub fn needs(matrices: &[&Matrix], tokens: usize, has_norm: bool) -> Needs {
+pub fn needs(matrices: &[&Matrix], tokens: usize, has_norm: bool, extension: Extension) -> Needs {
     let row_bytes = matrices.iter().map(|matrix| matrix.row_bytes()).max().unwrap_or(0);
+    let each_thread = Arena::measure(|arena| Workspace::new(arena, row_bytes));
+    #[cfg(target_arch = "x86_64")]
+    let each_thread = match extension {
+        Extension::Amx(_) => {
+            each_thread.max(Arena::measure(|arena| amx::Workspace::new(arena, tokens, row_bytes)))
+        }
+        _ => each_thread,
+    };
     Needs {
         shared: Arena::measure(|arena| {
             ActivationBuffers::new(arena, tokens, has_norm, matrices.iter().copied())
+                .extended(arena, extension)
         }),
-        each_thread: Arena::measure(|arena| Workspace::new(arena, row_bytes)),
+        each_thread,
     }
 }
 
 impl<'a> Activations<'a> {
     /// Activations that are ready. A form that no matrix will ask for may be empty.
-    pub fn new(tokens: usize, floats: &'a [f32], runs: &'a [ActivationRun]) -> Self {
-        Self { tokens, floats, runs }
+    pub fn new(
+        tokens: usize,
+        floats: &'a [f32],
+        runs: &'a [ActivationRun],
+        extension: Extension,
+    ) -> Self {
+        Self {
+            tokens,
+            floats,
+            runs,
+            extension,
+            #[cfg(target_arch = "x86_64")]
+            for_amx: None,
+        }
     }
 
     /// Normalises and rounds the `[tokens, cols]` of `input`, as far as `buffers` have room.
@@ -149,11 +180,13 @@ impl<'a> Activations<'a> {
         norm: Option<&Norm>,
     ) -> Self {
         let simd = team.simd;
-        let cols = buffers.cols;
-        let tokens = input.len() / cols;
-        let has_runs = !buffers.runs.is_empty();
+        let ActivationBuffers { tokens, cols, has_runs, .. } = buffers;
         let normalised_rows = Disjoint::new(buffers.floats);
         let run_rows = Disjoint::new(buffers.runs);
+        #[cfg(target_arch = "x86_64")]
+        let mut for_amx = buffers.for_amx;
+        #[cfg(target_arch = "x86_64")]
+        let amx_rows = for_amx.as_mut().map(|(amx, words)| (amx.simd(), Disjoint::new(words)));
         team.for_each(tokens, |_, token| {
             vectorized!(simd, {
                 let mut row = &input[token * cols..][..cols];
@@ -172,9 +205,18 @@ impl<'a> Activations<'a> {
                     // SAFETY: each item takes its own token's row.
                     quantise(simd, row, unsafe { run_rows.part(token * cols / RUN, cols / RUN) });
                 }
+                #[cfg(target_arch = "x86_64")]
+                if let Some((simd, words)) = &amx_rows {
+                    // SAFETY: each item takes its own token.
+                    unsafe { amx::round_token(*simd, row, token, words) };
+                }
             });
         });
-        Self::new(tokens, buffers.floats, buffers.runs)
+        Self {
+            #[cfg(target_arch = "x86_64")]
+            for_amx: for_amx.map(|(amx, words)| amx::Rounded { amx, tokens, words }),
+            ..Self::new(tokens, buffers.floats, buffers.runs, team.extension)
+        }
     }
 
     /// Lends the input again, which dense matrices read in place when there is no norm.
@@ -208,24 +250,17 @@ impl<'a> Activations<'a> {
     pub fn multiply<S: Isa>(
         &self,
         simd: S,
-        Linear { matrix, bias }: Linear<'_>,
+        linear: Linear<'_>,
         tokens: Tokens<'_>,
         rows: &Range<usize>,
         workspace: &mut Workspace<'_>,
         which: usize,
     ) {
-        let width = 2 * S::LANES;
-        let stride = matrix.row_bytes();
-        let mut bytes = &matrix.data()[rows.start * stride..rows.end * stride];
+        let (matrix, width) = (linear.matrix, 2 * S::LANES);
         let has_few_tokens = tokens.len() <= Batch::FEW_TOKENS;
         let takes_any_rows = has_few_tokens && !is_quantised(matrix);
-        if rows.len() < width && !takes_any_rows {
-            let padded = &mut workspace.ragged[..width * stride];
-            padded[..bytes.len()].copy_from_slice(bytes);
-            padded[bytes.len()..].fill(0);
-            bytes = padded;
-        }
-        let tile = WeightTile { bytes, stride };
+        let padded_rows = if takes_any_rows { rows.len() } else { width };
+        let tile = WeightTile::padded(matrix, rows, padded_rows, workspace.ragged);
         let panel = &mut *workspace.panel;
         let sums = &mut workspace.sums[which][..tokens.len() * width];
         sums.fill(0.0);
@@ -237,20 +272,10 @@ impl<'a> Activations<'a> {
             }
             None => {
                 let kernel = quantised::kernel(matrix.ty()).expect("the backend supports the type");
-                kernel(simd, tile, self.runs, tokens, panel, sums);
+                kernel.multiply((simd, self.extension), tile, self.runs, tokens, panel, sums);
             }
         }
-        if matrix.scale() != 1.0 {
-            vectorized!(simd, scale(simd, sums, matrix.scale()));
-        }
-        if let Some(bias) = bias {
-            vectorized!(simd, {
-                let bias = &bias[rows.clone()];
-                for sums in sums.chunks_exact_mut(2 * S::LANES) {
-                    sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
-                }
-            });
-        }
+        scale_and_bias(simd, linear, rows, sums);
     }
 
     /// As [`Self::multiply`], for `gating(gate · self, up · self)`, into `workspace.sums[0]`.
@@ -266,14 +291,7 @@ impl<'a> Activations<'a> {
         self.multiply(simd, gate, tokens, rows, workspace, 0);
         self.multiply(simd, up, tokens, rows, workspace, 1);
         let [gates, ups] = &mut workspace.sums;
-        vectorized!(simd, {
-            #[allow(clippy::redundant_locals, reason = "a copy is not read again after each store")]
-            let gating = gating;
-            let gates = gates[..tokens.len() * 2 * S::LANES].chunks_exact_mut(S::LANES);
-            for (gates, ups) in gates.zip(ups.chunks_exact(S::LANES)) {
-                store::<S>(gated(simd, gating, load(simd, gates), load(simd, ups)), gates);
-            }
-        });
+        apply_gating(simd, gating, &mut gates[..tokens.len() * 2 * S::LANES], ups);
     }
 
     /// `output = matrix · self + bias`, or `+=`.
@@ -285,12 +303,16 @@ impl<'a> Activations<'a> {
         accumulate: bool,
     ) {
         let simd = team.simd;
-        let output = Disjoint::new(output);
         let rows = linear.matrix.rows();
+        let output = Output { values: Disjoint::new(output), features: rows, accumulate };
+        #[cfg(target_arch = "x86_64")]
+        if let Some(rounded) = self.for_amx.filter(|_| is_quantised(linear.matrix)) {
+            return rounded.project(team, linear, None, &output);
+        }
         self.for_each_tile(team, rows, linear.matrix.row_bytes(), |workspace, tokens, features| {
             self.multiply(simd, linear, tokens, &features, workspace, 0);
             // SAFETY: each item has its own block of tokens and features.
-            unsafe { write_tile(simd, workspace, (&output, rows), tokens, features, accumulate) };
+            unsafe { output.write_tile(simd, workspace.sums[0], tokens, features) };
         });
     }
 
@@ -303,53 +325,18 @@ impl<'a> Activations<'a> {
         output: &mut [f32],
     ) {
         let simd = team.simd;
-        let output = Disjoint::new(output);
         let rows = gate.rows();
+        let output = Output { values: Disjoint::new(output), features: rows, accumulate: false };
         let linears = [gate, up].map(Linear::unbiased);
+        #[cfg(target_arch = "x86_64")]
+        if let Some(rounded) = self.for_amx.filter(|_| is_quantised(gate) && is_quantised(up)) {
+            return rounded.project(team, linears[0], Some((linears[1], gating)), &output);
+        }
         let row_bytes = gate.row_bytes().max(up.row_bytes());
         self.for_each_tile(team, rows, row_bytes, |workspace, tokens, features| {
             self.multiply_gated(simd, linears, gating, tokens, &features, workspace);
             // SAFETY: each item has its own block of tokens and features.
-            unsafe { write_tile(simd, workspace, (&output, rows), tokens, features, false) };
+            unsafe { output.write_tile(simd, workspace.sums[0], tokens, features) };
         });
-    }
-}
-
-/// Stores or adds `workspace.sums[0]` in an `output` whose rows have `stride` features.
-///
-/// # Safety
-///
-/// No other thread may be using these features of these tokens.
-unsafe fn write_tile<S: Isa>(
-    simd: S,
-    workspace: &Workspace<'_>,
-    (output, stride): (&Disjoint<'_, f32>, usize),
-    tokens: Tokens<'_>,
-    features: Range<usize>,
-    accumulate: bool,
-) {
-    vectorized!(simd, {
-        let sums = workspace.sums[0].chunks_exact(2 * S::LANES).take(tokens.len());
-        for (index, sums) in sums.enumerate() {
-            // SAFETY: that is what the caller promises.
-            let output =
-                unsafe { output.part(tokens.row(index) * stride + features.start, features.len()) };
-            write(simd, output, sums, accumulate);
-        }
-    });
-}
-
-/// Stores or adds one token's part of a tile.
-#[inline(always)]
-fn write<S: Isa>(simd: S, output: &mut [f32], sums: &[f32], accumulate: bool) {
-    if output.len() == 2 * S::LANES {
-        for start in [0, S::LANES] {
-            let held = if accumulate { load(simd, &output[start..]) } else { splat(simd, 0.0) };
-            store::<S>(held + load(simd, &sums[start..]), &mut output[start..]);
-        }
-    } else {
-        for (output, sum) in output.iter_mut().zip(sums) {
-            *output = if accumulate { *output + sum } else { *sum };
-        }
     }
 }

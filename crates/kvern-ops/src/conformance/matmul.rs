@@ -97,6 +97,10 @@ pub fn cases() -> Vec<Case> {
                 (256, 384, 256, Form::Plain),
             ]);
         }
+        if ty == WeightType::Q8_0 {
+            // More tokens than one item of the CPU's work takes, and several tiles in an item.
+            products.extend([(545, 400, 96, Form::Accumulate), (40, 400, 544, Form::Gated)]);
+        }
         cases.extend(products.into_iter().map(|shape @ (tokens, rows, cols, form)| {
             let is_gated = matches!(form, Form::Gated | Form::GatedGelu | Form::GatedMixed);
             let op = if is_gated { OpKind::GatedMatmul } else { OpKind::Matmul };

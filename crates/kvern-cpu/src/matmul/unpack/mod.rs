@@ -15,7 +15,7 @@ pub use self::grids::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 pub use self::k_quants::{KQuant, Q2K, Q3K, Q6K};
 pub use self::levels::{Iq4Nl, Iq4Xs, Mxfp4, Nvfp4};
 pub use self::linear::{Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-use crate::isa::{Isa, LaneRows, joined};
+use crate::isa::{Isa, LaneRows, Registers, joined};
 
 /// The number of values that share a scale in the activations.
 pub const RUN: usize = 32;
@@ -57,13 +57,13 @@ impl Codes {
     }
 }
 
-/// [`RUN`] weights of each of `LANES` rows.
+/// [`RUN`] weights of as many rows as a register has lanes.
 #[derive(Clone, Copy)]
-pub struct Run<S: Isa> {
-    pub quads: [S::u32s; 8],
+pub struct Run<R: Registers> {
+    pub quads: [R::Ints; 8],
     /// The second of each is used only by the codes with two [`Codes::parts`].
-    pub scales: [S::f32s; 2],
-    pub offsets: [S::f32s; 2],
+    pub scales: [R::Floats; 2],
+    pub offsets: [R::Floats; 2],
 }
 
 impl<S: Isa> Run<S> {
