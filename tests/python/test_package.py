@@ -37,6 +37,14 @@ def smol():
     return kvern.download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job starts with SIGINT ignored, and Python leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def test_a_chat_streams_what_the_command_prints_and_remembers(smol):
     question = "What is the capital of France?"
     chat = kvern.Chat(smol, temperature=0, max_tokens=40)
@@ -128,6 +136,7 @@ def test_the_row_codecs_give_the_known_answers(name):
     assert np.all(np.abs(decoded - known["decoded"]) <= 1e-5 * scale)
 
 
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_interrupts_a_prompt_and_other_threads_run_meanwhile(smol):
     model = kvern.Model(smol, device="cpu", threads=1)
     prompt = "word " * 8000
