@@ -61,6 +61,33 @@ DEVICE void barrier_arrive(u32 barrier, u32 threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// A *signal* is a word of shared memory that goes through phases, each of which ends when it has been
+// raised `count` times. A barrier of the block must come between this and its first use.
+DEVICE void prepare_signal(u64* signal, u32 count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(signal)), "r"(count) : "memory");
+#if HOPPER
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+DEVICE void raise_signal(u64* signal) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(signal)) : "memory");
+}
+
+// Only Hopper can wait in hardware. Elsewhere a warp naps between tries, to leave its turns to the others.
+#if HOPPER
+#define TRY_SIGNAL "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+#else
+#define TRY_SIGNAL "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1; @!done nanosleep.u32 20;"
+#endif
+
+// Waits for the end of a phase, counted from 0. It must be the present phase or the last.
+DEVICE void wait_for_signal(u64* signal, u32 phase) {
+    asm volatile("{ .reg .pred done; AGAIN: " TRY_SIGNAL " @!done bra AGAIN; }" ::"r"(shared_address(signal)),
+                 "r"(phase % 2)
+                 : "memory");
+}
+
 // ---- Numbers. A `pair` is two 16-bit floats in a word, the first in the low half.
 
 // Byte `i` of the result is byte `selector`'s nibble `i` of `high:low`. Bit 3 of a nibble gives
@@ -313,26 +340,6 @@ DEVICE void wgmma_end_group() { asm volatile("wgmma.commit_group.sync.aligned;" 
 
 template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// A *signal* is a word of shared memory that goes through phases, each of which ends when it has been
-// raised `count` times. A barrier of the block must come between this and its first use.
-DEVICE void prepare_signal(u64* signal, u32 count) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(signal)), "r"(count) : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-DEVICE void raise_signal(u64* signal) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(signal)) : "memory");
-}
-
-// Waits for the end of a phase, counted from 0. It must be the present phase or the last.
-DEVICE void wait_for_signal(u64* signal, u32 phase) {
-    asm volatile(
-        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
-            shared_address(signal)),
-        "r"(phase % 2)
-        : "memory");
 }
 
 // One thread starts a copy from global to shared memory, which raises a signal when it is done. A

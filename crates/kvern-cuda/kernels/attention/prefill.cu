@@ -6,40 +6,48 @@
 // queries, and drift apart so that one's softmax runs beside the other's products.
 #include <attention/prefill_panels.cuh>
 #include <attention/prefill_queries.cuh>
+#include <handover.cuh>
 
 constexpr u32 GROUP = 4 * WARP;
 constexpr u32 CONSUMERS = 2;
 constexpr u32 BLOCK_QUERIES = 64 * CONSUMERS;
 constexpr u32 PRODUCER_BARRIER = 1;
+constexpr u32 MOST_STAGES = 4;
 
-// The panels in shared memory. Each stage has a barrier for each consumer, on which it waits for a
-// tile, and one on which the producers wait for the stage to be free.
+// The stages of panels in shared memory, as a producer or a consumer goes round them.
 struct Ring {
-    u32 stage = 0;
+    u32 stage = 0, round = 0;
 
     static DEVICE u32 stages() { return CONSTANT(stages); }
     static DEVICE u32 key_bytes() { return 4 * CONSTANT(key_strips) * PLANE_BYTES<TILE>; }
     static DEVICE u32 stage_bytes() { return key_bytes() + TILE / 8 * PLANE_BYTES<COLUMNS>; }
-    static DEVICE u8* end() { return shared_memory() + LevelTable::bytes() + stages() * stage_bytes(); }
-    DEVICE u8* keys() const { return shared_memory() + LevelTable::bytes() + stage * stage_bytes(); }
+    static DEVICE u8* start() { return shared_memory() + LevelTable::bytes(); }
+    static DEVICE Handover* handovers() { return (Handover*)(start() + stages() * stage_bytes()); }
+    static DEVICE u8* end() { return (u8*)(handovers() + MOST_STAGES); }
+    DEVICE u8* keys() const { return start() + stage * stage_bytes(); }
     DEVICE u8* values() const { return keys() + key_bytes(); }
-    DEVICE u32 barrier(u32 index) const { return PRODUCER_BARRIER + 1 + stage * (CONSUMERS + 1) + index; }
-    DEVICE void advance() { stage = stage + 1 == stages() ? 0 : stage + 1; }
 
-    DEVICE void wait_until_free(u32 tile) const {
-        if (tile >= stages()) barrier_wait(barrier(CONSUMERS), (CONSUMERS + 1) * GROUP);
+    // The block does this, before a barrier.
+    static DEVICE void prepare() {
+        if (threadIdx.x < stages()) handovers()[threadIdx.x].prepare(GROUP, CONSUMERS * GROUP);
     }
+
+    DEVICE void advance() {
+        if (++stage == stages()) stage = 0, round++;
+    }
+
+    DEVICE void wait_until_free() const { handovers()[stage].begin_writing(round); }
 
     DEVICE void hand_over() {
         publish_panel();
-        UNROLL for (u32 consumer = 0; consumer < CONSUMERS; consumer++) barrier_arrive(barrier(consumer), 2 * GROUP);
+        handovers()[stage].end_writing();
         advance();
     }
 
-    DEVICE void wait_until_full(u32 consumer) const { barrier_wait(barrier(consumer), 2 * GROUP); }
+    DEVICE void wait_until_full() const { handovers()[stage].begin_reading(round); }
 
-    DEVICE void give_back(u32 tile, u32 count) {
-        if (tile + stages() < count) barrier_arrive(barrier(CONSUMERS), (CONSUMERS + 1) * GROUP);
+    DEVICE void give_back() {
+        handovers()[stage].end_reading();
         advance();
     }
 };
@@ -85,7 +93,7 @@ DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles<TILE>&
         const auto held_keys = keys;
         const auto held_values = values;
         keys.fetch(key_pages.page(next_page), row ^ TILE), values.fetch(value_pages.page(next_page), row ^ TILE);
-        ring.wait_until_free(index);
+        ring.wait_until_free();
         held_keys.expand(head_in_page(key_pages, key_coding, page, kv_head), row, means.of_page(KEYS, page_index),
                          ring.keys());
         held_values.expand(head_in_page(value_pages, value_coding, page, kv_head), row,
@@ -105,7 +113,7 @@ DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles<TILE>&
         };
         const u8 *key_rows = rows(key_pages, key_coding), *value_rows = rows(value_pages, value_coding);
         open_keys.fetch(key_rows, row), open_values.fetch(value_rows, row);
-        ring.wait_until_free(index);
+        ring.wait_until_free();
         open_keys.expand(key_rows, row, nullptr, ring.keys());
         open_values.expand(value_rows, row, nullptr, scale_pairs, ring.values());
         ring.hand_over();
@@ -115,7 +123,7 @@ DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles<TILE>&
 DEVICE void consume(const SegmentQueries& queries, const Tiles<TILE>& tiles, u32 first_strip) {
     const Prefill& p = queries.p;
     const Cache& cache = p.cache;
-    const u32 key_strips = CONSTANT(key_strips), consumer = __shfl_sync(ALL_LANES, warp() / 4, 0);
+    const u32 key_strips = CONSTANT(key_strips);
     const u32 first_query = BLOCK_QUERIES * blockIdx.x + 16 * warp();
     // What every query of the warp sees needs no mask.
     const u32 all_see_from = cache.first_visible(queries.position(first_query + 15));
@@ -142,7 +150,7 @@ DEVICE void consume(const SegmentQueries& queries, const Tiles<TILE>& tiles, u32
             if (IS_ASYNCHRONOUS<TILE> && step < 2 * key_strips)
                 query = {query.x + p.zero, query.y + p.zero, query.z + p.zero, query.w + p.zero};
         }
-        ring.wait_until_full(consumer);
+        ring.wait_until_full();
         scores.begin(operands);
         scores.multiply<false>(operands[0], ring.keys(), 0);
         UNROLL for (u32 step = 1; step < 2 * MAX_KEY_STRIPS; step++) {
@@ -169,7 +177,7 @@ DEVICE void consume(const SegmentQueries& queries, const Tiles<TILE>& tiles, u32
         weights.add_values(ring.values(), sums);
         sums.end();
         sums.wait();
-        ring.give_back(index, tiles.count);
+        ring.give_back();
     }
     start_next_kernel();
 
@@ -197,6 +205,7 @@ KERNEL(prefill, Prefill) {
               first_strip = blockIdx.y % parts * (COLUMNS / STRIP);
     LevelTable::fill(cache.pages(KEYS).codec, KEYS, false);
     LevelTable::fill(cache.pages(VALUES).codec, VALUES, false);
+    Ring::prepare();
     __syncthreads();
     wait_for_inputs();
     if (first_query >= query_count) return;

@@ -6,6 +6,7 @@
 //
 // Factors are tf32, which has the precision of f16 and the range of f32, so nothing needs scaling.
 #pragma once
+#include <handover.cuh>
 #include <recurrent/states.cuh>
 
 constexpr u32 CHUNK = 16;
@@ -77,21 +78,30 @@ DEVICE void wait_for_rows() {
     __syncwarp();
 }
 
-// Each slot has two barriers, at which its preparer meets all the carriers.
-DEVICE u32 filled_barrier(u32 slot) { return 1 + slot; }
-DEVICE u32 emptied_barrier(u32 slot) { return 1 + PREPARERS + slot; }
 DEVICE u32 carriers() { return warps() - PREPARERS; }
-DEVICE u32 meeting_threads() { return WARP * (1 + carriers()); }
+
+// The slots are all of a block's shared memory. Each preparer hands its own to all the carriers.
+template <class Slot> struct Slots {
+    static DEVICE Slot& at(u32 slot) { return ((Slot*)shared_memory())[slot]; }
+
+    // It lies in the padding of a row, since the slots can fill a consumer card's 99 KiB.
+    static DEVICE Handover& handover(u32 slot) { return *(Handover*)(at(slot).queries[0] + SIZE); }
+
+    // The block does this first.
+    static DEVICE void prepare() {
+        if (threadIdx.x < PREPARERS) handover(threadIdx.x).prepare(WARP, WARP * carriers());
+        __syncthreads();
+    }
+};
 
 // Calls `prepare(slot, place)` for each chunk that is this warp's.
 template <class Slot, class Prepare> DEVICE void prepare_chunks(const Recurrence& span, Prepare prepare) {
     const u32 slot = uniform_warp();
     wait_for_inputs();
     ROLLED for (u32 chunk = slot; CHUNK * chunk < span.len; chunk += PREPARERS) {
-        if (chunk >= PREPARERS) barrier_wait(emptied_barrier(slot), meeting_threads());
-        prepare(((Slot*)shared_memory()) [slot], Place { span.first_token, span.len }.after(chunk));
-        __syncwarp();
-        barrier_arrive(filled_barrier(slot), meeting_threads());
+        Slots<Slot>::handover(slot).begin_writing(chunk / PREPARERS);
+        prepare(Slots<Slot>::at(slot), Place{span.first_token, span.len}.after(chunk));
+        Slots<Slot>::handover(slot).end_writing();
     }
 }
 
@@ -214,15 +224,16 @@ DEVICE void carry_state(const States& states, const Recurrence& span, const Traf
     const float* source = traffic.values + column;
     Place place = {span.first_token, span.len};
     TokenSums next_values = TokenSums::fetch(source, traffic.value_pitch, place);
-    ROLLED for (u32 slot = 0; place.left > 0; slot = (slot + 1) % PREPARERS, place = place.after(1)) {
+    ROLLED for (u32 chunk = 0; place.left > 0; chunk++, place = place.after(1)) {
+        const u32 slot = chunk % PREPARERS;
         const TokenSums values = next_values;
         const Place refill = place.after(PREPARERS);
         next_values = TokenSums::fetch(source, traffic.value_pitch, place.after(1));
         if (lane() < min(refill.left, CHUNK)) prefetch_line(source + (refill.token + lane()) * traffic.value_pitch);
 
-        barrier_wait(filled_barrier(slot), meeting_threads());
-        const TokenSums outputs = advance(state, ((const Slot*)shared_memory())[slot], values);
-        if (refill.left > 0) barrier_arrive(emptied_barrier(slot), meeting_threads());
+        Slots<Slot>::handover(slot).begin_reading(chunk / PREPARERS);
+        const TokenSums outputs = advance(state, Slots<Slot>::at(slot), values);
+        Slots<Slot>::handover(slot).end_reading();
         if (traffic.outputs) outputs.save(traffic.outputs + column, gridDim.y * SIZE, place, traffic.scale);
     }
     state.save(states.to(span), column);

@@ -124,6 +124,7 @@ DEVICE TokenSums advance(CarriedState& state, const Slot& slot, const TokenSums&
 KERNEL(delta_chunks, Delta) {
     start_next_kernel();
     const Recurrence span = p.states.recurrences[blockIdx.z];
+    Slots<Slot>::prepare();
     if (uniform_warp() < PREPARERS) {
         const float* queries = p.input + p.key_head() * SIZE;
         prepare_chunks<Slot>(span, [&](Slot& slot, Place place) { prepare(p, queries, slot, place); });

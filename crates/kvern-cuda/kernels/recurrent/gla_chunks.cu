@@ -136,6 +136,7 @@ DEVICE TokenSums advance(CarriedState& state, const Slot& slot, const TokenSums&
 KERNEL(gla_chunks, Gla) {
     start_next_kernel();
     const Recurrence span = p.states.recurrences[blockIdx.z];
+    Slots<Slot>::prepare();
     if (uniform_warp() < PREPARERS) {
         prepare_chunks<Slot>(span, [&](Slot& slot, Place place) { prepare(p, slot, place); });
     } else {

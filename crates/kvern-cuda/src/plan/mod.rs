@@ -15,6 +15,7 @@ mod product;
 mod recurrent;
 mod rows;
 mod seal;
+mod top_k;
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -106,7 +107,8 @@ impl Needs {
                 OpView::Append(op) => needs.add_append(program, op)?,
                 OpView::Attend(op) => needs.add_attend(program, op)?,
                 OpView::Normalize(op) => needs.add_floats([&op.norm.weight]),
-                OpView::Elementwise(_) | OpView::TopK(_) | OpView::SelectRows(_) => {}
+                OpView::TopK(op) => needs.add_top_k(program, op)?,
+                OpView::Elementwise(_) | OpView::SelectRows(_) => {}
                 OpView::Rotate(op) => needs.constants.add(Constant::Frequencies(op.rope.clone())),
                 OpView::Streams(op) => limit("streams", op.shape(program)[0], MOST_BLOCKS)?,
                 OpView::EmbedNgrams(_) => return Err(EmbedNgrams::stays_on_host()),

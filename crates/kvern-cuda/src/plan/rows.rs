@@ -2,9 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Activation, RopePairing};
-use kvern_ops::{
-    BufferId, Columns, Elementwise, Embed, Result, Rotate, StreamAction, Streams, TopK,
-};
+use kvern_ops::{BufferId, Columns, Elementwise, Embed, Result, Rotate, StreamAction, Streams};
 
 use super::Step;
 use crate::constants::Constant;
@@ -67,15 +65,6 @@ struct RotateParameters {
     period: u32,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct TopKParameters {
-    input: u64,
-    output: u64,
-    width: u32,
-    count: u32,
-}
-
 shared_enum! {
     /// The kinds of [`StreamAction`].
     StreamStep {
@@ -110,19 +99,6 @@ impl Step<'_> {
         };
         let kernel = kernel.with("action", action as usize);
         self.push(kernel.launch([self.rows(op.row), blocks, 1], 4 * WARP, parameters));
-    }
-
-    pub(super) fn top_k(&mut self, op: &TopK) {
-        let kernel = Kernel::new("top_k", 32);
-        // The kernel's `Shared`.
-        let shared_bytes = 8 * (kernel.threads + TopK::MAX_COUNT) + 4 * WARP + 8;
-        let parameters = TopKParameters {
-            input: self.buffer(op.input),
-            output: self.buffer(op.output),
-            width: self.width(op.input) as u32,
-            count: op.count as u32,
-        };
-        self.push(kernel.launch([self.rows(op.input), 1, 1], shared_bytes, parameters));
     }
 
     /// Adds rows that lie at an address to those of a buffer.

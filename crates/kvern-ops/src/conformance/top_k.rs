@@ -9,11 +9,20 @@ use crate::{Backend, Limits, OpKind, Program, Reference, Rows, TopK};
 const SUM_ERROR: f32 = 3e-5;
 
 pub fn cases() -> Vec<Case> {
-    let shapes = [(1, 1), (100, 100), (320, 128), (4099, 1), (9001, 128), (151_936, 128)];
+    let shapes = [
+        (1, 1),
+        (100, 100),
+        (320, 128),
+        (4099, 1),
+        (9001, 128),
+        (16_385, 128),
+        (151_936, 128),
+        (262_208, 40),
+    ];
     Vec::from_iter(shapes.map(|(width, count)| {
         let name = format!("width={width},count={count}");
         Case::new(OpKind::TopK, name, move |backend| check(backend, width, count))
-            .essential_if(width < 10_000)
+            .essential_if(width < 20_000)
     }))
 }
 

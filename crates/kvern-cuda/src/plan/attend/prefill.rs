@@ -18,6 +18,7 @@ pub(super) const QUERIES: usize = 128;
 const TILE: usize = 64;
 /// Eight that multiply, and four that expand the cache for them.
 const WARPS: usize = 12;
+const MOST_STAGES: usize = 4;
 const WIDE_WARPS: usize = 8;
 /// The sealed pages whose means are rotated at a time.
 pub(super) const MEAN_PAGES: usize = 8;
@@ -84,8 +85,9 @@ impl Block {
         let columns = if heads.value_strips <= 2 { 64 } else { 128 };
         let has_whole_panels = columns == 128 && heads.value_strips.is_multiple_of(4);
         let stage_bytes = 2 * TILE * (STRIP_COLUMNS * heads.key_strips + columns);
-        // The producers' scales, and the means: in f16 for both sides, and in f32 for one.
-        let other_bytes = 16 * WARP + MEAN_PAGES * (2 * 2 + 4) * heads.widest_window();
+        // The stages' signals, the producers' scales, and the means: in f16 for both sides, and in f32 for one.
+        let other_bytes =
+            16 * MOST_STAGES + 16 * WARP + MEAN_PAGES * (2 * 2 + 4) * heads.widest_window();
         let block = |stages: usize, (table_copies, table_bytes): (usize, usize)| Self {
             module: if columns == 64 { "prefill_64" } else { "prefill_128" },
             warps: WARPS,
@@ -98,8 +100,10 @@ impl Block {
             ],
             shared_bytes: table_bytes + stages * stage_bytes + other_bytes,
         };
-        let roomy =
-            heads.tables().take(1).flat_map(|table| [4, 3].map(|stages| block(stages, table)));
+        let roomy = heads
+            .tables()
+            .take(1)
+            .flat_map(|table| [MOST_STAGES, 3].map(|stages| block(stages, table)));
         let tight = [2, 1]
             .into_iter()
             .flat_map(|stages| heads.tables().map(move |table| block(stages, table)));
