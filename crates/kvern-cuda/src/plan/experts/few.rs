@@ -41,9 +41,8 @@ struct ExpertsUp {
     hidden: u64,
     hidden_pitch: u32,
     slot_pitch: u32,
-    slot_blocks: [u32; 2],
+    block_turns: u32,
     epsilon: f32,
-    padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -173,13 +172,9 @@ impl Step<'_> {
         router: Router,
         hidden: u64,
     ) {
-        let slot_blocks = |turns| {
-            passes.map(|pass| pass.map_or(0, |pass| pass.source.row_tiles().div_ceil(turns)))
-        };
-        let token_blocks = |turns| {
-            let [routed, shared] = slot_blocks(turns);
-            op.used() * routed + shared
-        };
+        let [slot_tiles, shared_tiles] =
+            passes.map(|pass| pass.map_or(0, |pass| pass.source.row_tiles()));
+        let token_blocks = |turns| (op.used() * slot_tiles + shared_tiles).div_ceil(turns);
         let job = up_job(passes);
         let block = Block::new(job, self.traits, UP_WARPS, |turns| tokens * token_blocks(turns));
         let parameters = ExpertsUp {
@@ -192,12 +187,14 @@ impl Step<'_> {
             hidden,
             hidden_pitch: op.hidden_pitch() as u32,
             slot_pitch: op.slot_pitch() as u32,
-            slot_blocks: slot_blocks(block.turns).map(|blocks| blocks as u32),
+            block_turns: block.turns as u32,
             epsilon: op.op.norm.epsilon,
-            padding: 0,
         };
         let passes: Vec<&Pass> = passes.into_iter().flatten().collect();
-        let kernel = op.with_router(block.kernel("experts_up")).with("cols", op.mixture.width());
+        let kernel = op
+            .with_router(block.kernel("experts_up"))
+            .with("cols", op.mixture.width())
+            .with("slot_tiles", slot_tiles);
         let kernel =
             with_finish(kernel, passes[0].finish, op.gate, passes.iter().map(|pass| &pass.source));
         self.push(kernel.launch(
