@@ -1,7 +1,9 @@
 // Attention for a few tokens of each sequence, where the time is that of reading the cache.
 //
-// The grid is `[splits][passes x KV heads][listed segments]`. A block joins the results
-// of its teams (`decode_work.cuh`), and `merge.cu` those of the splits, if there are several.
+// A *pass* over the cache takes `SETS` sets of a KV head's queries. The grid is `[splits][passes side by
+// side x KV heads][listed segments]`, and with two sets a block goes on to further passes, which is quicker
+// than a new block's start. It joins the results of its teams (`decode_work.cuh`), and `merge.cu` those of
+// the splits, if there are several.
 #include <attention/decode_work.cuh>
 
 struct Decode {
@@ -15,7 +17,9 @@ struct Decode {
     float scale;                  // to scores in bits
     // Whether this step has written any page but the tokens' own. If not, reading can start early.
     u32 has_fresh_pages;
-    u32 splits_as_alone, padding;
+    u32 splits_as_alone;
+    u32 first_query, end_query;  // this launch's, of each segment and KV head
+    u32 padding;
 };
 
 constexpr u32 MOST_TEAMS = 16;
@@ -23,7 +27,7 @@ constexpr u32 MOST_TEAMS = 16;
 // Shared memory, as one warp sees it. The level table comes first.
 struct Shared {
     u8* buffers[2];    // this warp's, by side
-    float* team_sums;  // [teams][queries][width]: at the end, in place of the table and the buffers
+    float* team_sums;  // [teams][queries][width]: at the end, in place of the buffers, and if need be the table
     Queries queries;
     float2* totals;  // [teams][QUERIES]: the highest score, and the sum of weights
     float* windows;  // of either side: one for each warp, and two for each query where they are rotated together
@@ -33,7 +37,7 @@ struct Shared {
         const u32 key_bytes = CONSTANT(key_buffer_bytes), value_bytes = CONSTANT(value_buffer_bytes);
         buffers[KEYS] = shared_memory() + CONSTANT(buffers_offset) + own_warp * (key_bytes + value_bytes);
         buffers[VALUES] = buffers[KEYS] + key_bytes;
-        team_sums = (float*)shared_memory();
+        team_sums = (float*)(shared_memory() + CONSTANT(sums_offset));
         uint4* operands = (uint4*)(shared_memory() + CONSTANT(join_bytes));
         queries = {operands, operands + Queries::start(SETS), p.scale};
         totals = (float2*)(queries.rotated + Queries::start(SETS));
@@ -135,14 +139,11 @@ DEVICE float2 join_teams(const Pages& values, const Shared& shared, u32 query, u
     return {highest, warp_sum(__fmul_rn(weight, own.y))};
 }
 
-KERNEL(decode, Decode) {
+// `listed` is where the segment's tokens start in their list.
+DEVICE void attend(const Decode& p, const Segment& segment, u32 listed, u32 kv_head, const Pass& pass,
+                   bool is_first_pass) {
     const Cache& cache = p.cache;
     const Pages keys = cache.pages(KEYS), values = cache.pages(VALUES);
-    const u32 listed = p.starts[blockIdx.z], kv_head = REMAINDER(blockIdx.y, kv_heads);
-    const Segment segment = cache.segments[cache.token_segments[p.tokens[listed]]];
-    const u32 first_query = DIVIDED(blockIdx.y, kv_heads) * SETS * QUERIES, all_queries = segment.len * cache.group();
-    if (first_query >= all_queries) return wait_for_inputs();
-    const Pass pass = {cache, segment.position, first_query, min(SETS * QUERIES, all_queries - first_query)};
     const auto head_of = [&](u32 query) { return kv_head * cache.group() + pass.head(query); };
     const auto row_of = [&](u32 query) {
         return (u64(segment.first_token + pass.token(query)) * cache.heads() + head_of(query)) * cache.head_size();
@@ -182,8 +183,10 @@ KERNEL(decode, Decode) {
         const Tile tile = work.open_tile(team - paged_teams);
         prefetch_open_rows(keys, tile.keys, tile.run), prefetch_open_rows(values, tile.values, tile.run);
     }
-    LevelTable::fill(keys.codec, KEYS, false);
-    LevelTable::fill(values.codec, VALUES, true);
+    if (is_first_pass || CONSTANT(sums_offset) == 0) {
+        LevelTable::fill(keys.codec, KEYS, false);
+        LevelTable::fill(values.codec, VALUES, true);
+    }
     wait_for_inputs();
     start_next_kernel();
     const auto query_of = [&](u32 query) { return p.queries + row_of(query); };
@@ -208,11 +211,13 @@ KERNEL(decode, Decode) {
         }
     }
     values.codec.rotation.wait_for_matrix();
-    UNROLL for (u32 set = 0; set < SETS; set++) {
+    // Code that runs only once is slow to fetch, so the sets share theirs.
+    ROLLED for (u32 set = 0; set < SETS; set++) {
         if (set * QUERIES >= pass.count) break;
         const u32 in_set = min(QUERIES, pass.count - set * QUERIES);
         __syncthreads();
-        hand_in(attention, set, shared, team, part, first_strip, in_set);
+        if (set == 0) hand_in(attention, 0, shared, team, part, first_strip, in_set);
+        else hand_in(attention, SETS - 1, shared, team, part, first_strip, in_set);
         __syncthreads();
         ROLLED for (u32 own = own_warp; own < in_set; own += warps()) {
             __syncwarp();
@@ -225,5 +230,21 @@ KERNEL(decode, Decode) {
             const float learned = p.learned_logits ? learned_weight(p.learned_logits[head_of(query)], joined.x) : 0.0f;
             store_output(cache, shared.scratch, joined.y + learned, kv_head, p.output + row_of(query));
         }
+    }
+}
+
+KERNEL(decode, Decode) {
+    const Cache& cache = p.cache;
+    const u32 listed = p.starts[blockIdx.z], kv_head = REMAINDER(blockIdx.y, kv_heads);
+    const Segment segment = cache.segments[cache.token_segments[p.tokens[listed]]];
+    const u32 start = p.first_query + DIVIDED(blockIdx.y, kv_heads) * SETS * QUERIES;
+    const u32 end = min(p.end_query, segment.len * cache.group());
+    if (start >= end) return wait_for_inputs();
+    ROLLED for (u32 first = start;;) {
+        const Pass pass = {cache, segment.position, first, min(SETS * QUERIES, end - first)};
+        attend(p, segment, listed, kv_head, pass, first == start);
+        first += DIVIDED(gridDim.y, kv_heads) * SETS * QUERIES;
+        if (SETS == 1 || first >= end) return;
+        __syncthreads();
     }
 }

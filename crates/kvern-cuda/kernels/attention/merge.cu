@@ -1,4 +1,5 @@
-// One softmax over the splits, and one rotation back. A warp takes a head of a token.
+// One softmax over the splits, and one rotation back. A *job* is a head of a token, and a warp takes one.
+// With `shares_job`, a block does: its warps read the splits side by side, and the first ends the job.
 #include <attention/prefill_inputs.cuh>
 
 struct Merge {
@@ -26,11 +27,45 @@ DEVICE float centre_score(const Merge& p, u32 token, u32 head) {
 
 constexpr u32 AT_ONCE = 16;
 
+// Some splits of a job, merged, in a lane's four columns of a chunk.
+struct Piece {
+    float sums[4];
+    float highest, total;
+
+    // From split `first`, as many as one round of loads takes.
+    static DEVICE Piece read(const Merge& p, u32 job, u32 width, u32 chunk_start, u32 first) {
+        const float* sums = p.partials.sums + u64(job) * p.splits * width + min(chunk_start + 4 * lane(), width - 4);
+        const u32 own_split = first + lane() % AT_ONCE;
+        const float2 own =
+            own_split < p.splits ? p.partials.totals[u64(job) * p.splits + own_split] : float2{LOWEST_SCORE, 0.0f};
+        float parts[AT_ONCE][4];
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++)
+            unpack(first + i < p.splits ? load<float4>(sums + (first + i) * width) : float4{}, parts[i]);
+        Piece piece = {{}, warp_max<1, AT_ONCE>(own.x)};
+        const float weight = fast_exp2(own.x - piece.highest);
+        piece.total = warp_sum<1, AT_ONCE>(__fmul_rn(weight, own.y));
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
+            const float factor = __shfl_sync(ALL_LANES, weight, i);
+            UNROLL for (u32 j = 0; j < 4; j++) piece.sums[j] = fmaf(factor, parts[i][j], piece.sums[j]);
+        }
+        return piece;
+    }
+
+    DEVICE void add(const Piece& other) {
+        const float raised = fmaxf(highest, other.highest);
+        const float kept = fast_exp2(highest - raised), factor = fast_exp2(other.highest - raised);
+        highest = raised, total = fmaf(factor, other.total, __fmul_rn(total, kept));
+        UNROLL for (u32 j = 0; j < 4; j++) sums[j] = fmaf(factor, other.sums[j], __fmul_rn(sums[j], kept));
+    }
+};
+
 KERNEL(merge, Merge) {
     start_next_kernel();
     const Cache& cache = p.cache;
-    const u32 job = blockIdx.x * warps() + uniform_warp(), listed = DIVIDED(cache.kv_head_of(job), kv_heads),
-              head = job - listed * cache.heads(), width = cache.pages(VALUES).width();
+    const bool shares_job = CONSTANT(shares_job);
+    const u32 own_warp = uniform_warp(), job = shares_job ? blockIdx.x : blockIdx.x * warps() + own_warp;
+    const u32 listed = DIVIDED(cache.kv_head_of(job), kv_heads), head = job - listed * cache.heads(),
+              width = cache.pages(VALUES).width();
     const bool has_job = job < p.token_count * cache.heads();
     const u32 token = has_job ? p.tokens[listed] : 0;
     const Rotation rotation = cache.pages(VALUES).codec.rotation;
@@ -40,41 +75,34 @@ KERNEL(merge, Merge) {
     wait_for_inputs();
     if (!has_job) return;
 
-    float* window = (float*)shared_memory() + warp() * width;
-    const float2* totals = p.partials.totals + u64(job) * p.splits;
-    float highest = LOWEST_SCORE, total = 0.0f;
-    ROLLED for (u32 start = 0; start < width; start += CHUNK) {
+    float* window = (float*)shared_memory() + own_warp * width;
+    // After the one window of a shared job: `[rounds of loads][chunks][lanes]`.
+    Piece* pieces = (Piece*)((float*)shared_memory() + width) + lane();
+    const u32 chunks = divide_up(width, CHUNK), rounds = divide_up(p.splits, AT_ONCE);
+    if (shares_job) {
+        ROLLED for (u32 i = own_warp; i < rounds * chunks; i += warps()) pieces[WARP * i] =
+            Piece::read(p, job, width, i % chunks * CHUNK, i / chunks * AT_ONCE);
+        __syncthreads();
+        if (own_warp != 0) return;
+    }
+    Piece merged;
+    ROLLED for (u32 chunk = 0; chunk < chunks; chunk++) {
+        const u32 column = CHUNK * chunk + 4 * lane();
         if (CONSTANT(has_one_split)) {
-            highest = totals->x, total = totals->y;
-            if (start + 4 * lane() < width)
-                store(window + start + 4 * lane(),
-                      load<float4>(p.partials.sums + u64(job) * width + start + 4 * lane()));
+            merged.highest = p.partials.totals[job].x, merged.total = p.partials.totals[job].y;
+            if (column < width) store(window + column, load<float4>(p.partials.sums + u64(job) * width + column));
             continue;
         }
-        const u32 column = min(start + 4 * lane(), width - 4);
-        const float* sums = p.partials.sums + u64(job) * p.splits * width + column;
-        float merged[4] = {};
-        highest = LOWEST_SCORE, total = 0.0f;
-        ROLLED for (u32 first = 0; first < p.splits; first += AT_ONCE) {
-            const u32 own_split = first + lane() % AT_ONCE;
-            const float2 own = own_split < p.splits ? totals[own_split] : float2{LOWEST_SCORE, 0.0f};
-            float4 parts[AT_ONCE];
-            UNROLL for (u32 i = 0; i < AT_ONCE; i++) parts[i] =
-                first + i < p.splits ? load<float4>(sums + (first + i) * width) : float4{};
-            const float raised = fmaxf(highest, warp_max<1, AT_ONCE>(own.x)), kept = fast_exp2(highest - raised);
-            const float weight = fast_exp2(own.x - raised);
-            highest = raised, total = total * kept + warp_sum<1, AT_ONCE>(weight * own.y);
-            UNROLL for (float& value : merged) value *= kept;
-            UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
-                const float factor = __shfl_sync(ALL_LANES, weight, i);
-                merged[0] += factor * parts[i].x, merged[1] += factor * parts[i].y, merged[2] += factor * parts[i].z,
-                    merged[3] += factor * parts[i].w;
-            }
+        merged = {{}, LOWEST_SCORE};
+        ROLLED for (u32 round = 0; round < rounds; round++) {
+            merged.add(shares_job ? pieces[WARP * (round * chunks + chunk)]
+                                  : Piece::read(p, job, width, CHUNK * chunk, AT_ONCE * round));
         }
-        if (start + 4 * lane() < width) store(window + column, pack(merged));
+        if (column < width) store(window + column, pack(merged.sums));
     }
     if (p.learned_logits)
-        total += learned_weight(learned_logit, highest + (p.queries ? centre_score(p, token, head) : 0.0f));
-    store_output(cache, window, total, cache.kv_head_of(head),
+        merged.total +=
+            learned_weight(learned_logit, merged.highest + (p.queries ? centre_score(p, token, head) : 0.0f));
+    store_output(cache, window, merged.total, cache.kv_head_of(head),
                  p.output + (u64(token) * cache.heads() + head) * cache.head_size());
 }

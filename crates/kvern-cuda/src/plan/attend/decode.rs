@@ -4,14 +4,15 @@ use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Encoding, PAGE_TOKENS, PageLayout, STRIP_COLUMNS, Side};
 use kvern_ops::{Attend, Result};
 
+use super::passes::{Passes, QUERIES};
 use super::{Centre, HELD_STRIPS, Heads, MOST_SPLITS, Partials};
 use crate::kernel::WARP;
 use crate::plan::Step;
 use crate::plan::pages::{Cache, has_dense_rotation};
 use crate::tables::Table;
 
-/// The queries of a KV head in a set: the columns of one tensor-core product.
-const QUERIES: usize = 8;
+/// By the sets of queries in a pass.
+const MODULES: [&str; 2] = ["decode_1", "decode_2"];
 /// The positions in a tile.
 const TILE: usize = 32;
 /// The tiles of a token's own page, and that of the sinks.
@@ -38,6 +39,8 @@ struct Decode {
     scale: f32,
     has_fresh_pages: u32,
     splits_as_alone: u32,
+    first_query: u32,
+    end_query: u32,
     padding: u32,
 }
 
@@ -56,6 +59,8 @@ pub(super) struct Block {
     buffer_bytes: [usize; 2],
     /// The table and the buffers, or the teams' sums that take their place at the end.
     join_bytes: usize,
+    /// Where those sums start. If they fit after the table, a later pass need not fill it again.
+    sums_offset: usize,
     rotates_together: bool,
     pub shared_bytes: usize,
 }
@@ -186,6 +191,7 @@ impl Block {
             table_bytes,
             buffer_bytes,
             join_bytes,
+            sums_offset: if table_bytes + sums_bytes <= join_bytes { table_bytes } else { 0 },
             rotates_together,
             shared_bytes,
         }
@@ -211,19 +217,19 @@ impl Step<'_> {
         let is_crowded = !shape.has_few_tokens();
         let halved = is_crowded.then(|| Block::halved(heads)).flatten();
         let block = halved.unwrap_or_else(|| Block::of(heads));
-        let has_second_set = !is_crowded
-            && longest > 1
-            && longest * heads.group > QUERIES
-            && block.shared_bytes + heads.operand_bytes() <= self.traits.shared_bytes;
-        let (module, sets) = if has_second_set { ("decode_2", 2) } else { ("decode_1", 1) };
-        let head_blocks =
-            heads.layout.kv_heads() * (longest * heads.group).div_ceil(sets * QUERIES);
         let splits = if is_crowded {
             let most = (heads.partial_rows(self.program) / tokens).clamp(1, MOST_SPLITS);
             block.best_splits(heads.token_blocks() * segments, paged_tiles, most, multiprocessors)
         } else {
             block.lone_splits(heads, paged_tiles)
         };
+        let has_room_for_two_sets =
+            block.shared_bytes + heads.operand_bytes() <= self.traits.shared_bytes;
+        let passes = Passes::choose(
+            longest * heads.group,
+            (multiprocessors / (splits * heads.layout.kv_heads() * segments)).max(1),
+            !is_crowded && longest > 1 && has_room_for_two_sets,
+        );
 
         let [sums, totals, ..] = self.work(heads.work(self.program));
         let parameters = Decode {
@@ -237,24 +243,30 @@ impl Step<'_> {
             scale: op.scale * std::f32::consts::LOG2_E,
             has_fresh_pages: shape.has_fresh_pages.into(),
             splits_as_alone: (!is_crowded).into(),
-            padding: 0,
+            ..Zeroable::zeroed()
         };
-        let kernel = self
-            .cache_kernel(module, block.teams * block.parts, &op.attention)
-            .with_blocks(block.sharing)
-            .with("teams", block.teams)
-            .with("open_teams", block.open_teams)
-            .with("parts", block.parts)
-            .with("part_strips", heads.value_strips.div_ceil(block.parts))
-            .with("table_copies", block.table_copies)
-            .with("buffers_offset", block.table_bytes)
-            .with("key_buffer_bytes", block.buffer_bytes[0])
-            .with("value_buffer_bytes", block.buffer_bytes[1])
-            .with("join_bytes", block.join_bytes)
-            .with("rotates_together", block.rotates_together);
-        let shared_bytes = block.shared_bytes + (sets - 1) * heads.operand_bytes();
-        let launch = kernel.launch([splits, head_blocks, segments], shared_bytes, parameters);
-        self.push(self.stage_rotation(launch, Side::Value, &op.attention));
+        for Passes { sets, queries, side_by_side } in passes {
+            let (first_query, end_query) = (queries.start as u32, queries.end as u32);
+            let kernel = self
+                .cache_kernel(MODULES[sets - 1], block.teams * block.parts, &op.attention)
+                .with_blocks(block.sharing)
+                .with("teams", block.teams)
+                .with("open_teams", block.open_teams)
+                .with("parts", block.parts)
+                .with("part_strips", heads.value_strips.div_ceil(block.parts))
+                .with("table_copies", block.table_copies)
+                .with("buffers_offset", block.table_bytes)
+                .with("key_buffer_bytes", block.buffer_bytes[0])
+                .with("value_buffer_bytes", block.buffer_bytes[1])
+                .with("join_bytes", block.join_bytes)
+                .with("sums_offset", block.sums_offset)
+                .with("rotates_together", block.rotates_together);
+            let shared_bytes = block.shared_bytes + (sets - 1) * heads.operand_bytes();
+            let grid = [splits, side_by_side * heads.layout.kv_heads(), segments];
+            let launch =
+                kernel.launch(grid, shared_bytes, Decode { first_query, end_query, ..parameters });
+            self.push(self.stage_rotation(launch, Side::Value, &op.attention));
+        }
         if splits > 1 {
             self.merge(op, heads, parameters.partials, 0..tokens, splits, Centre::None)?;
         }

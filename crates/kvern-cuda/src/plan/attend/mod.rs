@@ -3,20 +3,20 @@
 
 mod decode;
 mod expanded;
+mod merge;
+mod passes;
 mod prefill;
 mod sparse;
-
-use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{CacheLayout, Encoding, PAGE_BLOCKS, PAGE_TOKENS, STRIP_COLUMNS, Side};
 use kvern_ops::gpu::follows_its_append;
 use kvern_ops::{Attend, Batch, Program, Result};
 
-use super::pages::{Cache, SIDES, strips};
+use super::pages::{SIDES, strips};
 use super::{Needs, Step};
 use crate::driver::Traits;
-use crate::tables::{Table, most_long_segments};
+use crate::tables::most_long_segments;
 
 /// The most strips that fit a warp's registers.
 const HELD_STRIPS: usize = 8;
@@ -31,21 +31,6 @@ const MOST_TABLE_BITS: usize = 4;
 struct Partials {
     sums: u64,
     totals: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Merge {
-    cache: Cache,
-    partials: Partials,
-    tokens: u64,
-    output: u64,
-    learned_logits: u64,
-    queries: u64,
-    token_count: u32,
-    splits: u32,
-    scale: f32,
-    shares_centre: u32,
 }
 
 /// What the scores of partial results are relative to.
@@ -175,41 +160,5 @@ impl Step<'_> {
     fn paged_positions(&self, op: &Attend) -> usize {
         let window = self.program.window(&op.attention).unwrap_or(usize::MAX);
         window.min(self.shape.depth * PAGE_TOKENS)
-    }
-
-    fn merge(
-        &mut self,
-        op: &Attend,
-        heads: &Heads,
-        partials: Partials,
-        listed: Range<usize>,
-        splits: usize,
-        centre: Centre,
-    ) -> Result<()> {
-        let jobs = listed.len() * heads.heads;
-        let warps = if jobs <= 4 * self.traits.multiprocessors { 1 } else { 8 };
-        let parameters = Merge {
-            cache: self.cache(&op.attention)?,
-            partials,
-            tokens: self.table(Table::Listed) + 4 * listed.start as u64,
-            output: self.buffer(op.output),
-            learned_logits: self.floats(op.learned_logits.as_ref()),
-            queries: if centre == Centre::None { 0 } else { self.buffer(op.attention.query) },
-            token_count: listed.len() as u32,
-            splits: splits as u32,
-            scale: op.scale * std::f32::consts::LOG2_E,
-            shares_centre: (centre == Centre::Shared).into(),
-        };
-        let shared_bytes = 4 * warps * STRIP_COLUMNS * heads.value_strips;
-        let kernel =
-            self.cache_kernel("merge", warps, &op.attention).with("has_one_split", splits == 1);
-        let launch = kernel.launch([jobs.div_ceil(warps), 1, 1], shared_bytes, parameters);
-        // Many warps share a dense rotation well enough through the L1 cache.
-        self.push(if warps == 1 {
-            self.stage_rotation(launch, Side::Value, &op.attention)
-        } else {
-            launch
-        });
-        Ok(())
     }
 }

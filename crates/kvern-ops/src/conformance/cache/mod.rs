@@ -168,6 +168,13 @@ pub fn cases() -> Vec<Case> {
         false,
         Scenario { types: [Kv4; 2], heads: 40, kv_heads: 20, head_size: 128, steps, ..BASE },
     );
+    // Drafts with an odd and an even number of sets of 8 queries, which fill a small GPU and the largest.
+    let drafts = Scenario { types: [Kv4; 2], heads: 24, kv_heads: 12, head_size: 32, ..BASE };
+    add(true, Scenario { steps: &[[131, 0], [12, 0], [15, 1]], ..drafts });
+    for types in [[Kv4; 2], [F16; 2], [Tbq4K; 2]] {
+        let steps = &[[384, 0], [384, 0], [12, 0], [15, 1]];
+        add(false, Scenario { types, heads: 72, kv_heads: 36, steps, ..drafts });
+    }
     let prompt = Scenario {
         types: [Kv4; 2],
         heads: 4,
