@@ -35,6 +35,7 @@ pub fn generator(
     log_session(model, &device, &options, &session);
     note!("seed: {}", sampler.seed());
     let mut generator = Generator::new(session, tokenizer.clone(), sampler)?;
+    generator.keep_logits(false);
     let mut bar = PromptBar::default();
     generator.watch_prompts(Some(Box::new(move |progress| {
         bar.show(progress);

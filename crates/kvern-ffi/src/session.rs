@@ -178,7 +178,8 @@ pub unsafe extern "C" fn kvern_session_new(
         };
         let session = Session::new(&model.model, &device.device, &options)?;
         let sampler = Sampler::new(SamplerOptions::default())?;
-        let generator = Generator::new(session, model.tokenizer.clone(), sampler)?;
+        let mut generator = Generator::new(session, model.tokenizer.clone(), sampler)?;
+        generator.keep_logits(false);
         output.set_handle(KvernSession(Mutex::new(generator)))
     })
 }

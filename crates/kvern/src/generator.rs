@@ -55,6 +55,12 @@ impl Generator {
         self.sampler = sampler;
     }
 
+    /// Whether [`Session::logits`] has each token's whole row, as it does at first. Sampling seldom
+    /// needs that, and fetching it from a GPU takes about 0.1 ms a token.
+    pub fn keep_logits(&mut self, keeps: bool) {
+        self.engine.fetches_logits = keeps;
+    }
+
     /// Has each later prompt report to `watcher`: as it starts, and after each step. If that returns
     /// false, the prompt ends with [`Error::Cancelled`].
     pub fn watch_prompts(&mut self, watcher: Option<Box<dyn FnMut(Progress) -> bool + Send>>) {

@@ -135,7 +135,9 @@ pub struct Engine {
     /// Whether the next step is launched before the last one's events are returned.
     runs_ahead: bool,
     /// Whether each row of logits is fetched whole, for [`Session::logits`].
-    fetches_logits: bool,
+    pub(crate) fetches_logits: bool,
+    /// Whether a draft's tokens are accepted one in each call of [`Self::step`].
+    pauses_at_tokens: bool,
     /// The step that has been launched but not settled, if any.
     in_flight: Vec<Chunk>,
     /// When, if its time is one for the drafter to learn from.
@@ -222,7 +224,8 @@ impl Engine {
         let tokens = session.step_tokens();
         let limits =
             StepLimits { tokens, outputs: 1, for_each_prompt: tokens, for_all_prompts: tokens };
-        Ok(Self { fetches_logits: true, ..Self::with_session(session, tokenizer, 1, limits)? })
+        let engine = Self::with_session(session, tokenizer, 1, limits)?;
+        Ok(Self { fetches_logits: true, pauses_at_tokens: true, ..engine })
     }
 
     fn with_session(
@@ -242,6 +245,7 @@ impl Engine {
             has_pool_on_card: false,
             runs_ahead: false,
             fetches_logits: false,
+            pauses_at_tokens: false,
             in_flight: Vec::new(),
             events: Vec::new(),
             transfers: Vec::new(),

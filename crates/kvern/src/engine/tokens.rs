@@ -83,7 +83,7 @@ impl Engine {
                 }
                 Ok(_) => break,
             }
-            if self.fetches_logits {
+            if self.pauses_at_tokens {
                 self.paused = Some(sampling);
                 return;
             }
