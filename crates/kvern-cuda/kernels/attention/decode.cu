@@ -19,15 +19,18 @@ struct Decode {
     u32 has_fresh_pages;
     u32 splits_as_alone;
     u32 first_query, end_query;  // this launch's, of each segment and KV head
-    u32 padding;
+    u32 lists_all;               // whether the list is the whole batch, in its order
 };
 
 constexpr u32 MOST_TEAMS = 16;
 
+// Of the teams' sums, padded so that a quad's queries meet in no bank.
+DEVICE u32 sums_pitch() { return STRIP * CONSTANT(value_strips) + 4; }
+
 // Shared memory, as one warp sees it. The level table comes first.
 struct Shared {
     u8* buffers[2];    // this warp's, by side
-    float* team_sums;  // [teams][queries][width]: at the end, in place of the buffers, and if need be the table
+    float* team_sums;  // [teams][queries][sums_pitch]: at the end, in place of the buffers, and if need be the table
     Queries queries;
     float2* totals;  // [teams][QUERIES]: the highest score, and the sum of weights
     float* windows;  // of either side: one for each warp, and two for each query where they are rotated together
@@ -52,14 +55,19 @@ DEVICE void prepare_queries(const Cache& cache, RowOf row_of, u32 count, u32 kv_
                             const Shared& shared) {
     const Pages keys = cache.pages(KEYS);
     const u32 family = keys.codec.coding.family;
+    float* window = shared.scratch;
+    QueryRow row = {};
+    if (own_warp < count) row.fetch(row_of(own_warp));
     ROLLED for (u32 query = own_warp; query < SETS * QUERIES; query += warps()) {
         const u32 start = Queries::start(query / QUERIES);
-        float* window = query < count ? shared.scratch : nullptr;
-        if (window) load_query(cache, row_of(query), kv_head, window);
+        const bool exists = query < count;
+        const QueryRow own = row;
+        if (query + warps() < count) row.fetch(row_of(query + warps()));
+        if (exists) own.place(cache, kv_head, window);
         __syncwarp();
-        if (family != BLOCKS) store_query(window, query % QUERIES, shared.queries.plain + start, false);
-        if (family != DENSE && window) keys.codec.rotation.apply(window, keys.width(), false);
-        if (family != DENSE) store_query(window, query % QUERIES, shared.queries.rotated + start, true);
+        if (family != BLOCKS) store_query(window, query % QUERIES, shared.queries.plain + start, false, exists);
+        if (family != DENSE && exists) keys.codec.rotation.apply(window, keys.width(), false);
+        if (family != DENSE) store_query(window, query % QUERIES, shared.queries.rotated + start, true, exists);
         __syncwarp();
     }
 }
@@ -78,8 +86,8 @@ DEVICE void prepare_queries(const Cache& cache, RowOf row_of, u32 count, u32 kv_
         if (own_warp < RotationSlice::WARPS) slice.apply(windows, rotated, in_set * width);
         __syncthreads();
         if (own_warp >= QUERIES) continue;
-        store_query(own_warp < in_set ? rotated + own_warp * width : nullptr, own_warp,
-                    shared.queries.rotated + Queries::start(set), true);
+        store_query(rotated + own_warp * width, own_warp, shared.queries.rotated + Queries::start(set), true,
+                    own_warp < in_set);
     }
 }
 
@@ -92,13 +100,13 @@ DEVICE void prefetch_open_rows(const Pages& pages, const u8* rows, u32 run) {
 // A warp leaves one set's results for `join_teams`. Strips that its part shares with the last are left to that.
 DEVICE void hand_in(const Attention& attention, u32 set, const Shared& shared, u32 team, u32 part, u32 first_strip,
                     u32 query_count) {
-    const u32 part_strips = CONSTANT(part_strips), width = STRIP * CONSTANT(value_strips);
+    const u32 part_strips = CONSTANT(part_strips);
     UNROLL for (u32 q = 0; q < 2; q++) {
         const u32 query = 2 * in_quad() + q;
         const float total = warp_sum<4>(attention.totals[set][q]);
         if (query >= query_count) continue;
         if (quad() == 0 && part == 0) shared.totals[team * QUERIES + query] = {attention.highest[set][q], total};
-        float* row = shared.team_sums + (team * query_count + query) * width + STRIP * first_strip + 4 * quad();
+        float* row = shared.team_sums + (team * query_count + query) * sums_pitch() + STRIP * first_strip + 4 * quad();
         UNROLL for (u32 strip = 0; strip < HELD_STRIPS; strip++) {
             if (strip >= part_strips || first_strip + strip < part * part_strips) continue;
             const float (&sums)[4][2] = attention.sums[set][strip];
@@ -121,7 +129,7 @@ DEVICE float2 join_teams(const Pages& values, const Shared& shared, u32 query, u
             unpack(starts || !is_inside ? float4{} : load<float4>(shared.scratch + column), joined);
             UNROLL for (u32 team = 0; team < MOST_TEAMS; team++) {
                 if (team >= teams()) continue;
-                unpack(load<float4>(shared.team_sums + (team * query_count + query) * width + column), part);
+                unpack(load<float4>(shared.team_sums + (team * query_count + query) * sums_pitch() + column), part);
                 const float factor = __shfl_sync(ALL_LANES, own_weight, team);
                 UNROLL for (u32 i = 0; i < 4; i++) joined[i] += factor * part[i];
             }
@@ -236,7 +244,8 @@ DEVICE void attend(const Decode& p, const Segment& segment, u32 listed, u32 kv_h
 KERNEL(decode, Decode) {
     const Cache& cache = p.cache;
     const u32 listed = p.starts[blockIdx.z], kv_head = REMAINDER(blockIdx.y, kv_heads);
-    const Segment segment = cache.segments[cache.token_segments[p.tokens[listed]]];
+    // Each of these loads waits for the last, so a step without a prompt spares itself three waits.
+    const Segment segment = cache.segments[p.lists_all ? blockIdx.z : cache.token_segments[p.tokens[listed]]];
     const u32 start = p.first_query + DIVIDED(blockIdx.y, kv_heads) * SETS * QUERIES;
     const u32 end = min(p.end_query, segment.len * cache.group());
     if (start >= end) return wait_for_inputs();

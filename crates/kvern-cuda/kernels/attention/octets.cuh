@@ -24,12 +24,17 @@ struct LevelTable {
         const u32 copies = CONSTANT(table_copies), quads = copies / 4;
         const float level = __fdividef(codec.levels[lane() % 16], codec.peak);
         // All threads go round equally often. If a shuffle might diverge, the driver serialises every later `wgmma`.
-        UNROLL_2 for (u32 done = 0; done < 256 * quads; done += blockDim.x) {
-            const u32 i = done + threadIdx.x, byte = DIVIDED(4 * i, table_copies);
+        ROLLED for (u32 done = 0; done < 256; done += blockDim.x) {
+            const u32 byte = done + threadIdx.x;
             const float first = __shfl_sync(ALL_LANES, level, byte % 16),
-                        second = __shfl_sync(ALL_LANES, level, byte / 16);
+                        second = __shfl_sync(ALL_LANES, level, byte / 16 % 16);
             const u32 pair = as_bfloat ? bf16_pair(first, second) : small_f16_pair(first, second);
-            if (i < 256 * quads) store(shared_memory() + 16 * (256 * side * quads + i), uint4{pair, pair, pair, pair});
+            // Neighbours start at different copies, and so meet in no bank.
+            UNROLL for (u32 i = 0; i < WARP / 4; i++) {
+                if (i >= quads || byte >= 256) continue;
+                const u32 index = (256 * side + byte) * quads + ((byte + i) & (quads - 1));
+                store(shared_memory() + 16 * index, uint4{pair, pair, pair, pair});
+            }
         }
     }
 
@@ -83,11 +88,11 @@ DEVICE uint4 scale_octet(uint4 levels, uint4 scales, uint4 means = {}) {
             pair_multiply_add(levels.z, scales.z, means.z), pair_multiply_add(levels.w, scales.w, means.w)};
 }
 
-// A warp makes a query's window, or zeros for a null one, column `index` of the B operands: `[strips][lane]`.
-DEVICE void store_query(const float* window, u32 index, uint4* operands, bool is_paired) {
+// A warp makes a query's window column `index` of the B operands: `[strips][lane]`. One that does not exist is zeros.
+DEVICE void store_query(const float* window, u32 index, uint4* operands, bool is_paired, bool exists = true) {
     ROLLED for (u32 octet = lane(); octet < 4 * CONSTANT(key_strips); octet += WARP) {
-        const float4 a = window ? load<float4>(window + 8 * octet) : float4{};
-        const float4 b = window ? load<float4>(window + 8 * octet + 4) : float4{};
+        const float4 a = exists ? load<float4>(window + 8 * octet) : float4{};
+        const float4 b = exists ? load<float4>(window + 8 * octet + 4) : float4{};
         operands[octet / 4 * WARP + 4 * index + octet % 4] =
             is_paired ? uint4{f16_pair(a.x, b.x), f16_pair(a.y, b.y), f16_pair(a.z, b.z), f16_pair(a.w, b.w)}
                       : uint4{f16_pair(a.x, a.y), f16_pair(a.z, a.w), f16_pair(b.x, b.y), f16_pair(b.z, b.w)};

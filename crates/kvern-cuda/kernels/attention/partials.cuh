@@ -12,13 +12,34 @@ struct Partials {
     float2* totals;  // [listed tokens][heads][splits]: the highest score, and the sum of weights
 };
 
-// A warp puts a query where its KV head lies in a window of the keys.
-DEVICE void load_query(const Cache& cache, const float* query, u32 kv_head, float* window) {
-    const u32 offset = cache.pages(KEYS).window_offset(kv_head);
-    UNROLL_8 for (u32 first = 0; first < cache.pages(KEYS).width(); first += WARP) {
-        const u32 i = first + lane();
-        window[i] = i - offset < cache.head_size() ? query[i - offset] : 0.0f;
+// A query in a warp's registers. Its loads all start before any of them is waited for.
+struct QueryRow {
+    float values[MAX_HEAD_SIZE / WARP];
+
+    DEVICE void fetch(const float* query) {
+        UNROLL for (u32 first = 0; first < MAX_HEAD_SIZE; first += WARP) {
+            if (first < Cache::head_size()) values[first / WARP] = query[min(first + lane(), Cache::head_size() - 1)];
+        }
     }
+
+    // Puts it where its KV head lies in a window of the keys, among zeros.
+    DEVICE void place(const Cache& cache, u32 kv_head, float* window) const {
+        const u32 size = cache.head_size(), width = cache.pages(KEYS).width();
+        const u32 offset = width == size ? 0 : cache.pages(KEYS).window_offset(kv_head);
+        ROLLED for (u32 i = lane(); width != size && i < width; i += WARP) {
+            if (i - offset >= size) window[i] = 0.0f;
+        }
+        UNROLL for (u32 first = 0; first < MAX_HEAD_SIZE; first += WARP) {
+            if (first + WARP <= size || (first < size && first + lane() < size))
+                window[offset + first + lane()] = values[first / WARP];
+        }
+    }
+};
+
+DEVICE void load_query(const Cache& cache, const float* query, u32 kv_head, float* window) {
+    QueryRow row;
+    row.fetch(query);
+    row.place(cache, kv_head, window);
 }
 
 // A warp turns the sums over a window of the values into one head's output.

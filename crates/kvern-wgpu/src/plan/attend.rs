@@ -54,7 +54,7 @@ fn decode_kernel(head: Shader, layout: &CacheLayout, traits: Traits) -> Kernel {
 fn prefill_kernel(head: Shader, layout: &CacheLayout, traits: Traits) -> Kernel {
     if let Some(shape) = CooperativeAttention::of(layout, traits) {
         let (shader, queries) = (shape.shader(head), shape.queries());
-        return Kernel { label: "cooperative prefill", shader, queries, busy: 256 };
+        return Kernel { label: "cooperative prefill", shader, queries, busy: 128 };
     }
     let shader = with_lanes(head, layout, true).file(wgsl!("attention/prefill"));
     Kernel { label: "prefill", shader, queries: PREFILL_QUERIES, busy: 512 }

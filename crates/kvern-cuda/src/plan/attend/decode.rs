@@ -41,7 +41,7 @@ struct Decode {
     splits_as_alone: u32,
     first_query: u32,
     end_query: u32,
-    padding: u32,
+    lists_all: u32,
 }
 
 /// How a block is laid out.
@@ -174,7 +174,7 @@ impl Block {
             buffer_bytes(keys, heads.key_strips),
             buffer_bytes(values, heads.value_strips.div_ceil(parts)),
         ];
-        let sums_bytes = 4 * teams * QUERIES * STRIP_COLUMNS * heads.value_strips;
+        let sums_bytes = 4 * teams * QUERIES * (STRIP_COLUMNS * heads.value_strips + 4);
         let join_bytes = sums_bytes.max(table_bytes + warps * (buffer_bytes[0] + buffer_bytes[1]));
 
         let rotates_together = has_dense_rotation(keys) && warps >= ROTATING_WARPS;
@@ -243,6 +243,7 @@ impl Step<'_> {
             scale: op.scale * std::f32::consts::LOG2_E,
             has_fresh_pages: shape.has_fresh_pages.into(),
             splits_as_alone: (!is_crowded).into(),
+            lists_all: (shape.long_segments == 0).into(),
             ..Zeroable::zeroed()
         };
         for Passes { sets, queries, side_by_side } in passes {
