@@ -24,9 +24,9 @@ use crate::vector::{load, prefetch_far, to_float};
 /// The tokens, and the features, of one [`TileRegisters::add_block`]. With fewer tokens than this,
 /// converting the weights would take longer than multiplying them as bytes.
 pub const BLOCK: usize = 2 * Amx::SIDE;
-/// The most tokens and features in an item of work. Its sums, and a panel's depth of its tokens,
-/// each take a quarter of the second cache.
-const ITEM_TOKENS: usize = 512;
+/// The most tokens and features in an item of work. A gated product's sums, and two panels' depth
+/// of its tokens, each take a quarter of the second cache.
+const ITEM_TOKENS: usize = 256;
 const ITEM_FEATURES: usize = 256;
 /// The runs that are unpacked at once: the longest block of any type.
 const UNPACKED_RUNS: usize = 8;
