@@ -109,6 +109,8 @@ inline uint4 stream_16(const void* from) { return *(const uint4*)from; }
 inline uint2 stream_8(const void* from) { return *(const uint2*)from; }
 inline u32 stream_4(const void* from) { return *(const u32*)from; }
 inline u32 stream_2(const void* from) { return *(const u16*)from; }
+inline const u8* as_base(const u8* address) { return address; }
+
 inline void prefetch_line(const void* from) { (void)*(const volatile u8*)from; }
 
 static inline void prefetch_range(const void* from, u32 bytes) {

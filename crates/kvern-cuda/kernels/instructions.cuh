@@ -168,6 +168,13 @@ DEVICE float fast_exp2(float x) {
 
 // ---- Memory
 
+// Keeps the compiler from taking an address apart. It would otherwise work each nearby one out anew, in
+// 64 bits, where an offset in the instruction does.
+DEVICE const u8* as_base(const u8* address) {
+    asm("" : "+l"(address));
+    return address;
+}
+
 // Loads of data that the L1 cache need not keep. They stay where they are written, so that a kernel
 // can issue them well before it needs them.
 #define STREAM "ld.global.L1::no_allocate"

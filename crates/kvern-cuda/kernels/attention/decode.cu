@@ -49,21 +49,33 @@ struct Shared {
     }
 };
 
-// The block prepares its `count` queries, a warp for each. `row_of` finds one.
+// A warp's next two queries, on their way from memory. `row_of` finds one of the block's `count`.
+struct QueryRows {
+    QueryRow first, second;
+
+    template <class RowOf> DEVICE void fetch(RowOf row_of, u32 query, u32 count) {
+        if (query < count) first.fetch(row_of(query));
+        if (query + warps() < count) second.fetch(row_of(query + warps()));
+    }
+
+    template <class RowOf> DEVICE void advance(RowOf row_of, u32 query, u32 count) {
+        first = second;
+        if (query + 2 * warps() < count) second.fetch(row_of(query + 2 * warps()));
+    }
+};
+
+// The block prepares its queries, a warp for each.
 template <class RowOf>
 DEVICE void prepare_queries(const Cache& cache, RowOf row_of, u32 count, u32 kv_head, u32 own_warp,
-                            const Shared& shared) {
+                            const Shared& shared, QueryRows rows) {
     const Pages keys = cache.pages(KEYS);
     const u32 family = keys.codec.coding.family;
     float* window = shared.scratch;
-    QueryRow row = {};
-    if (own_warp < count) row.fetch(row_of(own_warp));
     ROLLED for (u32 query = own_warp; query < SETS * QUERIES; query += warps()) {
         const u32 start = Queries::start(query / QUERIES);
         const bool exists = query < count;
-        const QueryRow own = row;
-        if (query + warps() < count) row.fetch(row_of(query + warps()));
-        if (exists) own.place(cache, kv_head, window);
+        if (exists) rows.first.place(cache, kv_head, window);
+        rows.advance(row_of, query, count);
         __syncwarp();
         if (family != BLOCKS) store_query(window, query % QUERIES, shared.queries.plain + start, false, exists);
         if (family != DENSE && exists) keys.codec.rotation.apply(window, keys.width(), false);
@@ -96,6 +108,30 @@ DEVICE void prefetch_open_rows(const Pages& pages, const u8* rows, u32 run) {
     const u32 bytes = RUN * pages.stride * (open_coding(pages.codec.coding).bits / 8);
     if (rows && pages.codec.coding.family != BLOCKS && lane() == 0) prefetch_range(rows + run * bytes, bytes);
 }
+
+// Brings a tile of a slot's rows on into the L1 cache, by loading a word of each 32-byte sector at once. The
+// tile's own loads go in several rounds, and each round is slow while the next product fetches its weights.
+struct WarmedRows {
+    // Wider rows would not stay there.
+    static constexpr u32 MOST_COLUMNS = 128;
+    static constexpr u32 SECTOR_BYTES = 32, LOADS = 2 * RUN * MOST_COLUMNS / (SECTOR_BYTES * WARP);
+    u32 words[LOADS] = {};
+
+    DEVICE void fetch(const Pages& pages, const u8* rows, u32 run) {
+        const u32 bytes = 2 * RUN * pages.stride;
+        if (!rows || pages.codec.coding.family != SEALED || pages.stride > MOST_COLUMNS) return;
+        UNROLL for (u32 i = 0; i < LOADS; i++) {
+            if (SECTOR_BYTES * WARP * i < bytes)
+                words[i] = load<u32>(rows + run * bytes + SECTOR_BYTES * (WARP * i + lane()));
+        }
+    }
+
+    DEVICE u32 joined() const {
+        u32 all = 0;
+        UNROLL for (u32 i = 0; i < LOADS; i++) all |= words[i];
+        return all;
+    }
+};
 
 // A warp leaves one set's results for `join_teams`. Strips that its part shares with the last are left to that.
 DEVICE void hand_in(const Attention& attention, u32 set, const Shared& shared, u32 team, u32 part, u32 first_strip,
@@ -181,7 +217,11 @@ DEVICE void attend(const Decode& p, const Segment& segment, u32 listed, u32 kv_h
                        {values, value_coding, kv_head, first_strip, part_strips, shared.buffers[VALUES]}};
     };
     const Readers paged = readers(keys.codec.coding, values.codec.coding);
+    const auto query_of = [&](u32 query) { return p.queries + row_of(query); };
 
+    // A later pass asks for its queries first, or they would queue behind its tiles.
+    QueryRows rows = {};
+    if (!is_first_pass) rows.fetch(query_of, own_warp, pass.count);
     RotationSlice slice;
     if (CONSTANT(rotates_together) && own_warp < RotationSlice::WARPS) slice.fetch(keys.codec.rotation);
     if (p.has_fresh_pages) wait_for_inputs();
@@ -197,9 +237,14 @@ DEVICE void attend(const Decode& p, const Segment& segment, u32 listed, u32 kv_h
     }
     wait_for_inputs();
     start_next_kernel();
-    const auto query_of = [&](u32 query) { return p.queries + row_of(query); };
+    if (is_first_pass) rows.fetch(query_of, own_warp, pass.count);
+    WarmedRows warmed[2];
+    if (team >= paged_teams) {
+        const Tile tile = work.open_tile(team - paged_teams);
+        warmed[KEYS].fetch(keys, tile.keys, tile.run), warmed[VALUES].fetch(values, tile.values, tile.run);
+    }
     if (CONSTANT(rotates_together)) prepare_queries(cache, query_of, pass.count, kv_head, own_warp, shared, slice);
-    else prepare_queries(cache, query_of, pass.count, kv_head, own_warp, shared);
+    else prepare_queries(cache, query_of, pass.count, kv_head, own_warp, shared, rows);
     __syncthreads();
 
     if (gridDim.x == 1) values.codec.rotation.prefetch(true);
@@ -209,6 +254,8 @@ DEVICE void attend(const Decode& p, const Segment& segment, u32 listed, u32 kv_h
         const auto tile_of = [&](u32 index, u32 page) { return work.paged_tile(index, page); };
         attention.run(paged, page_of, tile_of, work.tile_count, shared.queries, shared.scratch);
     } else {
+        // The compiler would drop loads that nothing uses.
+        store(shared.scratch + lane(), warmed[KEYS].joined() | warmed[VALUES].joined());
         const Readers open = readers(open_coding(keys.codec.coding), open_coding(values.codec.coding));
         ROLLED for (u32 index = team - paged_teams; index < OPEN_TILES; index += open_teams()) {
             const Tile tile = work.open_tile(index);

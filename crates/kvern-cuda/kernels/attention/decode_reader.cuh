@@ -41,7 +41,7 @@ template <u32 SIDE> struct Reader {
         if (coding.family == DENSE) return;
         const u32 bits = coding.bits, word = lane() / 8, four = lane() % 8;
         const u8* from =
-            page + (run_offset(SIDE, bits, RUN * run, first_column) + 4 * word_step(SIDE) * word + 16 * four);
+            as_base(page + (run_offset(SIDE, bits, RUN * run, first_column) + 4 * word_step(SIDE) * word + 16 * four));
         __syncwarp();
         UNROLL for (u32 strip = 0; strip < MAX_HEAD_SIZE / STRIP; strip++) {
             if (strip >= strips || (bits < 4 && word >= bits)) continue;
@@ -61,12 +61,14 @@ template <u32 SIDE> struct Reader {
     DEVICE void start_page(const u8* page) const {
         if (coding.family != SEALED) return;
         constexpr u32 UNIT = PAGE_TOKENS / 16;
+        // Where each part would start if all the pieces before it were its own too.
+        const u32 of_scales = pages.row_scales(coding, head, 0), of_unit = pages.unit(head / 4 * 4) - 16 * UNIT,
+                  of_mean = pages.mean(head) - 16 * (UNIT + 1);
         __syncwarp();
-        ROLLED for (u32 piece = lane(); piece <= UNIT + pages.stride / 8; piece += WARP) {
-            const u32 offset = piece < UNIT    ? pages.row_scales(coding, head, 0) + 16 * piece
-                               : piece == UNIT ? pages.unit(head / 4 * 4)
-                                               : pages.mean(head) + 16 * (piece - UNIT - 1);
-            start_copy_16(scales() + 16 * piece, page + offset);
+        UNROLL for (u32 first = 0; first <= UNIT + MAX_HEAD_SIZE / 8; first += WARP) {
+            const u32 piece = first + lane(), last = UNIT + pages.stride / 8;
+            const u32 start = piece < UNIT ? of_scales : piece == UNIT ? of_unit : of_mean;
+            if (first <= last && piece <= last) start_copy_16(scales() + 16 * piece, page + (start + 16 * piece));
         }
     }
 

@@ -11,6 +11,9 @@
 constexpr u32 QUERIES = 8;
 // The most strips of values that a warp sums.
 constexpr u32 HELD_STRIPS = 8;
+// Weights are relative to a high score, which is replaced only by one that is so many bits higher. That
+// spares most tiles a rescaling of the sums, and leaves the weights within f16's range.
+constexpr float SLACK_BITS = 8.0f;
 
 // Unrolled for all but the widest heads.
 template <class Visit> DEVICE void for_each_strip(u32 strips, Visit visit) {
@@ -128,14 +131,15 @@ struct Attention {
         }
     }
 
-    // Turns a set's scores into weights, under the highest score so far.
+    // Turns a set's scores into weights, relative to `highest`.
     DEVICE void weigh(u32 set, float (&scores)[4][2], u32 strips) {
         float own[2];
         UNROLL for (u32 q = 0; q < 2; q++) own[q] =
             fmaxf(fmaxf(scores[0][q], scores[1][q]), fmaxf(scores[2][q], scores[3][q]));
-        if (__any_sync(ALL_LANES, own[0] > highest[set][0] || own[1] > highest[set][1])) {
+        if (__any_sync(ALL_LANES, own[0] - highest[set][0] > SLACK_BITS || own[1] - highest[set][1] > SLACK_BITS)) {
             UNROLL for (u32 q = 0; q < 2; q++) {
-                const float raised = fmaxf(highest[set][q], warp_max<4>(own[q]));
+                const float best = warp_max<4>(own[q]);
+                const float raised = best - highest[set][q] > SLACK_BITS ? best : highest[set][q];
                 const float kept = fast_exp2(highest[set][q] - raised);
                 highest[set][q] = raised;
                 totals[set][q] = __fmul_rn(totals[set][q], kept);
