@@ -124,6 +124,18 @@ impl Cache {
         Ok(())
     }
 
+    /// Sees that a step of so many sequences has the spare states for its drafts. The prefix tree's
+    /// checkpoints would otherwise come to take them.
+    pub fn reserve_spare_states(&mut self, sequences: usize) -> Result<()> {
+        if !self.retention.has_state {
+            return Ok(());
+        }
+        let count = sequences + self.retention.spare_states;
+        self.retry_evicting(|Self { pool, executor, .. }| {
+            Ok(pool.ensure_free_states(&mut **executor, count)?)
+        })
+    }
+
     /// Tries an allocation again after each eviction, for as long as memory is short.
     pub(super) fn retry_evicting(
         &mut self,

@@ -110,17 +110,17 @@ impl Drafter {
         })
     }
 
-    /// The most drafted tokens that a step of so many requests could take.
-    pub fn room(&self, session: &Session, requests: usize) -> usize {
-        let tokens = Batch::FEW_TOKENS.min(session.step_tokens());
-        let room = tokens.min(session.cache().free_states()).saturating_sub(requests);
-        if session.can_draft() { room } else { 0 }
+    /// Whether a step of so many requests could take a drafted token.
+    pub fn has_room(session: &Session, requests: usize) -> bool {
+        session.can_draft() && requests < step_tokens(session)
     }
 
     /// A draft for each request of a step, which may well be empty.
     pub fn propose(&mut self, session: &mut Session, requests: &mut [Decoding<'_>]) -> Vec<Draft> {
         let limits = Limits {
-            tokens: self.room(session, requests.len()),
+            tokens: step_tokens(session)
+                .min(session.cache().free_states())
+                .saturating_sub(requests.len()),
             least_each: self.options.min_tokens,
             is_adaptive: self.options.is_adaptive,
         };
@@ -224,4 +224,9 @@ impl Drafter {
             (self.random.next_u64() as f64) < f64::from(chance) * u64::MAX as f64
         })
     }
+}
+
+/// The most tokens in a step with drafts.
+fn step_tokens(session: &Session) -> usize {
+    Batch::FEW_TOKENS.min(session.step_tokens())
 }

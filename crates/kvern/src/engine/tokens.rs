@@ -5,7 +5,7 @@ use kvern_formats::PAGE_TOKENS;
 
 use super::scheduler::Chunk;
 use super::{Engine, Event};
-use crate::drafts::Decoding;
+use crate::drafts::{Decoding, Drafter};
 use crate::{Error, Stop};
 
 /// A chunk whose outputs are being sampled.
@@ -32,8 +32,12 @@ impl Engine {
             chunk.is_one_plain_token()
                 && self.scheduler.task(chunk.slot).job.summary.generated_tokens > 0
         };
-        if self.drafter.room(&self.session, chunks.len()) == 0 || !chunks.iter().all(is_decoding) {
+        if !Drafter::has_room(&self.session, chunks.len()) || !chunks.iter().all(is_decoding) {
             return false;
+        }
+        // A failure only shortens the drafts. If the device is at fault, the step says so.
+        if let Err(error) = self.session.cache_mut().reserve_spare_states(chunks.len()) {
+            tracing::debug!("there are no spare states for drafts: {error}");
         }
         // So that they are in the order in which the scheduler lends their tasks.
         chunks.sort_by_key(|chunk| chunk.slot);

@@ -262,6 +262,45 @@ fn limits_stop_strings_and_grammars_end_a_right_draft_where_they_should() {
 }
 
 #[test]
+fn the_checkpoints_of_earlier_prompts_leave_drafts_their_states() {
+    let mut setup = Setup::new("qwen35", "model.gguf", cpu(), Kv4);
+    setup.options.context = Some(8192);
+    let (tokenizer, mut options) = (setup.files.tokenizer().unwrap(), EngineOptions::default());
+    options.slots = 1;
+    let mut engine = Engine::new(&setup.model, tokenizer, cpu(), &setup.options, &options).unwrap();
+    let drafted = Vec::from_iter((0..8).map(|first| {
+        let text = || (40..47).cycle();
+        let prompt = [first].into_iter().chain(text().take(280)).collect();
+        let mut request = forced(Request::new(prompt), text().take(251));
+        request.max_tokens = Some(250);
+        run(&mut engine, vec![request])[0].1.drafted_tokens
+    }));
+    assert!(drafted[0] > 200 && drafted == [drafted[0]; 8], "{drafted:?}");
+}
+
+#[test]
+fn a_generator_that_keeps_no_logits_gives_the_same_text() {
+    let setup = Setup::new("qwen35", "model.gguf", cpu(), Kv4);
+    let [(kept_text, kept_rows), (text, rows)] = [true, false].map(|keeps| {
+        let session = Session::new(&setup.model, cpu(), &setup.options).unwrap();
+        let mut sampling = SamplerOptions::default();
+        sampling.seed = Some(1);
+        let sampler = Sampler::new(sampling).unwrap();
+        let mut generator =
+            Generator::new(session, setup.files.tokenizer().unwrap(), sampler).unwrap();
+        generator.keep_logits(keeps);
+        let mut generation = generator.complete(&[40, 41, 40], Some(30)).unwrap();
+        let mut text = String::new();
+        while let Some(piece) = generation.next_text().unwrap() {
+            text.push_str(piece);
+        }
+        (text, generator.session().logits().count())
+    });
+    assert!(!text.is_empty() && text == kept_text);
+    assert_eq!([kept_rows, rows], [1, 0]);
+}
+
+#[test]
 fn a_generator_that_stops_inside_a_draft_holds_only_what_was_read() {
     let setup = Setup::new("qwen35", "model.gguf", cpu(), Kv4);
     let folder = tempfile::tempdir().unwrap();
