@@ -26,7 +26,7 @@ struct Shared {
     u8* buffers[2];    // this warp's, by side
     float* team_sums;  // [teams][queries][sums_pitch]: at the end, in place of the buffers, and if need be the table
     Queries queries;
-    float2* totals;  // [teams][QUERIES]: the highest score, and the sum of weights
+    float2* totals;  // [teams][QUERIES]: as in `Partials`
     float* windows;  // of either side: one for each warp, and two for each query where they are rotated together
     float* scratch;  // this warp's
 

@@ -8,9 +8,9 @@ constexpr float LOWEST_SCORE = -1e30f;
 
 // Attention over one split of the positions, still rotated as the values are. Scores are in bits.
 struct Partials {
-    float* sums;     // [listed tokens][heads][splits][the values' window]
-    float2* totals;  // [listed tokens][heads][splits]: a score at or near the highest, and the sum of weights relative
-                     // to it
+    float* sums;  // [listed tokens][heads][splits][the values' window]
+    // [listed tokens][heads][splits]: a score at or near the highest, and the sum of weights relative to it
+    float2* totals;
 };
 
 // A query in a warp's registers. Its loads all start before any of them is waited for.

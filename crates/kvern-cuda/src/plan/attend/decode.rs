@@ -6,7 +6,7 @@ use kvern_ops::{Attend, Result};
 
 use super::passes::{Passes, QUERIES};
 use super::{Centre, HELD_STRIPS, Heads, MOST_SPLITS, Partials};
-use crate::kernel::WARP;
+use crate::kernel::{Kernel, WARP};
 use crate::plan::Step;
 use crate::plan::pages::{Cache, has_dense_rotation};
 use crate::tables::Table;
@@ -162,6 +162,23 @@ impl Block {
         (least..=most).min_by_key(cost).unwrap_or(least)
     }
 
+    /// Gives a kernel this layout.
+    fn specialise(&self, kernel: Kernel, heads: &Heads) -> Kernel {
+        kernel
+            .with_blocks(self.sharing)
+            .with("teams", self.teams)
+            .with("open_teams", self.open_teams)
+            .with("parts", self.parts)
+            .with("part_strips", heads.value_strips.div_ceil(self.parts))
+            .with("table_copies", self.table_copies)
+            .with("buffers_offset", self.table_bytes)
+            .with("key_buffer_bytes", self.buffer_bytes[0])
+            .with("value_buffer_bytes", self.buffer_bytes[1])
+            .with("join_bytes", self.join_bytes)
+            .with("sums_offset", self.sums_offset)
+            .with("rotates_together", self.rotates_together)
+    }
+
     fn new(
         heads: &Heads,
         teams: usize,
@@ -248,20 +265,9 @@ impl Step<'_> {
         };
         for Passes { sets, queries, side_by_side } in passes {
             let (first_query, end_query) = (queries.start as u32, queries.end as u32);
-            let kernel = self
-                .cache_kernel(MODULES[sets - 1], block.teams * block.parts, &op.attention)
-                .with_blocks(block.sharing)
-                .with("teams", block.teams)
-                .with("open_teams", block.open_teams)
-                .with("parts", block.parts)
-                .with("part_strips", heads.value_strips.div_ceil(block.parts))
-                .with("table_copies", block.table_copies)
-                .with("buffers_offset", block.table_bytes)
-                .with("key_buffer_bytes", block.buffer_bytes[0])
-                .with("value_buffer_bytes", block.buffer_bytes[1])
-                .with("join_bytes", block.join_bytes)
-                .with("sums_offset", block.sums_offset)
-                .with("rotates_together", block.rotates_together);
+            let kernel =
+                self.cache_kernel(MODULES[sets - 1], block.teams * block.parts, &op.attention);
+            let kernel = block.specialise(kernel, heads);
             let shared_bytes = block.shared_bytes + (sets - 1) * heads.operand_bytes();
             let grid = [splits, side_by_side * heads.layout.kv_heads(), segments];
             let launch =
