@@ -191,6 +191,37 @@ __attribute__((noinline)) static void mma_tf32(float* sums, uint4 a, u32 b0, u32
     });
 }
 
+// The same as `warp_product` in signed bytes, with `b(word, column)` giving four rows of B.
+template <int WIDTH, class Operands, class B> static void warp_byte_product(Operands** lanes, B b) {
+    u32 left[16][8], right[WIDTH][8];
+    for (u32 lane = 0; lane < 32; lane++) {
+        const uint4 a = lanes[lane]->a;
+        const u32 words[4] = {a.x, a.y, a.z, a.w};
+        for (u32 i = 0; i < 4; i++) left[lane / 4 + 8 * (i % 2)][lane % 4 + 4 * (i / 2)] = words[i];
+    }
+    for (u32 i = 0; i < 8 * WIDTH; i++) right[i / 8][i % 8] = b(i % 8, i / 8);
+    for (u32 lane = 0; lane < 32; lane++) {
+        for (u32 i = 0; i < WIDTH / 2; i++) {
+            const i8* row = (const i8*)left[lane / 4 + 8 * (i / 2 % 2)];
+            const i8* column = (const i8*)right[8 * (i / 4) + 2 * (lane % 4) + i % 2];
+            int sum = 0;
+            for (u32 k = 0; k < 32; k++) sum += row[k] * column[k];
+            lanes[lane]->sums[i] += sum;
+        }
+    }
+}
+
+__attribute__((noinline)) static void mma_bytes(u32* sums, uint4 a, u32 b0, u32 b1) {
+    struct Operands {
+        u32* sums;
+        uint4 a;
+        u32 b[2];
+    } own = {sums, a, {b0, b1}};
+    emulator::in_warp(own, [](Operands** lanes) {
+        warp_byte_product<8>(lanes, [&](u32 word, u32 column) { return lanes[4 * column + word % 4]->b[word / 4]; });
+    });
+}
+
 static inline u32 transpose_pairs(u32 pair) {
     struct Operands {
         u32 given, taken;
@@ -239,12 +270,35 @@ __attribute__((noinline)) static void wgmma(float* sums, uint4 a, const u8* pane
     });
 }
 
-template <int WIDTH, bool ADD> static void wgmma_panels(float* sums, const u8* rows, const u8* panel, u32 step) {
+template <int WIDTH, bool ADD>
+__attribute__((noinline)) static void wgmma_bytes(u32* sums, uint4 a, const u8* panel, u32 step) {
+    if (!ADD) memset(sums, 0, sizeof(u32) * WIDTH / 2);
+    struct Operands {
+        u32* sums;
+        uint4 a;
+    } own = {sums, a};
+    emulator::in_warp(own, [&](Operands** lanes) {
+        warp_byte_product<WIDTH>(lanes, [&](u32 word, u32 column) {
+            return ((const u32*)panel)[4 * ((2 * step + word / 4) * WIDTH + column) + word % 4];
+        });
+    });
+}
+
+// A lane's share of A, where that is a panel.
+static inline uint4 rows_in_panel(const u8* rows, u32 step) {
     const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
-    const auto pair = [&](u32 i) {
+    const auto word = [&](u32 i) {
         return ((const u32*)rows)[4 * ((2 * step + i / 2) * 64 + row + i % 2 * 8) + lane % 4];
     };
-    wgmma<WIDTH, ADD, false>(sums, {pair(0), pair(1), pair(2), pair(3)}, panel, step);
+    return {word(0), word(1), word(2), word(3)};
+}
+
+template <int WIDTH, bool ADD> static void wgmma_panels(float* sums, const u8* rows, const u8* panel, u32 step) {
+    wgmma<WIDTH, ADD, false>(sums, rows_in_panel(rows, step), panel, step);
+}
+
+template <bool ADD> static void wgmma_byte_panels(u32* sums, const u8* rows, const u8* panel, u32 step) {
+    wgmma_bytes<32, ADD>(sums, rows_in_panel(rows, step), panel, step);
 }
 
 struct Signal {

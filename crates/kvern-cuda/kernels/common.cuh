@@ -23,6 +23,7 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr u32 NONE = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float F16_MAX = 65504.0f;
+constexpr float LEAST_F16 = 0x1p-24f;
 constexpr u32 F16_ONES = 0x3c003c00;
 constexpr u32 F16_SIGNS = 0x80008000;
 

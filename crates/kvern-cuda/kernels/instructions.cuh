@@ -252,6 +252,15 @@ DEVICE void mma_tf32(float* sums, uint4 a, u32 b0, u32 b1) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// The same for A [16 x 32] and B [32 x 8] of signed bytes, with sums of i32. A lane holds four bytes
+// where the others have a pair.
+DEVICE void mma_bytes(u32* sums, uint4 a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 // Transposes an 8 x 8 matrix of which a lane holds the pair at column 2c of row g.
 DEVICE u32 transpose_pairs(u32 pair) {
     u32 result;
@@ -284,13 +293,13 @@ DEVICE float fast_reciprocal(float x) {
 }
 
 #if HOPPER
-#define EIGHT_SUMS(i)                                                                                             \
-    "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), \
-        "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define SUMS_32(i) EIGHT_SUMS(i), EIGHT_SUMS(i + 8), EIGHT_SUMS(i + 16), EIGHT_SUMS(i + 24)
-#define FIRST_32                                                             \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+// A `wgmma`'s sums as operands, in registers of the given `kind`, and their names in the instruction.
+#define SUMS_4(kind, i) kind(sums[i]), kind(sums[i + 1]), kind(sums[i + 2]), kind(sums[i + 3])
+#define SUMS_16(kind, i) SUMS_4(kind, i), SUMS_4(kind, i + 4), SUMS_4(kind, i + 8), SUMS_4(kind, i + 12)
+#define SUMS_32(kind, i) SUMS_16(kind, i), SUMS_16(kind, i + 16)
+#define SUMS_64(kind) SUMS_32(kind, 0), SUMS_32(kind, 32)
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SECOND_32                                                                      \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -311,12 +320,12 @@ template <int WIDTH, bool ADD, bool BF16> DEVICE void wgmma(float* sums, uint4 a
     if constexpr (WIDTH == 64) {                                                                               \
         asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_32                 \
                      "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"                                             \
-                     : SUMS_32(0)                                                                              \
+                     : SUMS_32("+f", 0)                                                                        \
                      : OPERANDS);                                                                              \
     } else {                                                                                                   \
         asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FIRST_32 ", " SECOND_32 \
                      "}, {%64, %65, %66, %67}, %68, %69, 1, 1, 0;"                                             \
-                     : SUMS_32(0), SUMS_32(32)                                                                 \
+                     : SUMS_64("+f")                                                                           \
                      : OPERANDS);                                                                              \
     }
     if constexpr (BF16) {
@@ -326,19 +335,46 @@ template <int WIDTH, bool ADD, bool BF16> DEVICE void wgmma(float* sums, uint4 a
     }
 }
 
-// The same in f16, where A is a step of a panel too, whose 64 columns are the four warps' rows.
+// The same in signed bytes, of which a plane has 16 for each column.
+template <int WIDTH, bool ADD> DEVICE void wgmma_bytes(u32* sums, uint4 a, const u8* panel, u32 step) {
+    const u64 descriptor = describe_panel<WIDTH>(panel, step);
+    if constexpr (WIDTH == 64) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" FIRST_32 "}, {%32, %33, %34, %35}, %36, %37;"
+                     : SUMS_32("+r", 0)
+                     : OPERANDS);
+    } else {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_32 ", " SECOND_32
+                     "}, {%64, %65, %66, %67}, %68, %69;"
+                     : SUMS_64("+r")
+                     : OPERANDS);
+    }
+}
+
+// The same in f16, where A is a step of a panel too, whose 64 columns are the four warps' rows. B may also
+// have 32 columns.
 template <int WIDTH, bool ADD> DEVICE void wgmma_panels(float* sums, const u8* rows, const u8* panel, u32 step) {
     const u64 a = describe_panel<64>(rows, step), b = describe_panel<WIDTH>(panel, step);
-    if constexpr (WIDTH == 64) {
+    if constexpr (WIDTH == 32) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" FIRST_16 "}, %16, %17, %18, 1, 1, 0, 0;"
+                     : SUMS_16("+f", 0)
+                     : "l"(a), "l"(b), "n"(int(ADD)));
+    } else if constexpr (WIDTH == 64) {
         asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;"
-                     : SUMS_32(0)
+                     : SUMS_32("+f", 0)
                      : "l"(a), "l"(b), "n"(int(ADD)));
     } else {
         asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_32 ", " SECOND_32
                      "}, %64, %65, %66, 1, 1, 0, 0;"
-                     : SUMS_32(0), SUMS_32(32)
+                     : SUMS_64("+f")
                      : "l"(a), "l"(b), "n"(int(ADD)));
     }
+}
+
+// The same in signed bytes, for 32 columns of B.
+template <bool ADD> DEVICE void wgmma_byte_panels(u32* sums, const u8* rows, const u8* panel, u32 step) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 {" FIRST_16 "}, %16, %17, %18;"
+                 : SUMS_16("+r", 0)
+                 : "l"(describe_panel<64>(rows, step)), "l"(describe_panel<32>(panel, step)), "n"(int(ADD)));
 }
 
 // Comes between writing the registers of a `wgmma` and starting it.

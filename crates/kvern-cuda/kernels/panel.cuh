@@ -1,12 +1,13 @@
 // Products of a warp's 16 rows, held in registers, with a panel that the block shares.
 //
 // A panel is f16 in shared memory, as planes of `[columns][8]`: each holds 8 steps of the summed
-// axis. Hopper reads it in place and asynchronously; other cards load it into registers.
+// axis. A panel of bytes has 16 in their place. Hopper reads a panel in place and asynchronously; other cards
+// load it into registers.
 #pragma once
 #include <common.cuh>
 
 template <int WIDTH> constexpr u32 PLANE_BYTES = 16 * WIDTH;
-template <int WIDTH> constexpr bool IS_ASYNCHRONOUS = HOPPER && WIDTH >= 64;
+template <int WIDTH> constexpr bool IS_ASYNCHRONOUS = HOPPER && WIDTH >= 32;
 
 // Comes between writing a panel and the barrier after which it is read.
 DEVICE void publish_panel() {
@@ -15,11 +16,39 @@ DEVICE void publish_panel() {
 #endif
 }
 
-// A warp's `[16][WIDTH]` sums, as `WIDTH / 8` tensor-core tiles.
-template <int WIDTH> struct Sums {
-    float values[WIDTH / 2];
+// NVIDIA's assembler (13.0) can hand out the registers of a `wgmma` operand that a loop never writes, although the
+// next turn needs them. So such a loop adds a `zero` that the assembler does not know.
+DEVICE void keep_operand(uint4& rows, u32 zero) {
+    if (HOPPER) rows = {rows.x + zero, rows.y + zero, rows.z + zero, rows.w + zero};
+}
 
-    DEVICE void clear() { UNROLL for (u32 i = 0; i < WIDTH / 2; i++) values[i] = 0.0f; }
+// Planes `2 * step` and the next of a panel of 64 columns, as an A operand: 16 for each of four neighbouring warps.
+DEVICE uint4 load_rows(const u8* panel, u32 step) {
+    return load_matrices(panel + (2 * step + lane() / 16) * PLANE_BYTES<64> + (warp() % 4 * 16 + lane() % 16) * 16);
+}
+
+// The reverse.
+DEVICE void store_rows(u8* panel, u32 step, uint4 rows) {
+    u32 words[4];
+    unpack(rows, words);
+    UNROLL for (u32 i = 0; i < 4; i++)
+        store(panel + (2 * step + i / 2) * PLANE_BYTES<64> + (warp() % 4 * 16 + i % 2 * 8) * 16 + 4 * lane(), words[i]);
+}
+
+// Calls `use(column, b0, b1)` with each B operand of those planes of any panel, for 8 columns at a time.
+template <int WIDTH, class Use> DEVICE void for_each_operand(const u8* panel, u32 step, Use use) {
+    const u8* own = panel + (2 * step + lane() / 8 % 2) * PLANE_BYTES<WIDTH> + (lane() / 16 * 8 + lane() % 8) * 16;
+    UNROLL for (u32 column = 0; column < WIDTH; column += 16) {
+        const uint4 b = load_matrices(own + 16 * column);
+        use(column, b.x, b.y), use(column + 8, b.z, b.w);
+    }
+}
+
+// A warp's `[16][WIDTH]` sums, as `WIDTH / 8` tensor-core tiles. Those of bytes are the bits of an i32.
+template <int WIDTH, class Value = float> struct Sums {
+    Value values[WIDTH / 2];
+
+    DEVICE void clear() { UNROLL for (u32 i = 0; i < WIDTH / 2; i++) values[i] = 0; }
 
     // Starts a group of products with these rows.
     template <int COUNT> DEVICE void begin(uint4 (&rows)[COUNT]) {
@@ -45,24 +74,38 @@ template <int WIDTH> struct Sums {
         if constexpr (IS_ASYNCHRONOUS<WIDTH>) return wgmma<WIDTH, ADD, BF16>(values, rows, panel, step);
 #endif
         if constexpr (!ADD) clear();
-        const u8* own = panel + (2 * step + lane() / 8 % 2) * PLANE_BYTES<WIDTH> + (lane() / 16 * 8 + lane() % 8) * 16;
-        const auto mma = [&](float* sums, u32 b0, u32 b1) {
-            BF16 ? mma_bf16(sums, rows, b0, b1) : mma_f16(sums, rows, b0, b1);
-        };
-        UNROLL for (u32 column = 0; column < WIDTH; column += 16) {
-            const uint4 b = load_matrices(own + 16 * column);
-            mma(values + column / 2, b.x, b.y);
-            mma(values + column / 2 + 4, b.z, b.w);
-        }
+        for_each_operand<WIDTH>(panel, step, [&](u32 column, u32 b0, u32 b1) {
+            BF16 ? mma_bf16(values + column / 2, rows, b0, b1) : mma_f16(values + column / 2, rows, b0, b1);
+        });
     }
 
-    // The same for f16 rows that are a panel of 64 columns, 16 for each of four neighbouring warps.
+    // The same for signed bytes.
+    template <bool ADD = true> DEVICE void multiply_bytes(uint4 rows, const u8* panel, u32 step) {
+#if HOPPER
+        wgmma_bytes<WIDTH, ADD>(values, rows, panel, step);
+#else
+        if constexpr (!ADD) clear();
+        for_each_operand<WIDTH>(panel, step,
+                                [&](u32 column, u32 b0, u32 b1) { mma_bytes(values + column / 2, rows, b0, b1); });
+#endif
+    }
+
+    // The same for f16 rows that are a panel too, as `load_rows` reads it.
     template <bool ADD = true> DEVICE void multiply_panels(const u8* rows, const u8* panel, u32 step) {
 #if HOPPER
-        if constexpr (IS_ASYNCHRONOUS<WIDTH>) return wgmma_panels<WIDTH, ADD>(values, rows, panel, step);
+        wgmma_panels<WIDTH, ADD>(values, rows, panel, step);
+#else
+        multiply<ADD>(load_rows(rows, step), panel, step);
 #endif
-        const u8* own = rows + (2 * step + lane() / 16) * PLANE_BYTES<64> + (warp() % 4 * 16 + lane() % 16) * 16;
-        multiply<ADD>(load_matrices(own), panel, step);
+    }
+
+    // The same for signed bytes, and 32 columns.
+    template <bool ADD = true> DEVICE void multiply_byte_panels(const u8* rows, const u8* panel, u32 step) {
+#if HOPPER
+        wgmma_byte_panels<ADD>(values, rows, panel, step);
+#else
+        multiply_bytes<ADD>(load_rows(rows, step), panel, step);
+#endif
     }
 
     DEVICE void end() {

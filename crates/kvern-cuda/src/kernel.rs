@@ -32,7 +32,7 @@ modules! {
     "logits", "hand_over", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments_32", "moments_128", "factor", "seal_0", "seal_1", "convert",
     "decode_1", "decode_2", "align", "prefill_64", "prefill_128", "wide", "sparse", "merge",
-    "expand_128", "expand_256", "expanded_128", "expanded_256",
+    "expand_128", "expand_256", "expand_512", "expanded_128", "expanded_256", "expanded_512",
     "store_keys", "score_blocks", "list_blocks",
     "select_rows", "normalize", "elementwise", "rotate", "streams", "top_k",
     "convolve", "gla_64", "gla_128", "delta_64", "delta_128", "delta_step",

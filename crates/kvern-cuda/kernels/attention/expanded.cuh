@@ -2,19 +2,40 @@
 //
 // Where many queries of one sequence attend, each page is expanded once for all of them. The panels
 // have room for a *round* of earlier pages, and a deep context takes several rounds. The segments' own
-// pages come with the first. Both kernels are compiled for two sizes of `COLUMNS`, the heads' window.
+// pages come with the first. Both kernels are compiled for three sizes of `COLUMNS`, the heads' window.
 #pragma once
 #include <attention/prefill_work.cuh>
 #include <panel.cuh>
 
 // The positions of a panel: as many as leave a warp room for their scores.
-constexpr u32 POSITIONS = HOPPER && COLUMNS == 128 ? 128 : 64;
+constexpr u32 POSITIONS = COLUMNS == 512 ? 32 : HOPPER && COLUMNS == 128 ? 128 : 64;
 constexpr u32 PAGE_PANELS = PAGE_TOKENS / POSITIONS;
 constexpr u32 PANEL_BYTES = 2 * POSITIONS * COLUMNS;
 // A panel of values is cut into parts of so many columns.
 constexpr u32 PART_COLUMNS = 128;
-constexpr u32 PARTS = COLUMNS / PART_COLUMNS;
-constexpr u32 PART_BYTES = PANEL_BYTES / PARTS;
+constexpr u32 PART_BYTES = 2 * POSITIONS * PART_COLUMNS;
+// A warp of `expanded.cu` has room for the sums of one *share* of the columns, and a block of `expand.cu` for its
+// codes.
+constexpr u32 SHARES = COLUMNS == 512 ? 2 : 1;
+constexpr u32 SHARE_COLUMNS = COLUMNS / SHARES;
+constexpr u32 SHARE_PARTS = SHARE_COLUMNS / PART_COLUMNS;
+
+// The keys of a sealed page with few bits are multiplied as bytes, which the tensor cores do twice as fast. Their
+// panel then has these three things.
+struct ByteKeys {
+    // The codes' levels, exactly: a panel of bytes.
+    static constexpr u32 LEVELS = 0;
+    // The rows' scales, in f32: `[POSITIONS / 16][c][4]`, for positions `c`, `c + 4` and so on.
+    static constexpr u32 SCALES = POSITIONS * COLUMNS;
+    // The means of `MEAN_PAGES` pages, from a multiple of that: a panel of f16, in which no earlier page's is valid.
+    static constexpr u32 MEANS = SCALES + 4 * POSITIONS;
+    static constexpr u32 END = MEANS + 2 * MEAN_PAGES * COLUMNS;
+    // The first page's panel has the sinks, which are not coded.
+    static constexpr u32 FIRST_PAGE = 1;
+
+    // For a page before a segment's own.
+    static DEVICE bool are_in(u32 page_index) { return CONSTANT(has_byte_keys) && page_index >= FIRST_PAGE; }
+};
 
 struct Expanded {
     Prefill prefill;

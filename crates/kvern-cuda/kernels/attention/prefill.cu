@@ -24,8 +24,9 @@ struct Ring {
     static DEVICE u8* start() { return shared_memory() + LevelTable::bytes(); }
     static DEVICE Handover* handovers() { return (Handover*)(start() + stages() * stage_bytes()); }
     static DEVICE u8* end() { return (u8*)(handovers() + MOST_STAGES); }
-    DEVICE u8* keys() const { return start() + stage * stage_bytes(); }
-    DEVICE u8* values() const { return keys() + key_bytes(); }
+    // The stage's panels, from the start of one of the tile's two runs.
+    DEVICE u8* keys(u32 run = 0) const { return start() + stage * stage_bytes() + 16 * RUN * run; }
+    DEVICE u8* values(u32 run = 0) const { return keys() + key_bytes() + RUN / 8 * PLANE_BYTES<COLUMNS> * run; }
 
     // The block does this, before a barrier.
     static DEVICE void prepare() {
@@ -94,10 +95,10 @@ DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles<TILE>&
         const auto held_values = values;
         keys.fetch(key_pages.page(next_page), row ^ TILE), values.fetch(value_pages.page(next_page), row ^ TILE);
         ring.wait_until_free();
-        held_keys.expand(head_in_page(key_pages, key_coding, page, kv_head), row, means.of_page(KEYS, page_index),
-                         ring.keys());
+        held_keys.expand<TILE>(head_in_page(key_pages, key_coding, page, kv_head), row, means.of_page(KEYS, page_index),
+                               {ring.keys(0), ring.keys(1)});
         held_values.expand(head_in_page(value_pages, value_coding, page, kv_head), row,
-                           means.of_page(VALUES, page_index), scale_pairs, ring.values());
+                           means.of_page(VALUES, page_index), scale_pairs, {ring.values(0), ring.values(1)});
         ring.hand_over();
         page = next_page, next_page = later_page;
     }
@@ -114,8 +115,8 @@ DEVICE void produce(const Prefill& p, const Segment& segment, const Tiles<TILE>&
         const u8 *key_rows = rows(key_pages, key_coding), *value_rows = rows(value_pages, value_coding);
         open_keys.fetch(key_rows, row), open_values.fetch(value_rows, row);
         ring.wait_until_free();
-        open_keys.expand(key_rows, row, nullptr, ring.keys());
-        open_values.expand(value_rows, row, nullptr, scale_pairs, ring.values());
+        open_keys.expand<TILE>(key_rows, row, nullptr, {ring.keys(0), ring.keys(1)});
+        open_values.expand(value_rows, row, nullptr, scale_pairs, {ring.values(0), ring.values(1)});
         ring.hand_over();
     }
 }
@@ -143,12 +144,8 @@ DEVICE void consume(const SegmentQueries& queries, const Tiles<TILE>& tiles, u32
 
     ROLLED for (u32 index = 0; index < tiles.count; index++) {
         Sums<TILE> scores;
-        // NVIDIA's assembler (13.0) can hand out the registers of a `wgmma` operand that a loop never
-        // writes, although the next turn needs them. So the loop writes them.
         UNROLL for (u32 step = 0; step < 2 * MAX_KEY_STRIPS; step++) {
-            uint4& query = operands[step];
-            if (IS_ASYNCHRONOUS<TILE> && step < 2 * key_strips)
-                query = {query.x + p.zero, query.y + p.zero, query.z + p.zero, query.w + p.zero};
+            if (step < 2 * key_strips) keep_operand(operands[step], p.zero);
         }
         ring.wait_until_full();
         scores.begin(operands);

@@ -8,6 +8,9 @@
 #include <attention/octets.cuh>
 #include <attention/partials.cuh>
 
+// The sealed pages whose means are rotated at a time.
+constexpr u32 MEAN_PAGES = 8;
+
 struct PrefillInputs {
     const u32* segments;  // those that prefill takes
     u16* queries;         // [tokens][heads][the keys' window], scaled, and in the keys' order

@@ -32,15 +32,18 @@ struct RunCodes {
     }
 };
 
-// A lane takes rows `lane` and `lane + 32` of the tile.
+// A lane takes rows `lane` and `lane + 32` of the tile, in up to `MAX_KEY_STRIPS` strips.
 struct KeyProducer {
     const Pages& pages;
     Coding coding;
-    u32 head;
+    u32 head, first_strip;  // in the head's window
     RunCodes codes[MAX_KEY_STRIPS / PRODUCERS][2];
     RowScales scales[MAX_KEY_STRIPS / PRODUCERS];
 
-    DEVICE KeyProducer(const Pages& pages, Coding coding, u32 head) : pages(pages), coding(coding), head(head) {}
+    DEVICE KeyProducer(const Pages& pages, Coding coding, u32 head, u32 first_strip = 0)
+        : pages(pages), coding(coding), head(head), first_strip(first_strip) {}
+
+    DEVICE u32 strip_of(u32 turn) const { return first_strip + PRODUCERS * turn + producer(); }
 
     static DEVICE bool has_turn(u32 turn) {
         const u32 strips = CONSTANT(key_strips);
@@ -51,26 +54,28 @@ struct KeyProducer {
     DEVICE void fetch(const u8* page, u32 first_row) {
         UNROLL for (u32 turn = 0; turn < MAX_KEY_STRIPS / PRODUCERS; turn++) {
             if (coding.family == DENSE || !has_turn(turn)) continue;
-            const u32 column = pages.window_start(head) + STRIP * (PRODUCERS * turn + producer());
+            const u32 column = pages.window_start(head) + STRIP * strip_of(turn);
             scales[turn].fetch(pages, coding, page, head, column, first_row + lane(), WARP);
             UNROLL for (u32 n = 0; n < 2; n++) codes[turn][n].fetch<KEYS>(page, coding.bits,
                                                                           first_row + WARP * n + lane(), column);
         }
     }
 
-    // The panel has `WIDTH` positions, of which `panel` points to the tile's first.
-    template <int WIDTH = TILE> DEVICE void expand(const u8* page, u32 first_row, const u16* mean, u8* panel) const {
+    // Panels have `WIDTH` positions. `runs` point to where the tile's two runs start in their first plane.
+    template <int WIDTH>
+    DEVICE void expand(const u8* page, u32 first_row, const u16* mean, u8* const (&runs)[2]) const {
         UNROLL for (u32 turn = 0; turn < MAX_KEY_STRIPS / PRODUCERS; turn++) {
             if (!has_turn(turn)) continue;
-            const u32 strip = PRODUCERS * turn + producer();
-            u8* planes = panel + 4 * strip * PLANE_BYTES<WIDTH>;
+            const u32 strip = strip_of(turn);
+            const auto place = [&](u32 run, u32 row, u32 octet) {
+                return runs[run] + (4 * strip + octet) * PLANE_BYTES<WIDTH> + 16 * paired_order(row);
+            };
             uint4 octets[8];
             if (coding.family == DENSE) {
                 const DenseRows rows = {page, pages.stride, coding};
                 UNROLL for (u32 n = 0; n < 8; n++) octets[n] =
                     rows.key_octet(u64(first_row + lane() % 8) + 8 * n, STRIP * strip + 8 * (lane() / 8));
-                UNROLL for (u32 n = 0; n < 8; n++)
-                    store(planes + lane() / 8 * PLANE_BYTES<WIDTH> + 16 * paired_order(8 * n + lane() % 8), octets[n]);
+                UNROLL for (u32 n = 0; n < 8; n++) store(place(n / 4, n % 4 * 8 + lane() % 8, lane() / 8), octets[n]);
                 continue;
             }
             const u32 both = scales[turn].pair(pages, coding);
@@ -82,8 +87,29 @@ struct KeyProducer {
                         codes[turn][n].octet<KEYS>(coding.bits, octet, {scale, scale, scale, scale}, means);
                 }
             }
-            UNROLL for (u32 i = 0; i < 8; i++)
-                store(planes + i / 2 * PLANE_BYTES<WIDTH> + 16 * paired_order(WARP * (i % 2) + lane()), octets[i]);
+            UNROLL for (u32 i = 0; i < 8; i++) store(place(i % 2, lane(), i / 2), octets[i]);
+        }
+    }
+
+    // The same for a sealed page's bare levels, which are signed bytes. A word has a pair of each of two octets.
+    template <int WIDTH> DEVICE void expand_to_bytes(u8* const (&runs)[2]) const {
+        // Added to this f16, a level becomes its lower byte.
+        constexpr u32 F16_1280S = 0x65006500;
+        const u32 peaks = small_f16_pair(pages.codec.peak, pages.codec.peak);
+        UNROLL for (u32 turn = 0; turn < MAX_KEY_STRIPS / PRODUCERS; turn++) {
+            if (!has_turn(turn)) continue;
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                const u32 run = i % 2, plane = i / 2;
+                u32 pairs[2][4], words[4];
+                UNROLL for (u32 n = 0; n < 2; n++) {
+                    unpack(codes[turn][run].octet<KEYS>(coding.bits, 2 * plane + n, {peaks, peaks, peaks, peaks},
+                                                        {F16_1280S, F16_1280S, F16_1280S, F16_1280S}),
+                           pairs[n]);
+                }
+                UNROLL for (u32 n = 0; n < 4; n++) words[n] = permute_bytes(pairs[0][n], pairs[1][n], 0x6420);
+                store(runs[run] + (2 * strip_of(turn) + plane) * PLANE_BYTES<WIDTH> + 16 * paired_order(lane()),
+                      pack(words));
+            }
         }
     }
 };
@@ -111,18 +137,18 @@ template <int WIDTH> struct ValueProducer {
                                                                           column + lane());
     }
 
-    // `scale_pairs` is 32 words of the warp's own.
-    DEVICE void expand(const u8* page, u32 first_row, const u16* mean, u32* scale_pairs, u8* panel) const {
+    // `scale_pairs` is 32 words of the warp's own. `runs` point to the first plane of each of the tile's two runs.
+    DEVICE void expand(const u8* page, u32 first_row, const u16* mean, u32* scale_pairs, u8* const (&runs)[2]) const {
         if (!has_strip()) return;
-        u8* planes = panel + 16 * STRIP * producer();
+        const auto place = [&](u32 run, u32 octet, u32 column) {
+            return runs[run] + octet * PLANE_BYTES<WIDTH> + 16 * (STRIP * producer() + column);
+        };
         uint4 octets[2][4];
         if (coding.family == DENSE) {
             const DenseRows rows = {page, pages.stride, coding};
             UNROLL for (u32 run = 0; run < 2; run++)
                 rows.value_octets(first_row + RUN * run + 8 * in_quad(), STRIP * strip + 4 * quad(), octets[run]);
-            UNROLL for (u32 i = 0; i < 8; i++)
-                store(planes + (i / 4 * 4 + in_quad()) * PLANE_BYTES<WIDTH> + 16 * (4 * quad() + i % 4),
-                      octets[i / 4][i % 4]);
+            UNROLL for (u32 i = 0; i < 8; i++) store(place(i / 4, in_quad(), 4 * quad() + i % 4), octets[i / 4][i % 4]);
             return;
         }
         __syncwarp();
@@ -133,6 +159,6 @@ template <int WIDTH> struct ValueProducer {
             octets[i / 4][i % 4] = codes[i / 4].template octet<VALUES>(
                 coding.bits, i % 4, load<uint4>(scale_pairs + 4 * i), {own_mean, own_mean, own_mean, own_mean});
         }
-        UNROLL for (u32 i = 0; i < 8; i++) store(planes + i * PLANE_BYTES<WIDTH> + 16 * lane(), octets[i / 4][i % 4]);
+        UNROLL for (u32 i = 0; i < 8; i++) store(place(i / 4, i % 4, lane()), octets[i / 4][i % 4]);
     }
 };

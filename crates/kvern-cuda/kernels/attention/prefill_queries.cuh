@@ -48,13 +48,14 @@ struct Softmax {
     float totals[2] = {};  // the lane's share
     float kept[2];         // the factors that `scale` applies
 
-    // Turns scores into weights, and says whether the sums so far have to be scaled.
-    template <int POSITIONS> DEVICE bool weigh(Sums<POSITIONS>& scores) {
+    // Turns scores into weights, and says whether the sums so far have to be scaled. Each half's scores may come
+    // in a positive unit of their own.
+    template <int POSITIONS> DEVICE bool weigh(Sums<POSITIONS>& scores, const float (&units)[2] = {1.0f, 1.0f}) {
         float raised[2];
         UNROLL for (u32 half = 0; half < 2; half++) {
             float own[2] = {own_sum(scores, 0, half), own_sum(scores, 1, half)};
             UNROLL for (u32 i = 2; i < POSITIONS / 4; i++) own[i % 2] = fmaxf(own[i % 2], own_sum(scores, i, half));
-            raised[half] = fmaxf(own[0], own[1]);
+            raised[half] = fmaxf(own[0], own[1]) * units[half];
         }
         // Weights may pass 1 by a little, which f16 has room for, so the sums are seldom scaled.
         constexpr float SLACK = 4.0f;
@@ -69,7 +70,7 @@ struct Softmax {
         }
         UNROLL for (u32 pair = 0; pair < POSITIONS / 4; pair++) {
             float* two = scores.values + 2 * pair;
-            two[0] = fast_exp2(two[0] - highest[pair % 2]), two[1] = fast_exp2(two[1] - highest[pair % 2]);
+            UNROLL for (u32 i = 0; i < 2; i++) two[i] = fast_exp2(fmaf(two[i], units[pair % 2], -highest[pair % 2]));
             totals[pair % 2] += two[0] + two[1];
         }
         return has_risen;

@@ -4,8 +4,6 @@
 
 // The neighbouring warps that prepare them together.
 constexpr u32 PRODUCERS = 4;
-// The sealed pages whose means are rotated at a time.
-constexpr u32 MEAN_PAGES = 8;
 // A scale and a mean are each held to this, so that their sum is finite.
 constexpr float HALF_F16_MAX = 32752.0f;
 

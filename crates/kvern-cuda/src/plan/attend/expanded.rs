@@ -1,7 +1,7 @@
 //! Attention for many tokens of one sequence, whose pages are expanded once for all of them.
 
 use bytemuck::{Pod, Zeroable};
-use kvern_formats::{PAGE_TOKENS, STRIP_COLUMNS};
+use kvern_formats::{PAGE_TOKENS, STRIP_COLUMNS, Side};
 use kvern_ops::{Attend, Program};
 
 use super::Heads;
@@ -18,6 +18,10 @@ const ROUND_BYTES: usize = 512 << 10;
 /// The warps of `expand.cu`, and those that share 64 queries in `expanded.cu`.
 const GROUP_WARPS: usize = 4;
 const GROUP_QUERIES: usize = 64;
+/// The most columns of a head that such a group takes.
+const SHARE_COLUMNS: usize = 256;
+/// Against keys of more bits, rounding the queries to bytes would add much to the codes' own error.
+const MOST_BYTE_KEY_BITS: usize = 4;
 /// What a block's start and end cost, in the time of one page. Merging a split costs about one.
 const BLOCK_COST: usize = 4;
 /// A block expands only one page, so a larger level table would take longer to fill than it saves.
@@ -46,6 +50,9 @@ pub(super) struct Rounds {
     columns: usize,
     /// Of the warps that multiply.
     groups: usize,
+    /// The groups that divide the same queries' columns.
+    shares: usize,
+    has_byte_keys: bool,
     shared_bytes: usize,
     /// The panels of one page, in all heads.
     page_bytes: usize,
@@ -66,17 +73,23 @@ impl Rounds {
         let (modules, ring_bytes) = match (columns, heads.traits.is_hopper) {
             (128, true) => (["expand_128", "expanded_128"], 6 * ((32 << 10) + 16)),
             (256, true) => (["expand_256", "expanded_256"], 5 * ((32 << 10) + 16)),
+            (512, true) => (["expand_512", "expanded_512"], 4 * ((32 << 10) + 16)),
             (128, false) => (["expand_128", "expanded_128"], 4 * (16 << 10)),
             (256, false) => (["expand_256", "expanded_256"], 2 * (32 << 10)),
             _ => return None,
         };
-        let group_bytes = 2 * GROUP_QUERIES * columns;
+        let shares = columns.div_ceil(SHARE_COLUMNS);
+        // Queries in f16, and the widest also as bytes.
+        let group_bytes = (2 + usize::from(shares > 1)) * GROUP_QUERIES * columns / shares;
         let groups = ((heads.traits.shared_bytes - ring_bytes) / group_bytes).min(2);
         let page_bytes = 2 * 2 * PAGE_TOKENS * columns * heads.layout.kv_heads();
+        let keys = heads.layout.page(Side::Key).ty();
         Some(Self {
             modules,
             columns,
             groups,
+            shares,
+            has_byte_keys: keys.is_sealed() && keys.bits() <= MOST_BYTE_KEY_BITS,
             shared_bytes: ring_bytes + groups * group_bytes,
             page_bytes,
             round_pages: (ROUND_BYTES * heads.traits.multiprocessors).div_ceil(page_bytes),
@@ -90,7 +103,7 @@ impl Rounds {
 
     /// Of a KV head, in one block.
     pub fn queries(&self) -> usize {
-        GROUP_QUERIES * self.groups
+        GROUP_QUERIES * self.groups / self.shares
     }
 
     /// The splits, up to `most`, with which so many blocks for each end soonest.
@@ -132,6 +145,7 @@ impl Step<'_> {
             .cache_kernel(rounds.modules[0], GROUP_WARPS, &op.attention)
             .with_blocks(6)
             .with("has_whole_panels", true)
+            .with("has_byte_keys", rounds.has_byte_keys)
             .with("table_copies", TABLE_COPIES);
         // The level table, the scales, and the means: in f16 for both sides, and in f32 for one.
         let expand_bytes = 256 * 2 * 4 * TABLE_COPIES
@@ -140,7 +154,8 @@ impl Step<'_> {
         let warps = GROUP_WARPS * (rounds.groups + usize::from(self.traits.is_hopper));
         let attend = self
             .cache_kernel(rounds.modules[1], warps, &op.attention)
-            .with("groups", rounds.groups);
+            .with("groups", rounds.groups)
+            .with("has_byte_keys", rounds.has_byte_keys);
 
         for first_page in (0..depth).step_by(round_pages) {
             let expanded = Expanded {
@@ -151,7 +166,8 @@ impl Step<'_> {
             };
             let pages = round_pages + if first_page == 0 { segments } else { 0 };
             let parameters = Expand { expanded, segment_count: segments as u32, padding: 0 };
-            self.push(expand.clone().launch([pages, grid[1], 2], expand_bytes, parameters));
+            let expand_grid = [pages, grid[1], 2 * rounds.shares];
+            self.push(expand.clone().launch(expand_grid, expand_bytes, parameters));
             self.push(attend.clone().launch(grid, rounds.shared_bytes, expanded));
         }
     }

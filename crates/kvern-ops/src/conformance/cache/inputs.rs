@@ -72,6 +72,10 @@ impl Scenario {
                 .map(|(noise, mean)| noise + mean)
                 .collect::<Vec<_>>()
         });
+        if self.data == Data::Drifting {
+            let drift = random.normal(self.kv_heads * self.head_size, 0.5);
+            inputs[1].iter_mut().zip(drift.iter().cycle()).for_each(|(key, drift)| *key += drift);
+        }
         if self.data == Data::Peaked {
             // Token 9 scores 5.6 above the others, whose weights are then under half a byte's step.
             let [queries, keys, values] = &mut inputs;

@@ -36,6 +36,8 @@ enum Data {
     Normal,
     /// Every key has the same vector of length 600 added, as a key bias does.
     Offset,
+    /// Each step's keys have a vector of their own added, so that the pages' means differ.
+    Drifting,
     /// One key draws most of the weight, and the rest falls evenly on values that are alike.
     Peaked,
     /// Some rows are zero, huge or not finite. The output must only be finite, apart from that of
@@ -193,6 +195,18 @@ pub fn cases() -> Vec<Case> {
     // On a small card, its pages take several rounds.
     let steps = &[[384, 0], [384, 0], [256, 0]];
     add(false, Scenario { heads: 4, kv_heads: 2, head_size: 256, steps, ..prompt });
+    // Keys that are multiplied as bytes, over more pages than have their means scored at once.
+    let steps = &[[384, 0], [384, 0], [384, 0], [384, 0], [150, 0]];
+    for (ty, head_size) in [(Kv4, 128), (Kv3, 256), (Kv4, 512)] {
+        add(false, Scenario { types: [ty; 2], head_size, steps, data: Data::Drifting, ..prompt });
+    }
+    add(false, Scenario { types: [CacheType::Kv2, F16], ..prompt });
+    // The widest heads, whose columns two groups of warps share.
+    let wide = Scenario { head_size: 512, has_learned_logits: true, ..prompt };
+    for types in [[Kv4; 2], [F16; 2], [Kv6, Q8_0], [Tbq4K; 2]] {
+        add(false, Scenario { types, ..wide });
+    }
+    add(false, Scenario { data: Data::Extreme, ..wide });
     for types in [[Kv6, Kv4], [Kv4, Kv3], [Kv4, F16], [Q8_0, Q4_0]] {
         add(false, Scenario { types, ..SHORT });
     }
