@@ -25,7 +25,7 @@ KERNELS = CRATE / "kernels"
 TARGETS = ["80", "90a"]
 # The kernels that are compiled more than once, with the macro that differs.
 VARIANTS = {
-    "decode": ("SETS", [1, 2]),
+    "decode": ("SETS", [1, 2, 3]),
     "delta": ("SIZE", [64, 128]),
     "delta_chunks": ("SIZE", [64, 128]),
     "expand": ("COLUMNS", [128, 256, 512]),

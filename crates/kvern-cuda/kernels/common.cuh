@@ -36,6 +36,11 @@ DEVICE u32 warps() { return blockDim.x / WARP; }
 DEVICE u32 quad() { return lane() / 4; }
 DEVICE u32 in_quad() { return lane() % 4; }
 
+// Whether `first + lane() < count`, in a form that the compiler can settle for a whole warp.
+DEVICE bool is_among(u32 first, u32 count) {
+    return first + WARP <= count || (first < count && first + lane() < count);
+}
+
 DEVICE u32 divide_up(u32 count, u32 size) { return (count + size - 1) / size; }
 DEVICE float clamp(float value, float bound) { return fminf(fmaxf(value, -bound), bound); }
 

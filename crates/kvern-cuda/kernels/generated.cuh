@@ -13,6 +13,7 @@ constexpr u32 TILE_COLUMNS = 256;
 constexpr u32 MAX_TARGETS = 4;
 constexpr u32 RING_DEPTH = 2;
 constexpr u32 MAX_EXPERTS = 1024;
+constexpr u32 FEW_TOKENS = 16;
 constexpr u32 MAX_SEALED_LAYERS = 32;
 constexpr u32 MAX_TOP_K = 128;
 constexpr u32 MAX_TAPS = 8;

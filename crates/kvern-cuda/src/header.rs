@@ -76,6 +76,7 @@ mod tests {
             ("MAX_TARGETS", MAX_TARGETS),
             ("RING_DEPTH", RING_DEPTH),
             ("MAX_EXPERTS", Mixture::MAX_EXPERTS),
+            ("FEW_TOKENS", kvern_ops::Batch::FEW_TOKENS),
             ("MAX_SEALED_LAYERS", MAX_SEALED_LAYERS),
             ("MAX_TOP_K", kvern_ops::TopK::MAX_COUNT),
             ("MAX_TAPS", kvern_ops::Convolve::MAX_TAPS),

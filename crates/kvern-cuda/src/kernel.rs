@@ -29,9 +29,10 @@ macro_rules! modules {
 modules! {
     "repack", "embed", "matvec", "round_tiles", "matvec_few_1", "matvec_few_2",
     "panels", "matmul_16", "matmul_64", "matmul_128",
-    "logits", "hand_over", "experts_up", "experts_down", "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
+    "logits", "hand_over", "experts_up", "experts_down", "experts_up_few", "round_hidden", "experts_down_few",
+    "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments_32", "moments_128", "factor", "seal_0", "seal_1", "convert",
-    "decode_1", "decode_2", "align", "prefill_64", "prefill_128", "wide", "sparse", "merge",
+    "decode_1", "decode_2", "decode_3", "align", "prefill_64", "prefill_128", "wide", "sparse", "merge",
     "expand_128", "expand_256", "expand_512", "expanded_128", "expanded_256", "expanded_512",
     "store_keys", "score_blocks", "list_blocks",
     "select_rows", "normalize", "elementwise", "rotate", "streams", "top_k",

@@ -6,11 +6,14 @@
 use std::io::Write;
 
 use kvern_cuda::CudaBackend;
-use kvern_formats::{CacheLayout, CacheType, Matrix, Rope, RopePairing, WeightType};
+use kvern_formats::{
+    CacheLayout, CacheType, Matrix, MatrixStack, Mixture, Norm, Rope, RopePairing, Router,
+    SharedExpert, WeightType,
+};
 use kvern_ops::conformance::{Case, assert_all_pass, cases, offload_cases, vector_cases};
 use kvern_ops::{
-    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Limits, Program,
-    Project, Region, Result, Rows, Span,
+    Append, Attend, Attention, Backend, Batch, BufferId, CacheId, Capacity, Error, Experts, Limits,
+    Program, Project, Region, Result, Rows, Span,
 };
 
 fn cards() -> Vec<CudaBackend> {
@@ -28,7 +31,7 @@ fn cards() -> Vec<CudaBackend> {
 /// Every case for a real card. An emulated one is slow, so it takes the essential cases and a few
 /// at which these kernels change their method, unless `KVERN_ALL_CASES` is set.
 fn affordable_cases() -> impl Iterator<Item = Case> {
-    const ALSO: [&str; 9] = [
+    const ALSO: [&str; 12] = [
         "k=kv4,v=kv4,heads=4,kv_heads=2,head_size=256,depth=1024,",
         "k=kv6,v=kv6,heads=2,kv_heads=1,head_size=512,",
         "k=kv4,v=kv4,heads=2,kv_heads=1,head_size=512,",
@@ -37,6 +40,9 @@ fn affordable_cases() -> impl Iterator<Item = Case> {
         "k=f16,v=f16,heads=8,kv_heads=2,head_size=128,",
         "k=q8_0,v=q8_0,heads=4,kv_heads=2,head_size=256,",
         "k=tbq4_0,v=tbq4_0,heads=2,kv_heads=2,head_size=96,",
+        "k=kv4,v=kv4,heads=4,kv_heads=1,head_size=128,depth=1686,",
+        "k=kv4,v=kv4,heads=4,kv_heads=1,head_size=512,depth=406,run=Both,data=Normal",
+        "type=Q8_0,tokens=16,experts=9,",
         "type=BF16,",
     ];
     let is_set = |name| std::env::var_os(name).is_some();
@@ -103,6 +109,56 @@ fn a_replayed_step_reads_new_inputs() -> Result<()> {
             executor.read(output, &mut sum)?;
             assert_eq!(f32::from_le_bytes(sum), 8.0 * value);
         }
+    }
+    Ok(())
+}
+
+/// Q4_K weights of about 0.03: random bytes, in which no f16 is large.
+fn random_q4_k(rows: usize, cols: usize, random: &mut fastrand::Rng) -> Result<Matrix> {
+    let bytes = rows * WeightType::Q4K.row_bytes(cols).expect("it has whole blocks");
+    let pairs = (0..bytes / 2).flat_map(|_| [random.u8(..), random.u8(4..12)]);
+    Ok(Matrix::new(WeightType::Q4K, rows, cols, Vec::from_iter(pairs).into())?)
+}
+
+/// A lone token's experts have other kernels than those of several, and here each row has several tiles.
+#[test]
+fn company_changes_no_bit_of_a_mixture() -> Result<()> {
+    const WIDTH: usize = 768;
+    const HIDDEN: usize = 512;
+    const EXPERTS: usize = 5;
+    let mut random = fastrand::Rng::with_seed(0);
+    let shapes = [[HIDDEN, WIDTH], [HIDDEN, WIDTH], [WIDTH, HIDDEN]];
+    let [gate, up, down] = shapes.map(|[rows, cols]| -> Result<_> {
+        let experts = (0..EXPERTS).map(|_| random_q4_k(rows, cols, &mut random));
+        let stack = MatrixStack::new(experts.collect::<Result<Vec<_>>>()?)?;
+        Ok(stack.with_bias((0..EXPERTS * rows).map(|_| random.f32()).collect())?)
+    });
+    let mut floats =
+        |count: usize| Vec::from_iter((0..count).flat_map(|_| (random.f32() - 0.5).to_le_bytes()));
+    let router = Matrix::new(WeightType::F32, EXPERTS, WIDTH, floats(EXPERTS * WIDTH).into())?;
+    let inputs = floats(9 * WIDTH);
+    let mut mixture = Mixture::new(Router::new(router, 2), [gate?, up?, down?]);
+    let [gate, up, down] = shapes.map(|[rows, cols]| random_q4_k(rows, cols, &mut random));
+    mixture.shared = Some(SharedExpert::new([gate?, up?, down?]));
+    let mut program = Program::new(Limits::new(9, 1));
+    let stream = program.add_buffer(Rows::Tokens, WIDTH)?;
+    program.push(Experts::new(stream, Norm::new(vec![1.0; WIDTH], 1e-6), mixture))?;
+
+    for card in cards() {
+        let mut executor = card.load(&program)?;
+        let mut in_steps_of = |tokens: usize| -> Result<Vec<u8>> {
+            let (mut rows, mut batch) = (inputs.clone(), Batch::default());
+            batch.push(Span::new(&vec![0; tokens], 0, 0, &[0]))?;
+            for step in rows.chunks_mut(4 * WIDTH * tokens) {
+                executor.write(stream, step)?;
+                executor.run(&batch, 0..1)?;
+                executor.read(stream, step)?;
+            }
+            Ok(rows)
+        };
+        let alone = in_steps_of(1)?;
+        assert!(alone != inputs);
+        assert!(in_steps_of(3)? == alone && in_steps_of(9)? == alone);
     }
     Ok(())
 }

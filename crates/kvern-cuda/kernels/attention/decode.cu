@@ -125,8 +125,10 @@ DEVICE void attend(const Decode& p, const Segment& segment, u32 listed, u32 kv_h
         if (set * QUERIES >= pass.count) break;
         const u32 in_set = min(QUERIES, pass.count - set * QUERIES);
         __syncthreads();
-        if (set == 0) hand_in(attention, 0, shared, team, part, first_strip, in_set);
-        else hand_in(attention, SETS - 1, shared, team, part, first_strip, in_set);
+        // An index that the compiler does not know would move the sums to memory.
+        UNROLL for (u32 known = 0; known < SETS; known++) {
+            if (set == known) hand_in(attention, known, shared, team, part, first_strip, in_set);
+        }
         __syncthreads();
         ROLLED for (u32 own = own_warp; own < in_set; own += warps()) {
             __syncwarp();
@@ -154,7 +156,7 @@ KERNEL(decode, Decode) {
         const Pass pass = {cache, segment.position, first, min(SETS * QUERIES, end - first)};
         attend(p, segment, listed, kv_head, pass, first == start);
         first += DIVIDED(gridDim.y, kv_heads) * SETS * QUERIES;
-        if (SETS == 1 || first >= end) return;
+        if (SETS != 2 || first >= end) return;
         __syncthreads();
     }
 }

@@ -86,15 +86,11 @@ struct Attention {
         if (!IS_FIRST) turns.wait();
         scorer.start(keys);
         if (!IS_FIRST) start_values(weights, ring.take(number + 1)), turns.pass();
-        scorer.template finish<IS_FIRST ? 0 : 1>(keys);
+        scorer.template finish<IS_FIRST ? 0 : 1>();
         ring.give_back(number);
         if (Scorer::TAKES_OWN_PAGE && index >= paged_count) mask(scorer.scores, POSITIONS * (index - paged_count));
-        const bool has_risen = softmax.weigh(scorer.scores, scorer.units);
         if (!IS_FIRST) end_values(), ring.give_back(number + 1);
-        if (has_risen) {
-            UNROLL for (u32 part = 0; part < SHARE_PARTS; part++) softmax.scale(sums[part]);
-        }
-        weights.round(scorer.scores);
+        softmax.weigh(IS_FIRST, scorer.scores, scorer.units, weights, sums, SHARE_PARTS);
     }
 
     DEVICE void run(const Ring& ring, u8* query_panel, Turns turns) {

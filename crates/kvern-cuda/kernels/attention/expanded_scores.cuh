@@ -21,7 +21,7 @@ struct F16Scorer {
         scores.end();
     }
 
-    template <int PENDING> DEVICE void finish(const u8*) { scores.wait<PENDING>(), scores.pin_values(); }
+    template <int PENDING> DEVICE void finish() { scores.wait<PENDING>(), scores.pin_values(); }
 };
 
 // The warp's queries, each rounded to bytes under a scale of its own, as the CPU does. That error is small beside the
@@ -114,37 +114,27 @@ struct ByteScorer {
     u32 zero;
     const float (&units)[2] = queries.units;
     float mean_scores[2];
+    float scales[POSITIONS / 4];  // of the lane's positions
     Sums<POSITIONS, u32> products;
     Sums<POSITIONS> scores;
 
+    // Loads from shared memory would wait behind the warp's products, so they all come first.
     DEVICE void prepare(const OwnTiles& tiles, u32 index, const u8* keys) {
         if (tiles.brings_means(index)) queries.score_means(keys + ByteKeys::MEANS);
         UNROLL for (u32 half = 0; half < 2; half++) mean_scores[half] =
             queries.mean_score(half, tiles.page_index(index));
+        const float4* own = (const float4*)(keys + ByteKeys::SCALES) + in_quad();
+        UNROLL for (u32 i = 0; i < POSITIONS / 4; i += 4) unpack(own[i], scales + i);
         UNROLL for (u32 step = 0; HOLDS_BYTES && step < ByteQueries::STEPS; step++)
             keep_operand(queries.steps[step], zero);
+        __syncwarp();
     }
 
-    DEVICE void start(const u8* keys) {
-        queries.multiply(keys + ByteKeys::LEVELS, products);
-        // Before Hopper, taking the next panel gives up this one.
-        if (!HOPPER) scale(keys);
-    }
+    DEVICE void start(const u8* keys) { queries.multiply(keys + ByteKeys::LEVELS, products); }
 
-    template <int PENDING> DEVICE void finish(const u8* keys) {
+    template <int PENDING> DEVICE void finish() {
         products.wait<PENDING>(), products.pin_values();
-        if (HOPPER) scale(keys), __syncwarp();
-    }
-
-    DEVICE void scale(const u8* keys) {
-        const float4* own = (const float4*)(keys + ByteKeys::SCALES) + in_quad();
-        UNROLL for (u32 sixteen = 0; sixteen < POSITIONS / 16; sixteen++) {
-            float scales[4];
-            unpack(own[4 * sixteen], scales);
-            UNROLL for (u32 i = 0; i < 8; i++) {
-                const float product = int(products.values[8 * sixteen + i]);
-                scores.values[8 * sixteen + i] = fmaf(product, scales[i / 4 * 2 + i % 2], mean_scores[i / 2 % 2]);
-            }
-        }
+        UNROLL for (u32 i = 0; i < POSITIONS / 2; i++) scores.values[i] =
+            fmaf(int(products.values[i]), scales[i / 4 * 2 + i % 2], mean_scores[i / 2 % 2]);
     }
 };

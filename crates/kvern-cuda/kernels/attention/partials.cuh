@@ -31,8 +31,7 @@ struct QueryRow {
             if (i - offset >= size) window[i] = 0.0f;
         }
         UNROLL for (u32 first = 0; first < MAX_HEAD_SIZE; first += WARP) {
-            if (first + WARP <= size || (first < size && first + lane() < size))
-                window[offset + first + lane()] = values[first / WARP];
+            if (is_among(first, size)) window[offset + first + lane()] = values[first / WARP];
         }
     }
 };

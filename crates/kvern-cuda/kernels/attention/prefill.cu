@@ -166,9 +166,8 @@ DEVICE void consume(const SegmentQueries& queries, const Tiles<TILE>& tiles, u32
                             min(end, position + 1) - start);
             }
         }
-        if (softmax.weigh(scores)) softmax.scale(sums);
         Weights<TILE> weights;
-        weights.round(scores);
+        softmax.weigh(index == 0, scores, {1.0f, 1.0f}, weights, &sums, 1);
 
         sums.begin(weights.steps);
         weights.add_values(ring.values(), sums);

@@ -43,57 +43,15 @@ template <int POSITIONS> DEVICE void mask_scores(Sums<POSITIONS>& scores, u32 ha
     }
 }
 
-struct Softmax {
-    float highest[2] = {LOWEST_SCORE, LOWEST_SCORE};
-    float totals[2] = {};  // the lane's share
-    float kept[2];         // the factors that `scale` applies
-
-    // Turns scores into weights, and says whether the sums so far have to be scaled. Each half's scores may come
-    // in a positive unit of their own.
-    template <int POSITIONS> DEVICE bool weigh(Sums<POSITIONS>& scores, const float (&units)[2] = {1.0f, 1.0f}) {
-        float raised[2];
-        UNROLL for (u32 half = 0; half < 2; half++) {
-            float own[2] = {own_sum(scores, 0, half), own_sum(scores, 1, half)};
-            UNROLL for (u32 i = 2; i < POSITIONS / 4; i++) own[i % 2] = fmaxf(own[i % 2], own_sum(scores, i, half));
-            raised[half] = fmaxf(own[0], own[1]) * units[half];
-        }
-        // Weights may pass 1 by a little, which f16 has room for, so the sums are seldom scaled.
-        constexpr float SLACK = 4.0f;
-        const bool has_risen = __any_sync(ALL_LANES, raised[0] > highest[0] + SLACK || raised[1] > highest[1] + SLACK);
-        kept[0] = kept[1] = 1.0f;
-        if (has_risen) {
-            UNROLL for (u32 half = 0; half < 2; half++) {
-                const float now = fmaxf(highest[half], warp_max<1, 4>(raised[half]));
-                kept[half] = fast_exp2(highest[half] - now);
-                highest[half] = now, totals[half] *= kept[half];
-            }
-        }
-        UNROLL for (u32 pair = 0; pair < POSITIONS / 4; pair++) {
-            float* two = scores.values + 2 * pair;
-            UNROLL for (u32 i = 0; i < 2; i++) two[i] = fast_exp2(fmaf(two[i], units[pair % 2], -highest[pair % 2]));
-            totals[pair % 2] += two[0] + two[1];
-        }
-        return has_risen;
-    }
-
-    template <int WIDTH> DEVICE void scale(Sums<WIDTH>& sums) const {
-        UNROLL for (u32 i = 0; i < WIDTH / 2; i++) own_sum(sums, i / 2, i % 2) *= kept[i % 2];
-    }
-};
-
 // A tile's weights, as A operands of the values' type.
 template <int POSITIONS> struct Weights {
     uint4 steps[POSITIONS / 16];
 
-    DEVICE void round(const Sums<POSITIONS>& weighed) {
-        UNROLL for (u32 step = 0; step < POSITIONS / 16; step++) {
-            u32 pairs[4];
-            UNROLL for (u32 i = 0; i < 4; i++) {
-                const float* two = weighed.values + 8 * step + 2 * i;
-                pairs[i] = CONSTANT(value_is_bfloat) ? bf16_pair(two[0], two[1]) : small_f16_pair(two[0], two[1]);
-            }
-            steps[step] = pack(pairs);
-        }
+    // `pair` counts the lane's pairs of scores, as they lie in `Sums`.
+    DEVICE void put(u32 pair, float first, float second) {
+        const u32 rounded = CONSTANT(value_is_bfloat) ? bf16_pair(first, second) : small_f16_pair(first, second);
+        uint4& step = steps[pair / 4];
+        (pair % 4 == 0 ? step.x : pair % 4 == 1 ? step.y : pair % 4 == 2 ? step.z : step.w) = rounded;
     }
 
     // Within a group of products: adds those with a panel of values.
@@ -101,6 +59,50 @@ template <int POSITIONS> struct Weights {
         UNROLL for (u32 step = 0; step < POSITIONS / 16; step++) {
             if (CONSTANT(value_is_bfloat)) sums.template multiply<true, true>(steps[step], panel, step);
             else sums.multiply(steps[step], panel, step);
+        }
+    }
+};
+
+// Weights are relative to a high score, which is replaced only when they would outgrow f16. So most tiles are spared
+// both the search for their highest score and a scaling of the sums.
+struct Softmax {
+    float highest[2] = {LOWEST_SCORE, LOWEST_SCORE};
+    float totals[2] = {};  // the lane's share
+
+    // Weighs a tile's scores, of which each half's may have a positive unit of its own. `sums` are the `parts` of
+    // the sums so far.
+    template <int POSITIONS, int WIDTH>
+    DEVICE void weigh(bool is_first, Sums<POSITIONS>& scores, const float (&units)[2], Weights<POSITIONS>& weights,
+                      Sums<WIDTH>* sums, u32 parts) {
+        constexpr float MOST_TOTAL = 4096.0f;
+        float own[2];
+        ROLLED for (bool raises = is_first;; raises = true) {
+            if (raises) raise(scores, units, sums, parts);
+            // An exponential takes eight cycles. No branch comes between these, so that the rest fills that time.
+            UNROLL for (u32 pair = 0; pair < POSITIONS / 4; pair++) {
+                const u32 half = pair % 2;
+                const auto weight = [&](u32 i) {
+                    return fast_exp2(fmaf(scores.values[2 * pair + i], units[half], -highest[half]));
+                };
+                const float first = weight(0), second = weight(1);
+                own[half] = pair < 2 ? first + second : own[half] + (first + second);
+                weights.put(pair, first, second);
+            }
+            if (raises || !__any_sync(ALL_LANES, own[0] > MOST_TOTAL || own[1] > MOST_TOTAL)) break;
+        }
+        totals[0] += own[0], totals[1] += own[1];
+    }
+
+    template <int POSITIONS, int WIDTH>
+    DEVICE void raise(Sums<POSITIONS>& scores, const float (&units)[2], Sums<WIDTH>* sums, u32 parts) {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            float peaks[2] = {own_sum(scores, 0, half), own_sum(scores, 1, half)};
+            UNROLL for (u32 i = 2; i < POSITIONS / 4; i++) peaks[i % 2] = fmaxf(peaks[i % 2], own_sum(scores, i, half));
+            const float now = fmaxf(highest[half], warp_max<1, 4>(fmaxf(peaks[0], peaks[1])) * units[half]);
+            const float kept = fast_exp2(highest[half] - now);
+            highest[half] = now, totals[half] *= kept;
+            UNROLL for (u32 i = 0; i < parts * WIDTH / 4; i++) own_sum(sums[i / (WIDTH / 4)], i % (WIDTH / 4), half) *=
+                kept;
         }
     }
 };

@@ -21,11 +21,6 @@ constexpr u32 QUERIES = 2;
 
 DEVICE bool takes_whole_token() { return gridDim.y == 1; }
 
-// Whether `first + lane() < count`, in a form that the compiler can settle for a whole warp.
-DEVICE bool is_among(u32 first, u32 count) {
-    return first + WARP <= count || (first < count && first + lane() < count);
-}
-
 // Encodes one token's row of all heads, in place in shared memory. A warp takes whole blocks and
 // whole Hadamard rotations. A dense one has been applied.
 DEVICE void store_blocks(const Pages& pages, u32 side, float* values, u8* page, u32 row) {

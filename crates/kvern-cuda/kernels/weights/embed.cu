@@ -35,13 +35,19 @@ KERNEL(embed, Embed) {
     UNROLL for (u32 step = 0; step < STEPS; step++) {
         u32 pairs[4];
         slab.levels(format, step, pairs);
-        UNROLL for (u32 n = 0; n < 8; n++) {
-            const u32 r = n / 2, second = n % 2, column = first_column + 4 * step + 2 * (r / 2) + second;
-            if (r % 2 != half || column >= p.cols) continue;
-            const float level = format.low_bits == 32    ? __uint_as_float(slab.low[8 * step + n])
+        const auto value = [&](u32 r, u32 second) {
+            const float level = format.low_bits == 32    ? __uint_as_float(slab.low[8 * step + 2 * r + second])
                                 : format.codes == BFLOAT ? from_bf16(slab.low[4 * step + r] >> 16 * second)
                                                          : from_f16(pairs[r] >> 16 * second);
-            p.output[u64(blockIdx.x) * p.cols + column] = (scale * level + minimum) * p.scale;
+            return (scale * level + minimum) * p.scale;
+        };
+        float values[4];
+        UNROLL for (u32 i = 0; i < 4; i++) values[i] = half ? value(i / 2 * 2 + 1, i % 2) : value(i / 2 * 2, i % 2);
+        const u32 column = first_column + 4 * step;
+        float* output = p.output + u64(blockIdx.x) * p.cols + column;
+        if (p.cols % 4 == 0 && column < p.cols) store(output, pack(values));
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (p.cols % 4 != 0 && column + i < p.cols) output[i] = values[i];
         }
     }
 }

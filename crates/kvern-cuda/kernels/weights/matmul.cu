@@ -29,8 +29,10 @@ DEVICE bool join_splits(const Matmul& p, Sums<TOKENS>& sums) {
 }
 
 KERNEL(matmul, Matmul) {
-    const Target& target = p.product.target_of(blockIdx.y);
-    const u32 row_tile = (blockIdx.y - target.first_block) * warps() + warp();
+    // A block's warps may take different matrices, but of one format.
+    const u32 first_worker = blockIdx.y * warps(), worker = first_worker + uniform_warp();
+    const Target& target = p.product.target_of(worker);
+    const u32 row_tile = worker - target.first_worker;
     const u32 column_tiles = divide_up(p.product.cols, TILE_COLUMNS);
     const u32 first = column_tiles * blockIdx.z / gridDim.z, end = column_tiles * (blockIdx.z + 1) / gridDim.z;
     // A warp beyond the last row tile must still take part, so it repeats that one.
@@ -47,7 +49,7 @@ KERNEL(matmul, Matmul) {
         multiply(format, grid, target.tiles + u64(first_tile) * format.tile_bytes, panels, end - first, sums,
                  fetch_scales);
     };
-    if (CONSTANT(has_second_format) && target.is_second_format)
+    if (CONSTANT(has_second_format) && p.product.target_of(first_worker).is_second_format)
         multiply_as(WEIGHT_FORMAT(second), p.product.grids.second);
     else multiply_as(WEIGHT_FORMAT(first), p.product.grids.first);
     start_next_kernel();

@@ -31,7 +31,17 @@ KERNEL(matvec, Matvec) {
     tiles.for_each([](u32) {}, [&](const WeightFormat& format, const u8* tile, u32 turn,
                                    u32 column_tile) { shared.add_tile(format, tile, turn, column_tile); });
     p.at_end.prefetch();
-    finish_rows(shared, rows.turns, cols, p.epsilon, [&](u32 turn, float upper, float lower) {
-        target.output.finish(target.values, rows.row_tile(turn), quad(), upper, lower);
-    });
+    const float scale = shared.norm_factor(cols, p.epsilon);
+    __syncthreads();
+    // Four threads share each pair of rows, `g` and `g + 8`, and add up their classes.
+    ROLLED for (u32 turn = warp(); turn < rows.turns; turn += block_warps()) {
+        float upper = 0.0f, lower = 0.0f;
+        UNROLL for (u32 first = 0; first < WARP; first += 4) {
+            const u32 source = first + in_quad();
+            if (first < classes() && source < classes())
+                upper += shared.sum(turn, source, quad()), lower += shared.sum(turn, source, 8 + quad());
+        }
+        upper = __fmul_rn(warp_sum<1, 4>(upper), scale), lower = __fmul_rn(warp_sum<1, 4>(lower), scale);
+        if (in_quad() == 0) target.output.finish(target.values, rows.row_tile(turn), quad(), upper, lower);
+    }
 }

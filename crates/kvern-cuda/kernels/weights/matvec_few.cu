@@ -24,7 +24,7 @@ struct Sums {
 
     static DEVICE float4* start() { return (float4*)(shared_memory() + CONSTANT(ring_bytes)); }
 
-    // Over the classes, in the order of `finish_rows`.
+    // Over the classes, in the order of `matvec.cu`.
     DEVICE void join(u32 turn, u32 pair, float (&joined)[4]) const {
         float parts[4][4] = {};
         UNROLL for (u32 source = 0; source < WARP; source++) {

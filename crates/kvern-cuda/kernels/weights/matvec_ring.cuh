@@ -4,14 +4,15 @@
 // another. Each warp copies its tiles ahead into a ring.
 //
 // A row's sum must not depend on the turn, since other steps have other grids. So column tiles fall
-// into *classes*, by their remainder over the warps. In any turn one warp adds up a class, in order.
+// into *classes*, by their remainder over the warps. In any turn one warp adds up a class, in order. In a
+// mixture each tile is a class, since the kernels for several tokens share tiles out in other ways.
 #pragma once
 #include <weights/product.cuh>
 
 DEVICE u32 column_tiles() { return CONSTANT(column_tiles); }
 DEVICE u32 block_warps() { return CONSTANT(warps); }
-DEVICE u32 classes() { return min(block_warps(), column_tiles()); }
-DEVICE u32 class_of(u32 column_tile) { return REMAINDER(column_tile, warps); }
+DEVICE u32 classes() { return CONSTANT(classes); }
+DEVICE u32 class_of(u32 column_tile) { return REMAINDER(column_tile, classes); }
 
 // A tile in memory, and which of the launch's two formats it has.
 struct Tile {
@@ -25,6 +26,12 @@ struct Tile {
                                                                : CONSTANT(first_tile_bytes);
     }
 };
+
+// Calls `use` with the format of a tile.
+template <class Use> DEVICE void with_format(bool is_second_format, Use use) {
+    if (CONSTANT(has_second_format) && is_second_format) use(WEIGHT_FORMAT(second));
+    else use(WEIGHT_FORMAT(first));
+}
 
 // A warp's tiles on their way from memory. Rings come first in shared memory, and their signals last.
 struct Ring {
@@ -92,8 +99,8 @@ template <class TileOf> struct OwnTiles {
             const u32 turn = DIVIDED(index, column_tiles), column_tile = index - turn * column_tiles();
             expect(column_tile);
             ring.wait(count);
-            if (is_second_format) use(WEIGHT_FORMAT(second), ring.place(count), turn, column_tile);
-            else use(WEIGHT_FORMAT(first), ring.place(count), turn, column_tile);
+            with_format(is_second_format,
+                        [&](const WeightFormat& format) { use(format, ring.place(count), turn, column_tile); });
             __syncwarp();
             start_copy(count + Ring::DEPTH);
         }
@@ -115,8 +122,8 @@ struct OwnRows {
 
     DEVICE explicit OwnRows(const Target& target)
         : start(target.tiles),
-          block(blockIdx.x - target.first_block),
-          blocks(target.blocks),
+          block(blockIdx.x - target.first_worker),
+          blocks(target.workers),
           turns(divide_up(target.row_tiles - block, blocks)),
           is_second_format(target.is_second_format) {}
 
@@ -139,6 +146,12 @@ struct NextWeights {
             prefetch_range(start + u64(warp() * gridDim.x + blockIdx.x) * pitch, piece_bytes);
     }
 };
+
+// Adds a row's products with all the column tiles to `sum`, in order. `products` is the first's.
+DEVICE float add_in_order(float sum, const float* products) {
+    UNROLL_8 for (u32 tile = 0; tile < column_tiles(); tile++) sum += products[TILE_ROWS * tile];
+    return sum;
+}
 
 // A warp finds the factor of any norm over `cols`, from each column tile's `squares_of`.
 template <class SquaresOf> DEVICE float norm_scale(u32 cols, float epsilon, SquaresOf squares_of) {

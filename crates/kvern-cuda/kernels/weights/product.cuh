@@ -56,7 +56,7 @@ struct Target {
     float* values;  // [tokens][rows]
     Output output;
     u32 row_tiles;
-    u32 first_block, blocks;
+    u32 first_worker, workers;  // that take it: a matvec's blocks, or a matmul's warps over all its row blocks
     u32 is_second_format;
 };
 
@@ -65,9 +65,9 @@ struct Product {
     Grids grids;
     u32 tokens, cols;
 
-    DEVICE const Target& target_of(u32 block) const {
+    DEVICE const Target& target_of(u32 worker) const {
         u32 index = 0;
-        UNROLL for (u32 next = 1; next < MAX_TARGETS; next++) index += block >= targets[next].first_block;
+        UNROLL for (u32 next = 1; next < MAX_TARGETS; next++) index += worker >= targets[next].first_worker;
         return targets[index];
     }
 };

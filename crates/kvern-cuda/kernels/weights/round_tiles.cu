@@ -17,11 +17,5 @@ KERNEL(round_tiles, Round) {
     if (CONSTANT(has_norm)) load_eight(p.norm, column, cols, weights);
     wait_for_inputs();
     load_eight(p.input + token * cols, column, cols, values);
-    const Rounded own(values, weights);
-
-    RoundedGroup& group = p.rounded[column_tile * divide_up(gridDim.y, 8) + token / 8];
-    const u32 reader = 4 * (token % 8) + in_quad();
-    group.pairs[quad()][reader] = own.pairs;
-    if (quad() % 2 == 0) group.slab_sums[reader][quad() / 2] = own.slab_sum;
-    if (lane() == 0) group.scales[token % 8] = own.scale, group.squares[token % 8] = own.squares;
+    p.rounded[column_tile * divide_up(gridDim.y, 8) + token / 8].put(token, Rounded(values, weights));
 }

@@ -40,4 +40,12 @@ struct RoundedGroup {
     uint4 pairs[2 * SLABS][WARP];
     float slab_sums[WARP][SLABS];
     float scales[8], squares[8];
+
+    // A warp stores one token's tile. `weight` is a factor on its products.
+    DEVICE void put(u32 token, const Rounded& own, float weight = 1.0f) {
+        const u32 reader = 4 * (token % 8) + in_quad();
+        pairs[quad()][reader] = own.pairs;
+        if (quad() % 2 == 0) slab_sums[reader][quad() / 2] = own.slab_sum;
+        if (lane() == 0) scales[token % 8] = weight * own.scale, squares[token % 8] = own.squares;
+    }
 };

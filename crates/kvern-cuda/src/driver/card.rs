@@ -34,6 +34,13 @@ impl Traits {
         is_hopper: false,
         overlaps_kernels: false,
     };
+
+    /// The shared memory of each of so many blocks on one multiprocessor.
+    pub fn shared_room(&self, sharing: usize) -> usize {
+        // The driver keeps this much for each block.
+        const RESERVED_BYTES: usize = 1024;
+        (self.shared_bytes + RESERVED_BYTES) / sharing - RESERVED_BYTES
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -96,14 +96,14 @@ pub fn cases() -> Vec<Case> {
             32 => [288, 96],
             block => [5 * block, block],
         };
-        for tokens in [1, 37] {
+        for tokens in [1, 7, 37] {
             add(matches!(ty, F16 | Q4K), Scenario { ty, tokens, width, hidden, ..BASE });
         }
     }
     let narrow = Scenario { ty: Q8_0, width: 160, hidden: 96, ..BASE };
     for tokens in [1, 3, 9, 150] {
         let is_essential = matches!(tokens, 1 | 150);
-        add(tokens != 9, Scenario { tokens, form: Form::FusedShared, ..narrow });
+        add(true, Scenario { tokens, form: Form::FusedShared, ..narrow });
         add(is_essential, Scenario { tokens, form: Form::Biased, ty: Q4_0, ..narrow });
         add(is_essential, Scenario { tokens, form: Form::Sigmoid, used: 3, ..narrow });
         add(is_essential, Scenario { tokens, form: Form::Mixed, ..BASE });
@@ -111,12 +111,15 @@ pub fn cases() -> Vec<Case> {
         add(is_essential, Scenario { tokens, form: Form::Biased, has_output: true, ..narrow });
         add(tokens == 1, Scenario { tokens, form: Form::Mixed, has_output: true, ..BASE });
     }
-    for tokens in [1, 4, 150] {
+    for tokens in [1, 4, 13, 150] {
         let plain = Scenario { tokens, ..narrow };
         add(tokens == 150, Scenario { data: Data::OneExpert, used: 1, ..plain });
         add(tokens == 1, Scenario { data: Data::Tied, experts: 70, used: 5, ..plain });
-        add(tokens > 1, Scenario { data: Data::NotFinite, ..plain });
-        add(tokens != 4, Scenario { data: Data::NotNormed, form: Form::FusedShared, ..plain });
+        add(matches!(tokens, 4 | 150), Scenario { data: Data::NotFinite, ..plain });
+        add(
+            matches!(tokens, 1 | 150),
+            Scenario { data: Data::NotNormed, form: Form::FusedShared, ..plain },
+        );
         add(false, Scenario { data: Data::NotFinite, form: Form::Sigmoid, ..plain });
     }
     add(true, Scenario { tokens: 5, data: Data::Empty, ..narrow });
@@ -131,7 +134,9 @@ pub fn cases() -> Vec<Case> {
     for has_output in [false, true] {
         add(false, Scenario { tokens: 1100, experts: 9, used: 4, has_output, ..small });
     }
-    for tokens in [1, 2, 40] {
+    // So many hidden values that those of a few tokens outgrow a GPU's shared memory.
+    add(false, Scenario { tokens: 16, experts: 9, used: 8, width: 32, hidden: 6656, ..narrow });
+    for tokens in [1, 2, 16, 40] {
         let real = Scenario { tokens, experts: 10, ..BASE };
         add(false, Scenario { used: 8, width: 2048, hidden: 512, form: Form::FusedShared, ..real });
         add(false, Scenario { ty: Q4_0, width: 2880, hidden: 1440, form: Form::Biased, ..real });
@@ -139,12 +144,12 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-/// The cases for a backend that can leave experts in RAM: a lone token, a few, enough to be sorted,
-/// and so many that the experts come to the device.
+/// The cases for a backend that can leave experts in RAM: a lone token, a few, enough to share
+/// experts and to be sorted, and so many that the experts come to the device.
 pub fn offload_cases() -> Vec<Case> {
     let narrow = Scenario { ty: WeightType::Q8_0, experts: 9, width: 160, hidden: 96, ..BASE };
     let mut scenarios = Vec::new();
-    for tokens in [1, 3, 20, 70] {
+    for tokens in [1, 3, 12, 20, 70] {
         let narrow = Scenario { tokens, resident: Some(4), ..narrow };
         scenarios.extend([
             Scenario { form: Form::FusedShared, ..narrow },

@@ -12,7 +12,7 @@ use crate::plan::pages::{Cache, has_dense_rotation};
 use crate::tables::Table;
 
 /// By the sets of queries in a pass.
-const MODULES: [&str; 2] = ["decode_1", "decode_2"];
+const MODULES: [&str; 3] = ["decode_1", "decode_2", "decode_3"];
 /// The positions in a tile.
 const TILE: usize = 32;
 /// The tiles of a token's own page, and that of the sinks.
@@ -139,7 +139,7 @@ impl Block {
         let sharing = 2;
         let parts = heads.value_parts();
         let teams = heads.most_decode_warps() / parts / sharing;
-        let room = heads.shared_room(sharing);
+        let room = heads.traits.shared_room(sharing);
         let mut blocks = heads.tables().take(2).map(|table| Self::new(heads, teams, parts, table));
         let block = blocks.find(|block| teams >= 2 && block.shared_bytes <= room)?;
         Some(Self { sharing, open_teams: 1, ..block })
@@ -240,12 +240,12 @@ impl Step<'_> {
         } else {
             block.lone_splits(heads, paged_tiles)
         };
-        let has_room_for_two_sets =
-            block.shared_bytes + heads.operand_bytes() <= self.traits.shared_bytes;
+        let fitting_sets =
+            1 + (self.traits.shared_bytes - block.shared_bytes) / heads.operand_bytes();
         let passes = Passes::choose(
             longest * heads.group,
             (multiprocessors / (splits * heads.layout.kv_heads() * segments)).max(1),
-            !is_crowded && longest > 1 && has_room_for_two_sets,
+            if is_crowded || longest == 1 { 1 } else { fitting_sets },
         );
 
         let [sums, totals, ..] = self.work(heads.work(self.program));

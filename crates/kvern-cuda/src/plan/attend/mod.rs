@@ -21,8 +21,6 @@ use crate::tables::most_long_segments;
 /// The most strips that fit a warp's registers.
 const HELD_STRIPS: usize = 8;
 const MOST_SPLITS: usize = 64;
-/// The shared memory that the driver keeps for each block.
-const RESERVED_BYTES: usize = 1024;
 /// Codes of more bits are their own levels, and need no table.
 const MOST_TABLE_BITS: usize = 4;
 
@@ -65,11 +63,6 @@ impl<'a> Heads<'a> {
 
     fn widest_window(&self) -> usize {
         STRIP_COLUMNS * self.key_strips.max(self.value_strips)
-    }
-
-    /// The shared memory of each of so many blocks on one multiprocessor.
-    fn shared_room(&self, sharing: usize) -> usize {
-        (self.traits.shared_bytes + RESERVED_BYTES) / sharing - RESERVED_BYTES
     }
 
     /// As `Pages::scale_count` in the kernels.

@@ -53,7 +53,8 @@ impl Block {
         let mut blocks = [2, 1]
             .into_iter()
             .flat_map(|sharing| heads.tables().map(move |table| block(sharing, table)));
-        let found = blocks.find(|block| block.shared_bytes <= heads.shared_room(block.sharing));
+        let found =
+            blocks.find(|block| block.shared_bytes <= heads.traits.shared_room(block.sharing));
         found.unwrap_or_else(|| block(1, heads.tables().last().expect("there is a table")))
     }
 }

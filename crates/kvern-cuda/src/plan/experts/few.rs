@@ -1,14 +1,17 @@
-//! The experts of a few tokens, in three kernels: the router's product, gate and up, and down. Each
-//! token has blocks of its own.
+//! The experts of a few tokens: the router's product, gate and up, and down. Here each token has
+//! blocks of its own. `together.rs` has the kernels that read an expert once for all of them.
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::WeightType;
 
+use super::together::Together;
 use super::{ExpertsOp, Router, Stack};
 use crate::kernel::Kernel;
 use crate::plan::Step;
 use crate::plan::product::matvec::{self, Block, Job, MOST_TOKENS};
 use crate::plan::product::{Finish, Formats, Pass, with_finish};
+use crate::source::Source;
+use crate::tiles::TILE_COLUMNS;
 
 /// The warps of the kernel for f32 routers, four for each column tile that it reads at once.
 const LOGIT_WARPS: usize = 8;
@@ -32,22 +35,28 @@ struct Logits {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct ExpertsUp {
+pub(super) struct Up {
     router: Router,
     stacks: [Stack; 2],
     grids: [u64; 2],
-    input: u64,
-    norm: u64,
     hidden: u64,
     hidden_pitch: u32,
     slot_pitch: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ExpertsUp {
+    up: Up,
+    input: u64,
+    norm: u64,
     block_turns: u32,
     epsilon: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct ExpertsDown {
+pub(super) struct Down {
     router: Router,
     stacks: [Stack; 2],
     grids: [u64; 2],
@@ -58,7 +67,7 @@ struct ExpertsDown {
 }
 
 /// The passes of one launch of gate and up: that of the routed experts, the shared one's, or both.
-type UpPasses<'a> = [Option<&'a Pass>; 2];
+pub(super) type UpPasses<'a> = [Option<&'a Pass>; 2];
 
 impl ExpertsOp<'_> {
     /// The distance between two slots' hidden values. Kernels load eight at a time.
@@ -71,8 +80,17 @@ impl ExpertsOp<'_> {
         self.used() * self.slot_pitch() + self.shared_hidden().next_multiple_of(8)
     }
 
+    /// GGUF files keep their routers in f32, for which there is a kernel. This is how many turns it
+    /// takes, or `None` for other routers, which take the matvec.
+    fn logit_turns(&self) -> Option<usize> {
+        let router = &self.routers[0].source;
+        let turns = router.column_tiles().div_ceil(LOGIT_WARPS / 4);
+        let are_f32 = self.routers.iter().all(|pass| pass.source.ty() == WeightType::F32);
+        (are_f32 && turns <= LOGIT_TURNS && router.cols().is_multiple_of(2)).then_some(turns)
+    }
+
     /// The shared expert runs beside the others if its matrices are read in the same way.
-    fn up_launches(&self) -> Vec<UpPasses<'_>> {
+    pub(super) fn up_launches(&self) -> Vec<UpPasses<'_>> {
         let routed = self.routed.up.iter();
         let shared = self.shared.as_ref().map_or(&[][..], |bank| &bank.up);
         if shared.len() == routed.len() {
@@ -85,20 +103,50 @@ impl ExpertsOp<'_> {
         routed.map(|pass| [Some(pass), None]).chain(shared).collect()
     }
 
-    fn down_job(&self) -> Job<'_> {
-        let routed = &self.routed.down.source;
-        let shared = self.shared.as_ref().map(|bank| &bank.down.source);
+    /// The routed experts' down matrices, and the shared one's.
+    fn down_sources(&self) -> (&Source, Option<&Source>) {
+        (&self.routed.down.source, self.shared.as_ref().map(|bank| &bank.down.source))
+    }
+
+    /// That of one token.
+    pub(super) fn down_job(&self) -> Job<'_> {
+        let (routed, shared) = self.down_sources();
         Job {
             formats: Formats::new(routed, shared),
             tokens: 1,
             column_tiles: self.used() * routed.column_tiles()
                 + shared.map_or(0, |source| source.column_tiles()),
             has_norm: false,
+            is_of_experts: true,
         }
+    }
+
+    /// Gives a kernel what `up.cuh` depends on.
+    pub(super) fn with_up(&self, kernel: Kernel, passes: UpPasses) -> Kernel {
+        let kernel = self
+            .with_router(kernel)
+            .with("cols", self.mixture.width())
+            .with("slot_tiles", passes[0].map_or(0, |pass| pass.source.row_tiles()));
+        let passes: Vec<&Pass> = passes.into_iter().flatten().collect();
+        with_finish(kernel, passes[0].finish, self.gate, passes.iter().map(|pass| &pass.source))
+    }
+
+    /// The same for `down.cuh`.
+    pub(super) fn with_down(&self, kernel: Kernel) -> Kernel {
+        let (routed, shared) = self.down_sources();
+        let kernel = self
+            .with_router(kernel)
+            .with("routed_tiles", routed.column_tiles())
+            .with("routed_cols", routed.cols())
+            .with("shared_tiles", shared.map_or(0, |source| source.column_tiles()))
+            .with("shared_cols", self.shared_hidden());
+        let finish = if self.op.output.is_some() { Finish::Store } else { Finish::Add };
+        with_finish(kernel, finish, self.gate, [routed])
     }
 }
 
-fn up_job(passes: UpPasses<'_>) -> Job<'_> {
+/// That of one token.
+pub(super) fn up_job(passes: UpPasses<'_>) -> Job<'_> {
     let [routed, shared] = passes.map(|pass| pass.map(|pass| &pass.source));
     let first = routed.or(shared).expect("a launch has a pass");
     Job {
@@ -106,15 +154,17 @@ fn up_job(passes: UpPasses<'_>) -> Job<'_> {
         tokens: 1,
         column_tiles: first.column_tiles(),
         has_norm: true,
+        is_of_experts: true,
     }
 }
 
-/// The sizes of the experts' logits, of the shared one's, of the hidden values, and of what a
-/// router's matvec reads.
+/// The sizes of the experts' logits, of the shared one's, of the hidden values, and of the rounded
+/// activations: first the op's input, and then the hidden values.
 pub(super) fn work(op: &ExpertsOp) -> [usize; 4] {
     let [logits, shared_logits, hidden] =
         [op.mixture.experts(), 1, op.hidden_pitch()].map(|values| 4 * MOST_TOKENS * values);
-    [logits, shared_logits, hidden, matvec::work(op.mixture.width())]
+    let rounded_cols = op.mixture.width().max(TILE_COLUMNS * op.down_job().column_tiles);
+    [logits, shared_logits, hidden, matvec::work(rounded_cols)]
 }
 
 impl Step<'_> {
@@ -128,23 +178,37 @@ impl Step<'_> {
 
     pub(super) fn few_experts(&mut self, op: &ExpertsOp, tokens: usize) {
         let [logits, shared_logits, hidden, rounded] = self.work(work(op));
-        self.logits(op, tokens, [logits, shared_logits], rounded);
-        self.meet_absent_experts(op, [logits, shared_logits]);
-        let router = self.router(op, [logits, shared_logits]);
-        for passes in op.up_launches() {
-            self.experts_up(op, tokens, passes, router, hidden);
+        let logits = [logits, shared_logits];
+        let (products, together) =
+            (self.router_products(op, logits), Together::of(op, tokens, self.traits));
+        match op.logit_turns() {
+            Some(turns) => {
+                if together.is_some() {
+                    self.round_tiles(&products, rounded);
+                }
+                self.logits(op, tokens, logits, turns);
+            }
+            None => self.matvec(&products, rounded),
         }
-        self.experts_down(op, tokens, router, hidden);
+        self.meet_absent_experts(op, logits);
+
+        let router = self.router(op, logits);
+        for passes in op.up_launches() {
+            let up = self.up_parameters(op, passes, router, hidden);
+            match &together {
+                Some(together) => self.push(together.up(passes, up, rounded)),
+                None => self.experts_up(op, tokens, passes, up),
+            }
+        }
+        let down = self.down_parameters(op, router, hidden);
+        match &together {
+            Some(together) => together.down(down, rounded).into_iter().for_each(|it| self.push(it)),
+            None => self.experts_down(op, tokens, down),
+        }
     }
 
-    /// GGUF files keep their routers in f32, for which there is a kernel. Others take the matvec.
-    fn logits(&mut self, op: &ExpertsOp, tokens: usize, logits: [u64; 2], rounded: u64) {
+    fn logits(&mut self, op: &ExpertsOp, tokens: usize, logits: [u64; 2], turns: usize) {
         let router = &op.routers[0].source;
-        let turns = router.column_tiles().div_ceil(LOGIT_WARPS / 4);
-        let are_f32 = op.routers.iter().all(|pass| pass.source.ty() == WeightType::F32);
-        if !are_f32 || turns > LOGIT_TURNS || !router.cols().is_multiple_of(2) {
-            return self.matvec(&self.router_products(op, logits), rounded);
-        }
         let shared = op.routers.get(1);
         let parameters = Logits {
             tiles: [self.tiles(router), shared.map_or(0, |pass| self.tiles(&pass.source))],
@@ -164,75 +228,56 @@ impl Step<'_> {
         self.push(kernel.launch([blocks, tokens, 1], 16 * LOGIT_WARPS, parameters));
     }
 
-    fn experts_up(
-        &mut self,
-        op: &ExpertsOp,
-        tokens: usize,
-        passes: UpPasses,
-        router: Router,
-        hidden: u64,
-    ) {
-        let [slot_tiles, shared_tiles] =
-            passes.map(|pass| pass.map_or(0, |pass| pass.source.row_tiles()));
-        let token_blocks = |turns| (op.used() * slot_tiles + shared_tiles).div_ceil(turns);
-        let job = up_job(passes);
-        let block = Block::new(job, self.traits, UP_WARPS, |turns| tokens * token_blocks(turns));
-        let parameters = ExpertsUp {
+    fn up_parameters(&self, op: &ExpertsOp, passes: UpPasses, router: Router, hidden: u64) -> Up {
+        Up {
             router,
             stacks: passes
                 .map(|pass| pass.map_or(Zeroable::zeroed(), |pass| self.stack(op, &pass.source))),
-            grids: self.grids(job.formats),
-            input: self.buffer(op.op.stream),
-            norm: self.floats(&op.op.norm.weight),
+            grids: self.grids(up_job(passes).formats),
             hidden,
             hidden_pitch: op.hidden_pitch() as u32,
             slot_pitch: op.slot_pitch() as u32,
-            block_turns: block.turns as u32,
-            epsilon: op.op.norm.epsilon,
-        };
-        let passes: Vec<&Pass> = passes.into_iter().flatten().collect();
-        let kernel = op
-            .with_router(block.kernel("experts_up"))
-            .with("cols", op.mixture.width())
-            .with("slot_tiles", slot_tiles);
-        let kernel =
-            with_finish(kernel, passes[0].finish, op.gate, passes.iter().map(|pass| &pass.source));
-        self.push(kernel.launch(
-            [token_blocks(block.turns), tokens, 1],
-            block.shared_bytes,
-            parameters,
-        ));
+        }
     }
 
-    fn experts_down(&mut self, op: &ExpertsOp, tokens: usize, router: Router, hidden: u64) {
-        let routed = &op.routed.down.source;
-        let shared = op.shared.as_ref().map(|bank| &bank.down.source);
-        let job = op.down_job();
-        let token_blocks = |turns| routed.row_tiles().div_ceil(turns);
-        let warps = job.column_tiles.clamp(8, DOWN_WARPS);
-        let block = Block::new(job, self.traits, warps, |turns| tokens * token_blocks(turns));
-        let parameters = ExpertsDown {
+    fn down_parameters(&self, op: &ExpertsOp, router: Router, hidden: u64) -> Down {
+        let (routed, shared) = op.down_sources();
+        Down {
             router,
             stacks: [Some(routed), shared]
                 .map(|source| source.map_or(Zeroable::zeroed(), |source| self.stack(op, source))),
-            grids: self.grids(job.formats),
+            grids: self.grids(op.down_job().formats),
             hidden,
             stream: self.buffer(op.op.target()),
             hidden_pitch: op.hidden_pitch() as u32,
             slot_pitch: op.slot_pitch() as u32,
+        }
+    }
+
+    fn experts_up(&mut self, op: &ExpertsOp, tokens: usize, passes: UpPasses, up: Up) {
+        let [slot_tiles, shared_tiles] =
+            passes.map(|pass| pass.map_or(0, |pass| pass.source.row_tiles()));
+        let token_blocks = |turns| (op.used() * slot_tiles + shared_tiles).div_ceil(turns);
+        let block =
+            Block::new(up_job(passes), self.traits, UP_WARPS, |turns| tokens * token_blocks(turns));
+        let parameters = ExpertsUp {
+            up,
+            input: self.buffer(op.op.stream),
+            norm: self.floats(&op.op.norm.weight),
+            block_turns: block.turns as u32,
+            epsilon: op.op.norm.epsilon,
         };
-        let kernel = op
-            .with_router(block.kernel("experts_down"))
-            .with("routed_tiles", routed.column_tiles())
-            .with("routed_cols", routed.cols())
-            .with("shared_tiles", shared.map_or(0, |source| source.column_tiles()))
-            .with("shared_cols", op.shared_hidden());
-        let finish = if op.op.output.is_some() { Finish::Store } else { Finish::Add };
-        let kernel = with_finish(kernel, finish, op.gate, [routed]);
-        self.push(kernel.launch(
-            [token_blocks(block.turns), tokens, 1],
-            block.shared_bytes,
-            parameters,
-        ));
+        let kernel = op.with_up(block.rings.kernel("experts_up"), passes);
+        let grid = [token_blocks(block.turns), tokens, 1];
+        self.push(kernel.launch(grid, block.shared_bytes, parameters));
+    }
+
+    fn experts_down(&mut self, op: &ExpertsOp, tokens: usize, down: Down) {
+        let job = op.down_job();
+        let token_blocks = |turns| op.routed.down.source.row_tiles().div_ceil(turns);
+        let warps = job.column_tiles.clamp(8, DOWN_WARPS);
+        let block = Block::new(job, self.traits, warps, |turns| tokens * token_blocks(turns));
+        let kernel = op.with_down(block.rings.kernel("experts_down"));
+        self.push(kernel.launch([token_blocks(block.turns), tokens, 1], block.shared_bytes, down));
     }
 }

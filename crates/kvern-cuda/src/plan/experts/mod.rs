@@ -6,6 +6,7 @@
 mod few;
 mod offloaded;
 mod sorted;
+mod together;
 
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{MatrixStack, Mixture, RoutingRule};

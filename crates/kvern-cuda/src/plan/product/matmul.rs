@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use kvern_formats::Norm;
 
 use super::shapes::{BlockShape, MOST_WARPS};
-use super::{Formats, MOST_GRID_BYTES, Operands, Product, with_finish};
+use super::{Formats, MOST_GRID_BYTES, Operands, Product, with_finish, worker_count};
 use crate::driver::Traits;
 use crate::kernel::{Kernel, WARP};
 use crate::plan::Step;
@@ -170,7 +170,8 @@ impl Step<'_> {
         for group in operands.groups() {
             let (formats, multiprocessors) = (group.formats(), self.traits.multiprocessors);
             let token_tiles = tokens.div_ceil(tile_tokens);
-            let blocks = |warps| token_tiles * group.blocks(warps);
+            let row_blocks = |warps| worker_count(&group.matmul_warps(warps)).div_ceil(warps);
+            let blocks = |warps| token_tiles * row_blocks(warps);
             let (shape, splits) = match Block::fixed_shape(tile_tokens, formats) {
                 Some(shape) => {
                     (shape, shape.filling_splits(blocks(shape.warps), cols, multiprocessors))
@@ -178,12 +179,15 @@ impl Step<'_> {
                 None => BlockShape::quickest(blocks, cols, multiprocessors),
             };
             let block = Block::of_shape(shape, MODULES[size], tile_tokens, formats, self.traits);
-            let row_blocks = group.blocks(block.warps);
             // A block that is meant to be alone takes over half, so that no other joins it.
             let least_bytes =
                 if shape.sharing == 1 { self.traits.shared_bytes / 2 + 1024 } else { 0 };
             let parameters = Matmul {
-                product: self.product_parameters(operands, &group, block.warps),
+                product: self.product_parameters(
+                    operands,
+                    &group,
+                    &group.matmul_warps(block.warps),
+                ),
                 panels: values,
                 scales,
                 partial_sums,
@@ -192,7 +196,7 @@ impl Step<'_> {
             let kernel = with_finish(block.kernel, group.finish(), operands.gate, group.sources())
                 .with("scales_offset", block.shared_bytes);
             self.push(kernel.launch(
-                [token_tiles, row_blocks, splits],
+                [token_tiles, row_blocks(block.warps), splits],
                 least_bytes.max(block.shared_bytes + 4 * tile_tokens),
                 parameters,
             ));

@@ -5,6 +5,8 @@ pub(super) mod matvec;
 mod next;
 mod shapes;
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use kvern_formats::{Activation, Gating, MatrixStack, Norm};
 use kvern_ops::{BufferId, Error, GatedProject, Op, Program, Project, Result};
@@ -181,13 +183,36 @@ impl Group<'_> {
         self.passes.iter().map(|(pass, _)| &pass.source)
     }
 
-    fn blocks(&self, row_tiles_each: usize) -> usize {
-        self.sources().map(|source| source.row_tiles().div_ceil(row_tiles_each)).sum()
+    /// Each matrix's blocks in a matvec, if none takes more than so many row tiles.
+    fn matvec_blocks(&self, turns: usize) -> Vec<Range<usize>> {
+        let mut end = 0;
+        let next = |source: &Source| {
+            let start = end;
+            end += source.row_tiles().div_ceil(turns);
+            start..end
+        };
+        self.sources().map(next).collect()
+    }
+
+    /// Each matrix's warps in a matmul, one for each row tile. Only another type starts a new block.
+    fn matmul_warps(&self, block_warps: usize) -> Vec<Range<usize>> {
+        let (mut end, mut ty) = (0usize, self.kinds[0].ty());
+        let next = |source: &Source| {
+            let start = if source.ty() == ty { end } else { end.next_multiple_of(block_warps) };
+            (end, ty) = (start + source.row_tiles(), source.ty());
+            start..end
+        };
+        self.sources().map(next).collect()
     }
 
     fn formats(&self) -> Formats<'_> {
         Formats { first: self.kinds[0], second: self.kinds.get(1).copied() }
     }
+}
+
+/// How many blocks or warps all of a launch's matrices take.
+fn worker_count(workers: &[Range<usize>]) -> usize {
+    workers.last().map_or(0, |last| last.end)
 }
 
 /// The one or two formats of a launch, each given by a source that has it.
@@ -262,8 +287,8 @@ struct Target {
     values: u64,
     output: Output,
     row_tiles: u32,
-    first_block: u32,
-    blocks: u32,
+    first_worker: u32,
+    workers: u32,
     is_second_format: u32,
 }
 
@@ -345,33 +370,33 @@ impl Step<'_> {
         }
     }
 
-    /// What both kernels take, for blocks of at most `row_tiles_each` row tiles.
+    /// What both kernels take, where `workers` are each matrix's blocks or warps.
     fn product_parameters(
         &self,
         operands: &Operands,
         group: &Group,
-        row_tiles_each: usize,
+        workers: &[Range<usize>],
     ) -> Product {
-        let unused = Target { first_block: u32::MAX, ..Zeroable::zeroed() };
+        let unused = Target { first_worker: u32::MAX, ..Zeroable::zeroed() };
         let mut product = Product {
             targets: [unused; MAX_TARGETS],
             grids: self.grids(group.formats()),
             tokens: operands.tokens as u32,
             cols: operands.cols() as u32,
         };
-        let mut first_block = 0;
-        for (target, (Pass { source, .. }, values)) in product.targets.iter_mut().zip(&group.passes)
+        let passes = group.passes.iter().zip(workers);
+        for (target, ((Pass { source, .. }, values), workers)) in
+            product.targets.iter_mut().zip(passes)
         {
             *target = Target {
                 tiles: self.tiles(source),
                 values: *values,
                 output: self.output(source, operands.gate),
                 row_tiles: source.row_tiles() as u32,
-                first_block,
-                blocks: source.row_tiles().div_ceil(row_tiles_each) as u32,
+                first_worker: workers.start as u32,
+                workers: workers.len() as u32,
                 is_second_format: (source.ty() != group.kinds[0].ty()).into(),
             };
-            first_block += target.blocks;
         }
         product
     }
