@@ -308,9 +308,9 @@ struct Signal {
 
 inline void prepare_signal(u64* signal, u32 count) { *(Signal*)signal = {u16(count), 0, 0}; }
 
-inline void raise_signal(u64* word) {
+inline void raise_signal(u64* word, u32 times = 1) {
     Signal& signal = *(Signal*)word;
-    if (++signal.raised == signal.count) signal.raised = 0, signal.phase++;
+    if ((signal.raised += times) == signal.count) signal.raised = 0, signal.phase++;
 }
 
 static inline void wait_for_signal(u64* signal, u32 phase) {

@@ -385,6 +385,11 @@ template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Raises a signal so many times.
+DEVICE void raise_signal(u64* signal, u32 times) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(signal)), "r"(times) : "memory");
+}
+
 // One thread starts a copy from global to shared memory, which raises a signal when it is done. A
 // `wgmma` needs no fence to read it.
 DEVICE void start_bulk_copy(void* to, const void* from, u32 bytes, u64* signal) {

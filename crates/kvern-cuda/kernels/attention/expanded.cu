@@ -87,7 +87,7 @@ struct Attention {
         scorer.start(keys);
         if (!IS_FIRST) start_values(weights, ring.take(number + 1)), turns.pass();
         scorer.template finish<IS_FIRST ? 0 : 1>();
-        ring.give_back(number);
+        ring.give_back(number, Scorer::LANES_READ_PANEL);
         if (Scorer::TAKES_OWN_PAGE && index >= paged_count) mask(scorer.scores, POSITIONS * (index - paged_count));
         if (!IS_FIRST) end_values(), ring.give_back(number + 1);
         softmax.weigh(IS_FIRST, scorer.scores, scorer.units, weights, sums, SHARE_PARTS);

@@ -73,7 +73,7 @@ struct Ring {
 
     DEVICE void prepare() const {
         if (threadIdx.x < PLACES)
-            prepare_signal(full(threadIdx.x), 1), prepare_signal(empty(threadIdx.x), 4 * groups());
+            prepare_signal(full(threadIdx.x), 1), prepare_signal(empty(threadIdx.x), GROUP * groups());
     }
 
     // One thread does this.
@@ -90,8 +90,10 @@ struct Ring {
         return place(number);
     }
 
-    DEVICE void give_back(u32 number) const {
-        if (lane() == 0) raise_signal(empty(number));
+    // One lane speaks for its warp if only their products have read the panel.
+    DEVICE void give_back(u32 number, bool have_lanes_read = false) const {
+        if (have_lanes_read) raise_signal(empty(number));
+        else if (lane() == 0) raise_signal(empty(number), WARP);
     }
 #else
     static constexpr u32 PLACES = COLUMNS == 128 ? 4 : 2;
@@ -115,6 +117,6 @@ struct Ring {
         return place(number);
     }
 
-    DEVICE void give_back(u32) const {}
+    DEVICE void give_back(u32, bool = false) const {}
 #endif
 };

@@ -6,7 +6,7 @@
 #include <attention/expanded_ring.cuh>
 
 struct F16Scorer {
-    static constexpr bool TAKES_OWN_PAGE = true;
+    static constexpr bool TAKES_OWN_PAGE = true, LANES_READ_PANEL = false;
 
     const u8* query_panel;
     Sums<POSITIONS> scores;
@@ -108,7 +108,7 @@ struct ByteQueries {
 };
 
 struct ByteScorer {
-    static constexpr bool TAKES_OWN_PAGE = false;
+    static constexpr bool TAKES_OWN_PAGE = false, LANES_READ_PANEL = true;
 
     ByteQueries& queries;
     u32 zero;
@@ -127,7 +127,6 @@ struct ByteScorer {
         UNROLL for (u32 i = 0; i < POSITIONS / 4; i += 4) unpack(own[i], scales + i);
         UNROLL for (u32 step = 0; HOLDS_BYTES && step < ByteQueries::STEPS; step++)
             keep_operand(queries.steps[step], zero);
-        __syncwarp();
     }
 
     DEVICE void start(const u8* keys) { queries.multiply(keys + ByteKeys::LEVELS, products); }
