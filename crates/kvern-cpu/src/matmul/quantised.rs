@@ -4,16 +4,23 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use kvern_formats::WeightType;
+use kvern_ops::Batch;
 
 use super::operands::{PANEL_DEPTH, Tokens, WeightTile};
 use super::panel::{Keep, PanelInput, RUN_VECTORS, add_panel};
 use super::runs::{ActivationRun, add_run};
 use super::unpack::{self, Codes, RUN, Run, Sink, Unpack};
-use crate::isa::{Extension, Isa, LaneRows, Plain, vectorized, with_byte_dots};
+use crate::isa::{Extension, Isa, LaneRows, MAX_LANES, Plain, vectorized, with_byte_dots};
 use crate::vector::{prefetch_far, splat, store};
 
+/// The most weights in a panel for a few tokens, whose time is that of reading memory. Nothing is
+/// fetched while a panel is multiplied, so that must be brief. It is 256 columns of the widest tile,
+/// and so whole blocks of every type.
+const FEW_TOKENS_PANEL: usize = 256 * 2 * MAX_LANES;
+
 /// Reading across rows defeats the hardware's prefetcher, so each run fetches its share of the
-/// rows that come next, in address order.
+/// rows that come next, in address order. A whole block's share at once would be more than the
+/// processor can have under way.
 #[inline(always)]
 fn fetch_ahead<S: Isa, U: Unpack>(simd: S, ahead: &mut *const u8) {
     let bytes = S::LANES * U::BYTES / U::RUNS;
@@ -66,6 +73,21 @@ fn matvec<S: Isa, U: Unpack>(
     });
 }
 
+/// Stores each run in a panel, and fetches its share of the next tile.
+struct KeepAndFetch<'a, S, U> {
+    simd: S,
+    keep: Keep<'a, U>,
+    ahead: &'a mut *const u8,
+}
+
+impl<S: Isa, U: Unpack> Sink<S> for KeepAndFetch<'_, S, U> {
+    #[inline(always)]
+    fn take(&mut self, index: usize, run: Run<S>) {
+        fetch_ahead::<S, U>(self.simd, self.ahead);
+        self.keep.take(index, run);
+    }
+}
+
 /// Unpacks some `runs` of a tile, which must be whole blocks, into a panel.
 fn unpack_panel<S: Isa, U: Unpack>(
     simd: S,
@@ -81,10 +103,10 @@ fn unpack_panel<S: Isa, U: Unpack>(
             let rows =
                 LaneRows::new(simd, &tile.bytes[half * S::LANES * tile.stride..], tile.stride);
             for run in (0..depth).step_by(U::RUNS) {
-                (0..U::RUNS).for_each(|_| fetch_ahead::<S, U>(simd, &mut ahead));
                 let panel = &mut panel[run * RUN_VECTORS * width + half * S::LANES..];
                 let block = rows.part((first + run) / U::RUNS * U::BYTES, U::BYTES);
-                U::block(simd, block, &mut Keep::<U> { panel, ty: PhantomData });
+                let keep = Keep::<U> { panel, ty: PhantomData };
+                U::block(simd, block, &mut KeepAndFetch { simd, keep, ahead: &mut ahead });
             }
         }
     });
@@ -121,8 +143,12 @@ impl<S: Isa> Kernel<S> {
         if tokens.len() == 1 {
             return (self.matvec)(simd, tile, &activations[tokens.row(0) * runs..][..runs], sums);
         }
-        for first in (0..runs).step_by(PANEL_DEPTH / RUN) {
-            let depth = (runs - first).min(PANEL_DEPTH / RUN);
+        let panel_runs = match tokens.len() <= Batch::FEW_TOKENS {
+            true => PANEL_DEPTH.min(FEW_TOKENS_PANEL / (2 * S::LANES)) / RUN,
+            false => PANEL_DEPTH / RUN,
+        };
+        for first in (0..runs).step_by(panel_runs) {
+            let depth = (runs - first).min(panel_runs);
             let panel = &mut panel[..depth * RUN_VECTORS * 2 * S::LANES];
             (self.unpack_panel)(simd, tile, first..first + depth, panel);
             let input = PanelInput { runs: &activations[first..], stride: runs, tokens };
