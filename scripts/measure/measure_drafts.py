@@ -2,6 +2,7 @@
 
     python scripts/measure/measure_drafts.py KVERN MODEL [--llama-server PATH] [-- SERVER_FLAGS]
     python scripts/measure/measure_drafts.py KVERN MODEL --synthetic 0,130048 [-- SERVER_FLAGS]
+    python scripts/measure/measure_drafts.py KVERN MODEL --prose-in-turns [-- SERVER_FLAGS]
 
 The first has a real model copy a passage, edit a file and write prose, greedily, with no drafts and
 with the default ones. kvern's two texts must be the same. llama-server runs with no drafts, and with
@@ -9,6 +10,9 @@ each of its look-ups.
 
 The second is for a random model with an MTP block, at some depths. Three tokens are drafted and
 accepted at random, for a mean of three tokens from a step, so its figures are synthetic.
+
+The third finds what drafts cost where they cannot help, which is less than a shared machine's noise.
+So two servers take turns at one short story after another, and it gives the median of their ratios.
 """
 
 import argparse
@@ -81,6 +85,21 @@ def real_texts(arguments: argparse.Namespace, kvern: list[str]) -> None:
             sys.exit(f"drafts changed kvern's text for {task}")
 
 
+def prose_in_turns(arguments: argparse.Namespace, kvern: list[str]) -> None:
+    with serve([*kvern, *NO_DRAFTS]) as plain, serve(kvern) as drafting:
+        ratios, drafted = [], []
+        for index in range(arguments.rounds):
+            prompt = f"Write a story about a village of {index + 20} houses."
+            # Each goes first in every other round.
+            order = [plain, drafting] if index % 2 else [drafting, plain]
+            timings = {it.port: answer(it, prompt, arguments.tokens)[1] for it in order}
+            without, with_drafts = timings[plain.port], timings[drafting.port]
+            ratios.append(without["predicted_ms"] / with_drafts["predicted_ms"])
+            drafted.append(with_drafts)
+    print(f"kvern: {describe(drafted)}")
+    print(f"over no drafts: {statistics.median(ratios):.3f}")
+
+
 def synthetic(arguments: argparse.Namespace, kvern: list[str], folder: str) -> None:
     """A deep prompt is computed once, and the second server restores it."""
     depths = [int(depth) for depth in arguments.synthetic.split(",")]
@@ -114,6 +133,7 @@ def main() -> None:
     parser.add_argument("flags", nargs="*", help="for every server")
     parser.add_argument("--llama-server")
     parser.add_argument("--synthetic", metavar="DEPTHS")
+    parser.add_argument("--prose-in-turns", action="store_true")
     parser.add_argument("--rounds", type=int, default=3, help="whose median is given")
     parser.add_argument("--tokens", type=int, default=200, help="to generate")
     arguments = parser.parse_intermixed_args()
@@ -129,6 +149,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if arguments.synthetic:
             synthetic(arguments, kvern, folder)
+        elif arguments.prose_in_turns:
+            prose_in_turns(arguments, kvern)
         else:
             real_texts(arguments, kvern)
 
