@@ -43,6 +43,7 @@ template <class T> inline T __ldcg(const T* from) { return *from; }
 
 inline void atomicAdd(float* to, float value) { *to += value; }
 inline u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
+inline void atomicMax(u32* to, u32 value) { *to = max(*to, value); }
 inline void atomicAnd(u32* to, u32 bits) { *to &= bits; }
 inline void atomicOr(u32* to, u32 bits) { *to |= bits; }
 

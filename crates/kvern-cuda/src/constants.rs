@@ -7,6 +7,7 @@ use kvern_formats::{
     HOUSEHOLDER_SIZE, MetricTables, PageLayout, Rope, WeightType, householder_both_ways,
 };
 
+use crate::source::SourceId;
 use crate::tiles::grid_codes;
 
 #[derive(Debug, Clone)]
@@ -21,6 +22,8 @@ pub(crate) enum Constant {
     Householder,
     /// A weight type's grid, which most lack.
     Grid(WeightType),
+    /// The lengths of a source's longest gate row and up row. They start at 0, and the card finds them.
+    LongestRows(SourceId),
 }
 
 impl Constant {
@@ -31,12 +34,14 @@ impl Constant {
             (Self::Metric(a, rope), Self::Metric(b, other_rope)) => a == b && rope == other_rope,
             (Self::Householder, Self::Householder) => true,
             (Self::Grid(a), Self::Grid(b)) => a == b,
+            (Self::LongestRows(a), Self::LongestRows(b)) => a == b,
             (
                 Self::Floats(_)
                 | Self::Frequencies(_)
                 | Self::Metric(..)
                 | Self::Householder
-                | Self::Grid(_),
+                | Self::Grid(_)
+                | Self::LongestRows(_),
                 _,
             ) => false,
         }
@@ -49,6 +54,7 @@ impl Constant {
             Self::Metric(layout, rope) => MetricTables::bytes(layout, rope),
             Self::Householder => 8 * HOUSEHOLDER_SIZE.pow(2),
             Self::Grid(ty) => grid_codes(*ty).count(),
+            Self::LongestRows(_) => 8,
         }
     }
 
@@ -70,6 +76,7 @@ impl Constant {
             }
             Self::Householder => floats(&householder_both_ways()),
             Self::Grid(ty) => bytes.extend(grid_codes(*ty)),
+            Self::LongestRows(_) => floats(&[0.0; 2]),
         }
     }
 }

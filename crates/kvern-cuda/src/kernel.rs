@@ -28,7 +28,7 @@ macro_rules! modules {
 }
 modules! {
     "repack", "embed", "matvec", "round_tiles", "matvec_few_1", "matvec_few_2",
-    "panels", "matmul_16", "matmul_64", "matmul_128",
+    "longest_rows", "panels", "matmul_16", "matmul_64", "matmul_128",
     "logits", "hand_over", "experts_up", "experts_down", "experts_up_few", "round_hidden", "experts_down_few",
     "sort", "gather", "grouped_16", "grouped_64", "grouped_128", "combine",
     "append", "moments_32", "moments_128", "factor", "seal_0", "seal_1", "convert",

@@ -11,7 +11,7 @@ use crate::cache::Cache;
 use crate::constants::Constants;
 use crate::driver::{Allocation, Stream};
 use crate::offload::Offloaded;
-use crate::plan::{COUNTERS, Needs};
+use crate::plan::{COUNTERS, Needs, loading_launches};
 use crate::source::SourceId;
 use crate::tables::Tables;
 use crate::weights::Tiles;
@@ -53,6 +53,12 @@ impl Memory {
         let mut fill = || {
             stream.clear(&memory.counters, 0)?;
             stream.upload(&contents, &memory.constants.1, 0)?;
+            let launches = loading_launches(program, &memory, gpu.traits())?;
+            for launch in gpu.kernels.ready(&gpu.context, launches)? {
+                // SAFETY: it reads weights and writes constants of `memory`, which the wait below
+                // keeps alive.
+                unsafe { stream.launch(&launch, false)? };
+            }
             program
                 .used_buffers()
                 .try_for_each(|id| memory.buffer(gpu, stream, program, id).map(drop))

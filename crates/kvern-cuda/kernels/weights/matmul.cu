@@ -1,12 +1,13 @@
 // Products for many tokens: see `matmul.cuh`. The grid is `[token tiles][row blocks][splits of the columns]`.
-#include <weights/matmul.cuh>
+#include <weights/hidden_panels.cuh>
 
 struct Matmul {
     Product product;
-    const u8* panels;      // from `panels.cu`
-    const float* scales;   // [tokens]
-    float4* partial_sums;  // [token tiles x row blocks][splits][TOKENS / 8][threads]
-    u32* counters;         // [token tiles x row blocks]
+    const u8* panels;            // from `panels.cu`
+    const float* scales;         // [tokens]
+    const float* hidden_scales;  // [tokens], with `writes_panels`
+    float4* partial_sums;        // [token tiles x row blocks][splits][TOKENS / 8][threads]
+    u32* counters;               // [token tiles x row blocks]
 };
 
 // Leaves the sums of all splits in the last block to finish, and says whether this is it. They are
@@ -32,7 +33,7 @@ KERNEL(matmul, Matmul) {
     // A block's warps may take different matrices, but of one format.
     const u32 first_worker = blockIdx.y * warps(), worker = first_worker + uniform_warp();
     const Target& target = p.product.target_of(worker);
-    const u32 row_tile = worker - target.first_worker;
+    const u32 row_tile = CONSTANT(writes_panels) ? hidden_row_tile(worker) : worker - target.first_worker;
     const u32 column_tiles = divide_up(p.product.cols, TILE_COLUMNS);
     const u32 first = column_tiles * blockIdx.z / gridDim.z, end = column_tiles * (blockIdx.z + 1) / gridDim.z;
     // A warp beyond the last row tile must still take part, so it repeats that one.
@@ -40,8 +41,13 @@ KERNEL(matmul, Matmul) {
     const u8* panels = p.panels + u64(blockIdx.x * column_tiles + first) * SLABS * SLAB_BYTES;
     const u32 first_token = blockIdx.x * TOKENS;
     float* scales = (float*)(shared_memory() + CONSTANT(scales_offset));
+    float* hidden_factors = scales + TOKENS;
     const auto fetch_scales = [&] {
-        if (threadIdx.x < TOKENS) scales[threadIdx.x] = p.scales[min(first_token + threadIdx.x, p.product.tokens - 1)];
+        const u32 token = min(first_token + threadIdx.x, p.product.tokens - 1);
+        if (threadIdx.x < TOKENS) {
+            scales[threadIdx.x] = p.scales[token];
+            if (CONSTANT(writes_panels)) hidden_factors[threadIdx.x] = 1.0f / p.hidden_scales[token];
+        }
         __syncthreads();
     };
     Sums<TOKENS> sums;
@@ -54,6 +60,15 @@ KERNEL(matmul, Matmul) {
     else multiply_as(WEIGHT_FORMAT(first), p.product.grids.first);
     start_next_kernel();
     if (gridDim.z > 1 && !join_splits(p, sums)) return;
+
+    if (CONSTANT(writes_panels)) {
+        uint4* planes = (uint4*)target.values + u64(first_token) * target.row_tiles;
+        return write_hidden_planes(planes, worker, target.row_tiles, [&](u32 i) {
+            const float scale = scales[own_token(i)];
+            return hidden_factors[own_token(i)] *
+                   join_gate(CONSTANT(gating), 0.0f, scale * own_sum(sums, i, 0), scale * own_sum(sums, i, 1));
+        });
+    }
 
     const Output output = target.output;
     float* values = target.values + u64(first_token) * output.rows;

@@ -11,6 +11,9 @@ struct Panels {
     uint4* panels;           // [token tiles][column tiles][32 planes][tile_tokens]
     float* scales;           // [tokens]
     const GroupTile* tiles;  // where tokens are sorted by expert: how many each token tile has. Or null.
+    // With `bounds_hidden`, for `hidden_panels.cuh`.
+    const float* longest_rows;  // [gate, up]
+    float* hidden_scales;       // [tokens]
     u32 tokens, tile_tokens;
     float epsilon;
     u32 padding;
@@ -19,6 +22,8 @@ struct Panels {
 constexpr u32 HALF_WARP = WARP / 2;
 // The first few of a thread's planes, which are usually all, stay in its registers.
 constexpr u32 HELD = 8;
+// What the bound on a token's hidden values is scaled to. That leaves room for rounding errors.
+constexpr float HIDDEN_PEAK = 32768.0f;
 
 // The values of one column of each lane of a quad: plane `column % 256 / 2` of its tile.
 struct Plane {
@@ -48,7 +53,7 @@ struct Plane {
     DEVICE uint4 rounded(float factor) const {
         u32 pairs[4];
         UNROLL for (u32 c = 0; c < 4; c++) pairs[c] =
-            small_f16_pair(values[2 * c] * factor, values[2 * c + 1] * factor);
+            activation_pair(values[2 * c] * factor, values[2 * c + 1] * factor);
         return pack(pairs);
     }
 };
@@ -78,26 +83,36 @@ KERNEL(panels, Panels) {
         }
     };
 
-    float squares = 0.0f, largest = 0.0f;
+    float squares = 0.0f, weighed_squares = 0.0f, largest = 0.0f;
     const auto measure = [&](Plane& plane, u32 index) {
         squares += plane.weigh(p.norm, index);
-        UNROLL for (float value : plane.values) largest = fmaxf(largest, fabsf(value));
+        UNROLL for (float value : plane.values) {
+            largest = fmaxf(largest, fabsf(value));
+            if (CONSTANT(bounds_hidden)) weighed_squares += value * value;
+        }
     };
     for_each_held([&](Plane& plane, u32 index) { plane.load_from(row, index); });
     for_each_held(measure);
     for_each_other(measure);
 
-    float2* shares = (float2*)shared_memory();  // [warps][halves]
-    const float2 share = {warp_sum<1, HALF_WARP>(squares), warp_max<1, HALF_WARP>(largest)};
+    float4* shares = (float4*)shared_memory();  // [warps][halves]
+    const float4 share = {warp_sum<1, HALF_WARP>(squares), warp_max<1, HALF_WARP>(largest),
+                          CONSTANT(bounds_hidden) ? warp_sum<1, HALF_WARP>(weighed_squares) : 0.0f};
     if (lane() % HALF_WARP == 0) shares[2 * warp() + half] = share;
     __syncthreads();
-    squares = 0.0f;
-    UNROLL_8 for (u32 other = 0; other < CONSTANT(warps); other++) squares += shares[2 * other + half].x,
-        largest = fmaxf(largest, shares[2 * other + half].y);
+    squares = weighed_squares = 0.0f;
+    UNROLL_8 for (u32 other = 0; other < CONSTANT(warps); other++) {
+        const float4 found = shares[2 * other + half];
+        squares += found.x, largest = fmaxf(largest, found.y), weighed_squares += found.z;
+    }
     if (token >= end) return;
     const float factor = peak_factor(largest);
     const float norm_scale = CONSTANT(has_norm) ? rsqrtf(squares / CONSTANT(cols) + p.epsilon) : 1.0f;
     if (own == 0) p.scales[token] = norm_scale / factor;
+    if (own == 0 && CONSTANT(bounds_hidden)) {
+        const float bound = weighed_squares * norm_scale * norm_scale * p.longest_rows[0] * p.longest_rows[1];
+        p.hidden_scales[token] = fmaxf(bound, 1e-30f) / HIDDEN_PEAK;
+    }
 
     uint4* panels = p.panels + u64(tile) * planes * p.tile_tokens + (token - tile * p.tile_tokens);
     const auto write = [&](const Plane& plane, u32 index) {

@@ -85,3 +85,9 @@ DEVICE void load_eight(const float* row, u32 column, u32 cols, float (&values)[8
 
 // What scales values up to `largest` to `ACTIVATION_PEAK`.
 DEVICE float peak_factor(float largest) { return ACTIVATION_PEAK / fmaxf(largest, 1e-30f); }
+
+// Rounds two scaled activations for a panel. Coarse ones keep 8 significant bits, as bf16 does. The tensor cores
+// then take less power, which is what limits them in a long prompt.
+DEVICE u32 activation_pair(float first, float second) {
+    return CONSTANT(is_coarse) ? bf16_to_f16_pair(bf16_pair(first, second)) : small_f16_pair(first, second);
+}

@@ -30,6 +30,7 @@ use self::experts::ExpertsOp;
 pub(crate) use self::experts::routed_sources;
 use self::normalize::NormChain;
 use self::product::ProductOp;
+use self::product::feed_forward::FeedForward;
 #[cfg(test)]
 pub(crate) use self::{
     pages::Family,
@@ -102,7 +103,10 @@ impl Needs {
             match op.view() {
                 OpView::Embed(op) => needs.add_source(&Source::of_matrix(&op.table, None)?)?,
                 OpView::Project(op) => needs.add_product(program, &ProductOp::plain(op)?)?,
-                OpView::GatedProject(op) => needs.add_product(program, &ProductOp::gated(op)?)?,
+                OpView::GatedProject(op) => {
+                    needs.add_product(program, &ProductOp::gated(op)?)?;
+                    needs.add_longest_rows(op)?;
+                }
                 OpView::Experts(op) => needs.add_experts(program, &ExpertsOp::new(op)?)?,
                 OpView::Append(op) => needs.add_append(program, op)?,
                 OpView::Attend(op) => needs.add_attend(program, op)?,
@@ -204,6 +208,12 @@ pub(crate) fn stages(
             step.index += NormedAppend::OPS;
             continue;
         }
+        if let Some(pair) = FeedForward::find(&ops[step.index..])
+            && step.feed_forward(&pair)?
+        {
+            step.index += FeedForward::OPS;
+            continue;
+        }
         match op.view() {
             OpView::Embed(op) => step.embed(op)?,
             OpView::Project(op) => step.product(ProductOp::plain(op)?),
@@ -242,6 +252,21 @@ pub(crate) fn sealing_launches(
 ) -> Result<Vec<Launch>> {
     let mut step = Step::new(program, ops, shape, memory, traits);
     step.seal_open_pages(count)?;
+    Ok(step.launches)
+}
+
+/// The launches that run once, after a program's weights and constants are uploaded.
+pub(crate) fn loading_launches(
+    program: &Program,
+    memory: &Memory,
+    traits: Traits,
+) -> Result<Vec<Launch>> {
+    let mut step = Step::new(program, 0..0, Shape::default(), memory, traits);
+    for op in program.ops() {
+        if let Op::GatedProject(op) = op {
+            step.measure_rows(op)?;
+        }
+    }
     Ok(step.launches)
 }
 

@@ -241,8 +241,13 @@ impl Step<'_> {
         };
         let kernel = self.cache_kernel("factor", METRIC_WARPS, &op.attention).with_blocks(2);
         // The padded matrix, and one band of its factor.
-        let shared_bytes = 4 * METRIC_BLOCK * (METRIC_BLOCK + 8 + BAND);
-        self.push(kernel.launch([heads, stride.div_ceil(METRIC_BLOCK), 1], shared_bytes, factor));
+        let mut shared_bytes = 4 * METRIC_BLOCK * (METRIC_BLOCK + 8 + BAND);
+        // Everything waits for these blocks. A few take all the shared memory, so that no others slow them.
+        let grid = [heads, stride.div_ceil(METRIC_BLOCK), 1];
+        if self.traits.overlaps_kernels && 4 * grid[0] * grid[1] <= self.traits.multiprocessors {
+            shared_bytes = self.traits.shared_bytes;
+        }
+        self.push(kernel.launch(grid, shared_bytes, factor));
     }
 
     /// If `sides` has the keys, this must come right after [`Self::fit_metric`].

@@ -7,6 +7,7 @@ mod cache;
 mod check;
 mod convert;
 mod experts;
+mod feed_forward;
 mod feedback;
 mod indexer;
 mod matmul;
@@ -98,6 +99,7 @@ impl fmt::Display for Case {
 pub fn cases() -> Vec<Case> {
     let groups = [
         matmul::cases,
+        feed_forward::cases,
         experts::cases,
         cache::cases,
         convert::cases,

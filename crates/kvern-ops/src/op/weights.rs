@@ -180,12 +180,23 @@ pub struct GatedProject {
     pub activation: Activation,
     /// `[rows, hidden]`
     pub output: BufferId,
+    /// Whether nothing but the next op reads the output. If the two run together, a backend may then
+    /// pass it on in a form of its own, and leave anything in that buffer.
+    pub is_transient: bool,
 }
 
 impl GatedProject {
     /// With no norm, and SiLU.
     pub fn new(input: BufferId, gate: Matrix, up: Matrix, output: BufferId) -> Self {
-        Self { input, norm: None, gate, up, activation: Activation::Silu, output }
+        Self {
+            input,
+            norm: None,
+            gate,
+            up,
+            activation: Activation::Silu,
+            output,
+            is_transient: false,
+        }
     }
 
     /// The same, of the normalised input.
@@ -196,6 +207,11 @@ impl GatedProject {
     /// The same, with another activation.
     pub fn with_activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// The same, with an output that only the next op reads.
+    pub fn transient(self) -> Self {
+        Self { is_transient: true, ..self }
     }
 }
 

@@ -103,7 +103,9 @@ impl Step<'_> {
                     self.store_or_add(*output, rows, *accumulate);
                 }
             }
-            Op::GatedProject(GatedProject { input, norm, gate, up, activation, output }) => {
+            Op::GatedProject(GatedProject {
+                input, norm, gate, up, activation, output, ..
+            }) => {
                 let input = normalised(self.load(*input), norm.as_ref());
                 let gated = |gate: f32, up: f32| activation.apply(gate) * up;
                 self.store(*output, combine(product(gate, &input), product(up, &input), gated));

@@ -24,6 +24,7 @@ impl Builder {
             GatedProject::new(stream, block.gate.clone(), block.up.clone(), output)
                 .with_norm(block.norm.clone())
                 .with_activation(block.activation)
+                .transient()
         })?;
         let down = block.down.clone().into();
         let Some(experts) = &block.parallel_experts else {

@@ -155,6 +155,7 @@ impl<'a> Sizes<'a> {
         let [weights, pairs, tiles, shared_hidden, shared_results, place_scales, routed] = rest;
         let [input_bytes, rounded_bytes] = self.panel_bytes().map(|bytes| bytes as u64);
         let sorted_panels = |cols| Panels {
+            is_coarse: false,
             values: routed,
             scales: place_scales,
             tokens: self.places(),
@@ -209,7 +210,7 @@ impl Step<'_> {
                 Rows::ByPlace(scratch.hidden),
             );
         }
-        self.fill_panels(scratch.hidden, None, scratch.rounded_hidden, scratch.tiles);
+        self.fill_panels(scratch.hidden, None, scratch.rounded_hidden, scratch.tiles, None);
         let results = Rows::ByPair(scratch.results);
         self.grouped(&sizes, &op.routed.down, scratch.tiles, scratch.rounded_hidden, results);
         if let Some(shared) = &op.shared {

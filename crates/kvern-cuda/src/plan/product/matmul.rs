@@ -26,6 +26,8 @@ struct PanelsParameters {
     panels: u64,
     scales: u64,
     tiles: u64,
+    longest_rows: u64,
+    hidden_scales: u64,
     tokens: u32,
     tile_tokens: u32,
     epsilon: f32,
@@ -38,6 +40,7 @@ struct Matmul {
     product: Product,
     panels: u64,
     scales: u64,
+    hidden_scales: u64,
     partial_sums: u64,
     counters: u64,
 }
@@ -50,6 +53,15 @@ pub(in crate::plan) struct Panels {
     pub tokens: usize,
     pub cols: usize,
     pub tile_tokens: usize,
+    /// Whether they keep only 8 significant bits.
+    pub is_coarse: bool,
+}
+
+/// The panels that a gate and up product writes, and the address of its longest rows' lengths.
+#[derive(Clone, Copy)]
+pub(in crate::plan) struct Hidden {
+    pub panels: Panels,
+    pub longest_rows: u64,
 }
 
 /// The size of the panels of so many tokens, which are whole token tiles.
@@ -122,13 +134,14 @@ impl Block {
 
 impl Step<'_> {
     /// Rounds rows into panels. Where they are sorted by expert, `tiles` says which are in use, and
-    /// is otherwise null.
+    /// is otherwise null. This also finds the scales of any `hidden` panels.
     pub(in crate::plan) fn fill_panels(
         &mut self,
         input: u64,
         norm: Option<&Norm>,
         panels: Panels,
         tiles: u64,
+        hidden: Option<Hidden>,
     ) {
         let parameters = PanelsParameters {
             input,
@@ -136,6 +149,8 @@ impl Step<'_> {
             panels: panels.values,
             scales: panels.scales,
             tiles,
+            longest_rows: hidden.map_or(0, |hidden| hidden.longest_rows),
+            hidden_scales: hidden.map_or(0, |hidden| hidden.panels.scales),
             tokens: panels.tokens as u32,
             tile_tokens: panels.tile_tokens as u32,
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
@@ -151,8 +166,22 @@ impl Step<'_> {
             .with_blocks(sharing.min(16))
             .with("warps", warps)
             .with("cols", panels.cols)
-            .with("has_norm", norm.is_some());
-        self.push(kernel.launch([panels.tokens.div_ceil(2), 1, 1], 16 * warps, parameters));
+            .with("has_norm", norm.is_some())
+            .with("is_coarse", panels.is_coarse)
+            .with("bounds_hidden", hidden.is_some());
+        self.push(kernel.launch([panels.tokens.div_ceil(2), 1, 1], 32 * warps, parameters));
+    }
+
+    /// The panels of some products' input, at these addresses.
+    pub(super) fn panels_for(&self, operands: &Operands, [values, scales]: [u64; 2]) -> Panels {
+        let (tokens, cols) = (operands.tokens, operands.cols());
+        let tile_tokens = TILE_TOKENS[size_for(tokens)];
+        // Only Hopper's largest tiles take the card to its power limit. Against weights that are not
+        // quantised, coarse activations would be the largest error.
+        let is_coarse = self.traits.is_hopper
+            && tile_tokens == 128
+            && operands.passes.iter().all(|(pass, _)| pass.source.ty().dense().is_none());
+        Panels { values, scales, tokens, cols, tile_tokens, is_coarse }
     }
 
     /// Takes scratch of the sizes that [`work`] gives, and returns the panels that it leaves there.
@@ -161,12 +190,21 @@ impl Step<'_> {
         operands: &Operands,
         [values, scales, partial_sums]: [u64; 3],
     ) -> Panels {
-        let (tokens, cols) = (operands.tokens, operands.cols());
-        let size = size_for(tokens);
-        let tile_tokens = TILE_TOKENS[size];
-        let panels = Panels { values, scales, tokens, cols, tile_tokens };
-        self.fill_panels(operands.input, operands.norm, panels, 0);
+        let panels = self.panels_for(operands, [values, scales]);
+        self.fill_panels(operands.input, operands.norm, panels, 0, None);
+        self.multiply_panels(operands, panels, partial_sums, None);
+        panels
+    }
 
+    /// With `hidden`, the one output gets those panels instead of f32.
+    pub(super) fn multiply_panels(
+        &mut self,
+        operands: &Operands,
+        Panels { values, scales, tokens, cols, tile_tokens, .. }: Panels,
+        partial_sums: u64,
+        hidden: Option<Hidden>,
+    ) {
+        let module = MODULES[size_for(tokens)];
         for group in operands.groups() {
             let (formats, multiprocessors) = (group.formats(), self.traits.multiprocessors);
             let token_tiles = tokens.div_ceil(tile_tokens);
@@ -178,7 +216,7 @@ impl Step<'_> {
                 }
                 None => BlockShape::quickest(blocks, cols, multiprocessors),
             };
-            let block = Block::of_shape(shape, MODULES[size], tile_tokens, formats, self.traits);
+            let block = Block::of_shape(shape, module, tile_tokens, formats, self.traits);
             // A block that is meant to be alone takes over half, so that no other joins it.
             let least_bytes =
                 if shape.sharing == 1 { self.traits.shared_bytes / 2 + 1024 } else { 0 };
@@ -190,17 +228,19 @@ impl Step<'_> {
                 ),
                 panels: values,
                 scales,
+                hidden_scales: hidden.map_or(0, |hidden| hidden.panels.scales),
                 partial_sums,
                 counters: self.memory.counters.address(),
             };
             let kernel = with_finish(block.kernel, group.finish(), operands.gate, group.sources())
-                .with("scales_offset", block.shared_bytes);
+                .with("scales_offset", block.shared_bytes)
+                .with("writes_panels", hidden.is_some())
+                .with("is_coarse", hidden.is_some_and(|hidden| hidden.panels.is_coarse));
             self.push(kernel.launch(
                 [token_tiles, row_blocks(block.warps), splits],
-                least_bytes.max(block.shared_bytes + 4 * tile_tokens),
+                least_bytes.max(block.shared_bytes + 8 * tile_tokens),
                 parameters,
             ));
         }
-        panels
     }
 }

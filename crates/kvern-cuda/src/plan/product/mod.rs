@@ -1,5 +1,6 @@
 //! Products with weight matrices: what the kernels for a few tokens and for many have in common.
 
+pub(super) mod feed_forward;
 pub(super) mod matmul;
 pub(super) mod matvec;
 mod next;
@@ -333,14 +334,18 @@ impl Needs {
 }
 
 impl Step<'_> {
-    pub(super) fn product(&mut self, op: ProductOp) {
-        let operands = Operands {
+    fn operands<'a>(&self, op: ProductOp<'a>) -> Operands<'a> {
+        Operands {
             input: self.buffer(op.input),
             tokens: self.rows(op.input),
             norm: op.norm,
             gate: op.gate,
             passes: op.passes.into_iter().map(|(pass, id)| (pass, self.buffer(id))).collect(),
-        };
+        }
+    }
+
+    pub(super) fn product(&mut self, op: ProductOp) {
+        let operands = self.operands(op);
         if operands.tokens == 0 {
             return;
         }
