@@ -59,7 +59,7 @@ fn the_cases_pass() {
 #[test]
 fn work_that_is_cut_into_slices_passes() {
     let wanted = [
-        "type=Q4_K,tokens=130,",
+        "type=Q4_K,tokens=130,rows=",
         "type=Q4_K,tokens=16,rows=128,cols=512,form=Fused",
         "k=kv3,v=kv3,heads=6,kv_heads=3,head_size=80,",
     ];
