@@ -3,12 +3,12 @@
 use bytemuck::{Pod, Zeroable};
 use kvern_ops::{GatedProject, Op, Project, Result};
 
-use super::ProductOp;
 use super::matmul::{self, Hidden, Panels, panel_bytes};
+use super::{Finish, ProductOp};
 use crate::constants::Constant;
 use crate::kernel::Kernel;
 use crate::plan::{Needs, Step};
-use crate::source::{Source, stack_of};
+use crate::source::Source;
 use crate::tiles::TILE_COLUMNS;
 
 const MEASURING_WARPS: usize = 4;
@@ -26,10 +26,11 @@ struct LongestRows {
 /// The gate and up rows of an op that can write panels.
 fn source_of(op: &GatedProject) -> Result<Option<Source>> {
     let fills_whole_tiles = op.gate.rows().is_multiple_of(TILE_COLUMNS);
-    if !op.is_transient || op.gate.ty() != op.up.ty() || !fills_whole_tiles {
+    if !op.is_transient || !fills_whole_tiles {
         return Ok(None);
     }
-    Source::new(stack_of(&op.gate)?, Some(stack_of(&op.up)?)).map(Some)
+    let mut passes = ProductOp::gated(op)?.passes.into_iter().map(|(pass, _)| pass);
+    Ok(passes.find(|pass| pass.finish == Finish::GatePairs).map(|pass| pass.source))
 }
 
 pub(in crate::plan) struct FeedForward<'a> {
